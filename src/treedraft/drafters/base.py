@@ -1,0 +1,54 @@
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treedraft.drafters.shape import Shape
+from treedraft.kernels.tables import Candidates, Rows, Sampling, Sequences
+from treedraft.models.decoder import Decoder
+from treedraft.models.layers import Stack
+
+
+class Context(NamedTuple):
+    """What a drafter is given to work with."""
+
+    target: Decoder
+    sequences: Sequences
+    sampling: Sampling
+    device: torch.device
+    dtype: torch.dtype
+
+
+class Drafter(ABC):
+    """Guesses how requests go on. It never schedules or commits, and a bad guess costs only time.
+
+    `propose` and `ingest` are captured in CUDA graphs: their shapes must follow from their arguments' shapes, and
+    they must not read device values on the host. Their batches may be padded with the scratch slot.
+    """
+
+    taps: Sequence[int] = ()
+    """The target's features that `ingest` needs: its residual stream after each of these counts of layers."""
+    stacks: Sequence[Stack] = ()
+    """Layers whose caches the engine must allocate."""
+    reads_text: bool = False
+    """Whether its caches are filled from tokens alone, and so can wait until it is asked to propose."""
+
+    @abstractmethod
+    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+        """Candidates for each of slots [B].
+
+        If it `reads_text`, it has seen all but at most the last `num_fresh` tokens of each, the root among them.
+        """
+
+    def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
+        """Takes the features [N, taps * size] of a target's pass, before they are gone. Called if it has `taps`.
+
+        Rejected rows have addresses in the scratch page. last_rows [B] is the last row kept for each of slots [B].
+        """
+        raise NotImplementedError
+
+    def catch_up(self, rows: Rows) -> None:
+        """Reads text that it has not seen yet. Called if it `reads_text`."""
+        raise NotImplementedError

@@ -1,0 +1,40 @@
+from torch import Tensor
+
+from treedraft.drafters.base import Context, Drafter
+from treedraft.drafters.growth import grow
+from treedraft.drafters.shape import Shape
+from treedraft.kernels.rows import chain_rows, root_rows
+from treedraft.kernels.tables import Candidates, Rows
+from treedraft.models.decoder import Decoder
+
+
+class DraftModel(Drafter):
+    """A smaller language model with the target's tokenizer."""
+
+    reads_text = True
+
+    def __init__(self, context: Context, model: Decoder) -> None:
+        self._context, self._model = context, model
+        self.stacks = [model.stack]
+
+    def catch_up(self, rows: Rows) -> None:
+        self._forward(rows)
+
+    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+        sequences = self._context.sequences
+        roots = root_rows(sequences, slots)
+
+        def logits_of(rows: Rows, depth: int) -> Tensor:
+            if depth > 0:
+                return self._model.logits(self._forward(rows))
+            # The first pass also reads the fresh tokens. Reading some again is harmless, and keeps its shape fixed.
+            firsts = (roots.positions - (num_fresh - 1)).clamp(min=0)
+            recent = chain_rows(sequences, slots, firsts, num_fresh)
+            return self._model.logits(self._forward(recent)[recent.starts[:-1] + roots.positions - firsts])
+
+        return grow(self._context, roots, shape, logits_of)
+
+    def _forward(self, rows: Rows) -> Tensor:
+        if self._model.config.vocab_size < self._context.sampling.vocab_size:  # it is padded less than the target
+            rows = rows._replace(tokens=rows.tokens.clamp(max=self._model.config.vocab_size - 1))
+        return self._model.forward(rows)[0]

@@ -1,0 +1,1 @@
+"""Scheduling requests and running their rounds. `startup.start_engine` puts the parts together."""

@@ -1,0 +1,79 @@
+"""How large the KV cache can be."""
+
+import logging
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from treedraft.engine.pages import pages_for
+from treedraft.errors import TreedraftError
+from treedraft.limits import PAGE_SIZE
+from treedraft.models.config import ModelConfig
+from treedraft.options import Options
+
+logger = logging.getLogger(__name__)
+
+_GPU_FRACTION = 0.9
+_CPU_CACHE_BYTES = 4 * 2**30
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def gigabytes(count: float) -> str:
+    return f"{max(count, 0) / 1e9:,.2f} GB"
+
+
+def check_weights_fit(name: str, config: ModelConfig, itemsize: int, free: int) -> None:
+    heads = 2 * (config.num_heads + config.num_kv_heads) * config.head_size
+    rows = config.num_layers * (heads + 3 * config.intermediate_size) + (2 - config.tied_head) * config.vocab_size
+    if (size := rows * config.hidden_size * itemsize) > free:
+        raise TreedraftError(
+            f"The weights of {name} need {gigabytes(size)}, and {gigabytes(free)} of memory is free. "
+            "Free some, or use a smaller model or a 16-bit dtype."
+        )
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    free_at_start: int
+    taken: int  # by weights, tables and scratch
+    page_bytes: int  # over the target and the drafter
+
+
+def size_cache(
+    options: Options, device: torch.device, use: MemoryUse, max_requests: int, max_len: int
+) -> tuple[int, int]:
+    """The number of pages, and the longest request that they can hold."""
+    fraction = options.memory_fraction or (1.0 if options.kv_cache_tokens or device.type == "cpu" else _GPU_FRACTION)
+    available = fraction * use.free_at_start - use.taken
+    fitting = int(available // use.page_bytes) - 1  # less the scratch page
+    least = pages_for(options.kv_cache_tokens or options.max_model_len or 1)
+    if fitting < least:
+        setting = "kv_cache_tokens" if options.kv_cache_tokens else "max_model_len"
+        remedy = f"Lower {setting}" if fitting > 0 else "Free some, or lower max_requests or max_batch_tokens"
+        raise TreedraftError(
+            f"Too little memory: a KV cache of {least * PAGE_SIZE:,} tokens needs {gigabytes(least * use.page_bytes)}, "
+            f"and {gigabytes(available)} is left after weights and scratch. "
+            f"{remedy}{', or raise memory_fraction' if fraction < 1 else ''}."
+        )
+    num_pages = min(fitting, max_requests * (pages_for(max_len) + 2))
+    if options.kv_cache_tokens:
+        num_pages = least
+    elif device.type == "cpu" and options.memory_fraction is None:
+        num_pages = min(num_pages, max(least, _CPU_CACHE_BYTES // use.page_bytes))
+
+    capacity = num_pages * PAGE_SIZE
+    if capacity < max_len:
+        if options.max_model_len:
+            raise TreedraftError(
+                f"A KV cache of {capacity:,} tokens cannot hold max_model_len={max_len:,}. "
+                "Raise kv_cache_tokens, or lower max_model_len."
+            )
+        logger.info("The KV cache holds %d tokens, so requests are limited to that instead of %d.", capacity, max_len)
+    return num_pages, min(capacity, max_len)

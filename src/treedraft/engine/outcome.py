@@ -1,0 +1,43 @@
+"""What a step sends back to the host."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from treedraft.completion import Logprobs
+from treedraft.kernels.transfer import download
+from treedraft.limits import MAX_PATH
+
+
+class Scores(NamedTuple):
+    """The result of `kernels.top_logprobs`."""
+
+    ids: Tensor
+    values: Tensor
+
+    def downloaded(self) -> "Scores":
+        return Scores(download(self.ids), download(self.values))
+
+    def at(self, row: int, count: int) -> Logprobs:
+        return dict(zip(self.ids[row, : 1 + count].tolist(), self.values[row, : 1 + count].tolist(), strict=True))
+
+
+class Gain(NamedTuple):
+    """One request's share of a step."""
+
+    tokens: list[int]
+    rows: list[int]  # that drew them
+    num_drafts: int
+
+
+class Outcome(NamedTuple):
+    report: Tensor  # as `Committed.report`
+    scores: Scores | None
+
+    def downloaded(self, with_scores: bool) -> "Outcome":
+        return Outcome(download(self.report), self.scores.downloaded() if with_scores and self.scores else None)
+
+    def gains(self) -> Iterator[Gain]:
+        for count, num_nodes, *cells in self.report.tolist():
+            yield Gain(cells[:count], cells[MAX_PATH : MAX_PATH + count], num_nodes - 1)

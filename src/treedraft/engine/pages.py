@@ -1,0 +1,69 @@
+"""Who holds each KV page, and which pages can be found again by their text."""
+
+import hashlib
+import heapq
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by its tokens and all those before it."""
+    return hashlib.sha256(previous_key + array("i", tokens).tobytes()).digest()
+
+
+class PagePool:
+    """Pages 1 to `size`. A published page outlives its last holder, until the room is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.drafted: set[int] = set()  # full pages that a draft model has read
+        self._holders: dict[int, int] = {}
+        self._blank = list(range(SCRATCH_PAGE + 1, size + 1))  # a heap: lowest first keeps a request's pages together
+        self._idle: OrderedDict[int, None] = OrderedDict()  # published and not held, least recently used first
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def allocate(self) -> int:
+        if self._blank:
+            page = heapq.heappop(self._blank)
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._pages[self._keys.pop(page)]
+        self.drafted.discard(page)
+        self._holders[page] = 1
+        return page
+
+    def find(self, key: bytes) -> int | None:
+        return self._pages.get(key)
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def share(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._pages:
+            self._pages[key], self._keys[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a text's end is evicted before its start, without which it cannot be found
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._keys:
+                    self._idle[page] = None
+                else:
+                    heapq.heappush(self._blank, page)

@@ -1,0 +1,63 @@
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from treedraft.completion import FinishReason, Logprobs, Speculation
+from treedraft.params import SamplingParams
+
+
+@dataclass(eq=False)
+class Residence:
+    """A request's hold on a slot and pages, from admission until it finishes or is preempted.
+
+    The device knows the true length. The host knows that it is at least `length`, and at most `longest`.
+    """
+
+    slot: int
+    pages: list[int]
+    shared: int  # leading tokens found in the prefix cache, whose pages it must not write
+    length: int
+    prefill_end: int
+    unread: int = 0  # most tokens that rounds in flight may add
+    num_published: int = 0  # pages offered to the prefix cache
+    num_listed: int = 0  # pages in the device's table
+    drafted: int = 0  # tokens that a draft model has certainly read
+    is_drafting: bool = False  # whether its latest round proposed
+
+    @property
+    def longest(self) -> int:
+        return self.length + self.unread
+
+
+@dataclass(eq=False)
+class Request:
+    """One sample of one prompt."""
+
+    tokens: list[int]  # the prompt, then the output so far
+    num_prompt: int
+    end: int  # most tokens in all
+    params: SamplingParams
+    seed: int
+    stop_ids: frozenset[int]
+    on_token: Callable[[int], bool] | None = None  # hears each output token but a stop token; True ends the request
+
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    cached_tokens: int = 0
+    speculation: Speculation = field(default_factory=Speculation)
+    page_keys: list[bytes] = field(default_factory=list)
+    residence: Residence | None = None
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - self.num_prompt
+
+    def append(self, token: int, logprobs: Logprobs | None) -> None:
+        """Takes one output token. Every way in which a request ends by itself is decided here."""
+        self.tokens.append(token)
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+        if token in self.stop_ids or (self.on_token is not None and self.on_token(token)):
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.end:
+            self.finish_reason = "length"

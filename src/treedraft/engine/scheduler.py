@@ -1,0 +1,154 @@
+"""Decides who runs, and gives out slots and pages.
+
+The device runs steps in the order of their launch. So a page may be published as soon as the pass that fills it is
+scheduled, and handed on while a step that still writes to it is in flight.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from treedraft.engine.pages import PagePool, page_key, pages_for
+from treedraft.engine.request import Request, Residence
+from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
+
+
+class Seat(NamedTuple):
+    """A request in a step. If it has left that residence by the time the step is read, the result is dropped."""
+
+    request: Request
+    residence: Residence
+
+    @property
+    def is_current(self) -> bool:
+        return self.request.residence is self.residence
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` of a request's prefill."""
+
+    seat: Seat
+    start: int
+    stop: int
+    is_first: bool
+
+    @property
+    def draws_token(self) -> bool:
+        """A preempted request draws none: it already has its next root."""
+        return self.stop == len(self.seat.request.tokens)
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the latest arrival gives its own back and starts again later."""
+
+    def __init__(self, num_pages: int, max_requests: int, max_batch_tokens: int, prefix_cache: bool) -> None:
+        self._max_requests, self._max_batch_tokens, self._prefix_cache = max_requests, max_batch_tokens, prefix_cache
+        self.pool = PagePool(num_pages)
+        self.waiting: deque[Request] = deque()
+        self.running: list[Seat] = []  # oldest first
+        self.num_preemptions = 0
+        self._free_slots = list(range(max_requests, SCRATCH_SLOT, -1))
+
+    def next_prefill(self) -> list[Chunk]:
+        """Up to `max_batch_tokens` of prompts: the one under way, then as many new ones as have room."""
+        chunks = []
+        room = self._max_batch_tokens
+        unfinished = [seat for seat in self.running if seat.residence.length < seat.residence.prefill_end]
+        while room and (seat := unfinished[0] if unfinished else self._admit()):
+            start = seat.residence.length
+            stop = seat.residence.length = min(seat.residence.prefill_end, start + room)
+            chunks.append(Chunk(seat, start, stop, is_first=not unfinished))
+            self.publish(seat)
+            room, unfinished = room - (stop - start), unfinished[1:]
+        return chunks
+
+    def next_round(self) -> list[Seat]:
+        """The requests that have tokens left to draw, each with a page for its root."""
+        seats = []
+        for seat in list(self.running):
+            request, residence = seat
+            will_finish = residence.length + 1 + (residence.unread > 0) >= request.end
+            if residence.length < residence.prefill_end or will_finish:
+                continue
+            while seat.is_current and not self.reserve(seat, 1):
+                self.preempt(self.running[-1].request)
+            if seat.is_current:
+                seats.append(seat)
+        return seats
+
+    def reserve(self, seat: Seat, num_nodes: int) -> bool:
+        """Takes pages for this many nodes, as far as free pages allow."""
+        pages, wanted = seat.residence.pages, pages_for(min(seat.residence.longest, seat.request.end - 1) + num_nodes)
+        while len(pages) < wanted and self.pool.num_free:
+            pages.append(self.pool.allocate())
+        return len(pages) >= wanted
+
+    def publish(self, seat: Seat) -> None:
+        """Offers the request's newly filled pages to the prefix cache."""
+        request, residence = seat
+        while self._prefix_cache and (residence.num_published + 1) * PAGE_SIZE <= min(
+            residence.length, len(request.tokens)
+        ):
+            self.pool.publish(residence.pages[residence.num_published], _key(request, residence.num_published))
+            residence.num_published += 1
+
+    def preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
+        self.num_preemptions += 1
+
+    def remove(self, request: Request) -> None:
+        """The one way out, for finishing, aborting and preempting alike."""
+        if request.residence is not None:
+            self.running.remove(Seat(request, request.residence))
+            self.pool.release(request.residence.pages)
+            self._free_slots.append(request.residence.slot)
+            request.residence = None
+        elif request in self.waiting:
+            self.waiting.remove(request)
+
+    def emptied(self) -> "Scheduler":
+        """A scheduler of the same size that holds and remembers nothing."""
+        return Scheduler(self.pool.size, self._max_requests, self._max_batch_tokens, self._prefix_cache)
+
+    def _admit(self) -> Seat | None:
+        if not self.waiting or not self._free_slots:
+            return None
+        request = self.waiting[0]
+        prefill_end = len(request.tokens) - (request.num_output > 0)
+        pages = self._cached_pages(request, prefill_end)
+        num_new = pages_for(prefill_end + 1) - len(pages)
+        # A spare page for each running request, or the newcomer would be preempted at once.
+        if num_new + sum(not self.pool.is_held(page) for page in pages) + len(self.running) > self.pool.num_free:
+            return None
+        for page in pages:
+            self.pool.share(page)
+        shared = len(pages) * PAGE_SIZE
+        if request.num_output == 0:
+            request.cached_tokens = shared
+        request.residence = Residence(
+            slot=self._free_slots.pop(),
+            pages=pages + [self.pool.allocate() for _ in range(num_new)],
+            shared=shared,
+            length=max(shared - 1, 0),  # the last cached token runs again, for its logits and features
+            prefill_end=prefill_end,
+            num_published=len(pages),
+        )
+        self.running.append(Seat(self.waiting.popleft(), request.residence))
+        return self.running[-1]
+
+    def _cached_pages(self, request: Request, num_tokens: int) -> list[int]:
+        needs_every_row = request.params.prompt_logprobs is not None and request.num_output == 0
+        pages: list[int] = []
+        while self._prefix_cache and not needs_every_row and (len(pages) + 1) * PAGE_SIZE <= num_tokens:
+            if (page := self.pool.find(_key(request, len(pages)))) is None:
+                break
+            pages.append(page)
+        return pages
+
+
+def _key(request: Request, index: int) -> bytes:
+    keys = request.page_keys
+    while len(keys) <= index:
+        start = len(keys) * PAGE_SIZE
+        keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : start + PAGE_SIZE]))
+    return keys[index]

@@ -1,0 +1,84 @@
+"""The device's tables. A request keeps one row of each while it runs, so no state is ever kept in batch order."""
+
+import math
+
+import torch
+
+from treedraft.engine.pages import pages_for
+from treedraft.engine.scheduler import Seat
+from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Sampling, Sequences
+from treedraft.kernels.transfer import upload
+from treedraft.limits import MAX_CHILDREN, MAX_PATH, PAGE_SIZE, SCRATCH_PAGE
+
+_GREEDY_BELOW = 1e-5  # lower temperatures would overflow the scores
+
+
+class Slots:
+    def __init__(self, max_requests: int, max_model_len: int, vocab_size: int, device: torch.device) -> None:
+        self.device = device
+        count = (max_requests // 4 + 1) * 4  # with the scratch slot, and so that each field starts 16-byte aligned
+        width = (pages_for(max_model_len + MAX_PATH * MAX_CHILDREN) + 1) * PAGE_SIZE  # drafts go past the last token
+        self._integers = torch.zeros(6, count, dtype=torch.int32, device=device)
+        self._floats = torch.zeros(6, count, device=device)
+        lengths, ends, top_k, first_stop, logprobs, adjusted = self._integers
+        temperature, top_p, log_min_p, presence, frequency, repetition = self._floats
+        self.sequences = Sequences(
+            lengths.new_zeros(count, width), lengths.new_zeros(count, width // PAGE_SIZE), lengths, ends, width
+        )
+        self.sampling = Sampling(
+            *(
+                lengths.new_zeros(count, dtype=torch.int64),
+                temperature,
+                top_p,
+                log_min_p,
+                presence,
+                frequency,
+                repetition,
+            ),
+            *(top_k, first_stop, logprobs, adjusted),
+            *(lengths.new_empty(count, vocab_size), temperature.new_empty(count, vocab_size), vocab_size),
+        )
+
+    def admit(self, seat: Seat) -> None:
+        """Writes everything about a request that the device needs, over whatever the slot held."""
+        request, residence = seat
+        params, slot = request.params, residence.slot
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+        is_adjusted = bool(params.logit_bias or params.min_tokens or penalties != (0, 0, 1))
+        integers = (
+            len(request.tokens) - 1,  # so that prefill's last row is a root like any other
+            request.end,
+            params.top_k if 0 < params.top_k < self.sampling.vocab_size else 0,
+            min(request.num_prompt + params.min_tokens, request.end),
+            -1 if params.logprobs is None else params.logprobs,
+            is_adjusted,
+        )
+        temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0
+        floats = temperature, params.top_p, math.log(params.min_p) if params.min_p else -math.inf, *penalties
+        self._integers[:, slot] = upload(integers, self.device)
+        self._floats[:, slot] = upload(floats, self.device, torch.float32)
+        self.sampling.seeds[slot].fill_((request.seed + 2**63) % 2**64 - 2**63)
+        self.sequences.tokens[slot, : len(request.tokens)] = upload(request.tokens, self.device)
+        self.sequences.pages[slot].fill_(SCRATCH_PAGE)
+        self.list_pages(seat)
+        if is_adjusted:
+            self._write_adjustments(seat)
+
+    def list_pages(self, seat: Seat) -> None:
+        """Adds newly reserved pages to the slot's table."""
+        residence = seat.residence
+        first, residence.num_listed = residence.num_listed, len(residence.pages)
+        if new := residence.pages[first:]:
+            self.sequences.pages[residence.slot, first : first + len(new)] = upload(new, self.device)
+
+    def _write_adjustments(self, seat: Seat) -> None:
+        request = seat.request
+        marks = dict.fromkeys(request.tokens[: request.num_prompt], IN_PROMPT)
+        for token in request.stop_ids:
+            marks[token] = marks.get(token, 0) | IS_STOP
+        for token in request.tokens[request.num_prompt :]:
+            marks[token] = marks.get(token, 0) + ONE_OUTPUT
+        for table, entries in (self.sampling.marks, marks), (self.sampling.bias, request.params.logit_bias):
+            row = table[seat.residence.slot].zero_()
+            if entries:
+                row[upload(list(entries), self.device)] = upload(list(entries.values()), self.device, table.dtype)

@@ -1,0 +1,2 @@
+class TreedraftError(ValueError):
+    """A model, option or request that cannot be used. The message gives the cause and the remedy."""

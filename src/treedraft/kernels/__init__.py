@@ -1,0 +1,30 @@
+"""Every operation on tensors that a round needs, for either device."""
+
+from treedraft.kernels.plain.attention import prepare_attention
+from treedraft.kernels.plain.commit import accept, commit, move_keys
+from treedraft.kernels.plain.drafting import add_children, next_frontier
+from treedraft.kernels.plain.linear import linear
+from treedraft.kernels.plain.logprobs import top_logprobs
+from treedraft.kernels.plain.ngram import match_ngrams
+from treedraft.kernels.plain.norm import rms_norm
+from treedraft.kernels.plain.rope import prepare_rope
+from treedraft.kernels.plain.sampling import sample
+from treedraft.kernels.plain.selection import allot_nodes, lay_out, rank_candidates
+
+__all__ = [
+    "accept",
+    "add_children",
+    "allot_nodes",
+    "commit",
+    "lay_out",
+    "linear",
+    "match_ngrams",
+    "move_keys",
+    "next_frontier",
+    "prepare_attention",
+    "prepare_rope",
+    "rank_candidates",
+    "rms_norm",
+    "sample",
+    "top_logprobs",
+]

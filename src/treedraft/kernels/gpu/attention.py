@@ -1,0 +1,296 @@
+"""Paged attention that gives a token the same bits as a prefill row, a decoding step or a tree node.
+
+`_attend_runs` does all of `softmax.py`'s work for a tile of queries in one program. For trees and decoding the same
+work is spread out: `_attend_prefix` takes one span of the prefix's whole pages for all of a request's nodes, and
+`_attend_paths` finishes each node. A *query* is one head of one row.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu import common
+from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
+from treedraft.kernels.plain.attention import Attend
+from treedraft.kernels.tables import AttentionSpec, Rows
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """An AttentionSpec as compile-time constants, with sizes also rounded up to blocks."""
+
+    kv_heads: int
+    group: int
+    group_block: int
+    key_size: int
+    key_block: int
+    value_size: int
+    value_block: int
+    value_offset: int
+    width: int
+    scale: float
+    window: int  # 0 for none
+    first_key: int
+
+
+@functools.cache
+def _shape(spec: AttentionSpec) -> _Shape:
+    return _Shape(
+        kv_heads=spec.kv_heads,
+        group=spec.group,
+        group_block=block_size(spec.group, 1),
+        key_size=spec.key_size,
+        key_block=block_size(spec.key_size, 16),
+        value_size=spec.value_size,
+        value_block=block_size(spec.value_size, 16),
+        value_offset=spec.value_offset,
+        width=spec.width,
+        scale=spec.scale * math.log2(math.e),
+        window=spec.window or 0,
+        first_key=spec.first_key,
+    )
+
+
+def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> Attend:
+    shape, num_rows, num_requests = _shape(spec), len(rows.tokens), len(rows.starts) - 1
+    mean_queries = triton.cdiv(num_rows * spec.group, num_requests)
+
+    def attend(queries: Tensor, cache: Tensor) -> Tensor:
+        out = queries.new_empty(num_rows, queries.shape[1] * spec.value_size)
+        launch(queries, cache, out, 16 if mean_queries <= 16 or cache.itemsize == 4 else 64)
+        return out
+
+    def launch(queries: Tensor, cache: Tensor, out: Tensor, tile: int) -> None:
+        page_bytes = PAGE_SIZE.value * (shape.key_block + shape.value_block) * cache.itemsize
+        stages = max(1, min(2 if tile == 16 else 3, common.shared_memory(cache.device) // page_bytes - 1))
+        options = {"num_warps": 2 if tile == 16 and cache.itemsize == 2 else 4, "enable_fp_fusion": False}
+        inputs = queries, cache, cache.shape[1], page_table, page_table.stride(0), rows
+        # The grids fit a request of average size; programs loop over any more tiles that theirs has.
+        tiles = triton.cdiv(mean_queries, tile)
+        if rows.paths is None:
+            grid = (
+                spec.kv_heads,
+                triton.cdiv(num_rows * spec.group, tile) if num_requests <= 8 else 4 * tiles,
+                num_requests,
+            )
+            _attend_runs[grid](*inputs, out, shape, tile, num_stages=stages, **options)
+            return
+        partials = num_rows * spec.kv_heads * SPANS.value * spec.group
+        sums = queries.new_empty(partials, 2, dtype=torch.float32)
+        totals = queries.new_empty(partials, spec.value_size, dtype=torch.float32)
+        grid = spec.kv_heads * tiles, num_requests, SPANS.value
+        _attend_prefix[grid](*inputs, sums, totals, shape, tile, num_stages=stages, **options)
+        options["num_warps"] = cache.itemsize
+        _attend_paths[spec.kv_heads, num_rows](*inputs, sums, totals, out, shape, num_stages=1, **options)
+
+    return attend
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_runs(
+    queries: Pointer,
+    cache: Pointer,
+    num_addresses: Scalar,
+    page_table: Pointer,
+    table_stride: Scalar,
+    rows: Rows,
+    out: Pointer,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    head, request = tl.program_id(0), tl.program_id(2)
+    start = tl.load(rows.starts + request)
+    count = tl.load(rows.starts + request + 1) - start
+    prefix = tl.load(rows.prefixes + start)
+    page_table += tl.load(rows.slots + start) * table_stride
+    cache += head.to(tl.int64) * num_addresses * S.width
+    num_tiles = tl.cdiv(count * S.group, TILE)
+    for turn in range(tl.program_id(1), num_tiles, tl.num_programs(1)):
+        first_query = (num_tiles - 1 - turn) * TILE  # the longest tiles start first
+        index = first_query + tl.arange(0, TILE)
+        positions, live = prefix + index // S.group, index < count * S.group
+        heads = ((start + index // S.group) * S.kv_heads + head) * S.group + index % S.group
+        q = _load_cells(queries, heads.to(tl.int64) * S.key_size, live, S.key_size, S.key_block)
+        first = prefix + first_query // S.group
+        stop = prefix + tl.minimum((first_query + TILE - 1) // S.group + 1, count)
+        lowest = _lowest_key(positions, positions, S)
+        first_page = _lowest_key(first, first, S) // PAGE_SIZE * PAGE_SIZE
+        for width in range(span_width(first), span_width(stop - 1) + 1, PAGE_SIZE):  # twice if the width changes here
+            peak, mass, total = nothing(TILE, S.value_block)
+            span_peak, span_mass, span_total = nothing(TILE, S.value_block)
+            span_end = (first_page // width + 1) * width
+            page = tl.load(page_table + first_page // PAGE_SIZE)
+            for base in range(first_page, stop, PAGE_SIZE):
+                keys = base + tl.arange(0, PAGE_SIZE)
+                stored = (keys < stop) & (keys >= _lowest_key(0, first, S))
+                scores, values = _read(q, cache, page * PAGE_SIZE + tl.arange(0, PAGE_SIZE), stored, S)
+                page = tl.load(page_table + base // PAGE_SIZE + 1)  # a turn early, so that the reads pipeline
+                if base == span_end:
+                    peak, mass, total = merge(peak, mass, total, span_peak, span_mass, span_total)
+                    span_peak = tl.full((TILE,), NO_SCORE, tl.float32)  # the next fold then scales the rest to zero
+                    span_end += width
+                if (base + PAGE_SIZE > first) | (S.window + S.first_key > 0):
+                    visible = (keys[None, :] <= positions[:, None]) & (keys[None, :] >= lowest[:, None])
+                    scores = tl.where(visible, scores, -math.inf)
+                span_peak, span_mass, span_total = fold(span_peak, span_mass, span_total, scores, values, S.scale)
+            peak, mass, total = merge(peak, mass, total, span_peak, span_mass, span_total)
+            done = live & (span_width(positions) == width)
+            _store_cells(out, heads.to(tl.int64) * S.value_size, done, normalise(mass, total), S.value_size)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_prefix(
+    queries: Pointer,
+    cache: Pointer,
+    num_addresses: Scalar,
+    page_table: Pointer,
+    table_stride: Scalar,
+    rows: Rows,
+    sums: Pointer,
+    totals: Pointer,
+    S: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    head, request, span = tl.program_id(0) % S.kv_heads, tl.program_id(1), tl.program_id(2)
+    start = tl.load(rows.starts + request)
+    count = tl.load(rows.starts + request + 1) - start
+    prefix = tl.load(rows.prefixes + start, count > 0, 0)
+    slot = tl.load(rows.slots + start, count > 0, 0)
+    shared = prefix // PAGE_SIZE * PAGE_SIZE
+    if span * span_width(prefix) >= shared:
+        return
+    page_table += slot * table_stride
+    cache += head.to(tl.int64) * num_addresses * S.width
+    first_page = _lowest_key(prefix, prefix, S) // PAGE_SIZE * PAGE_SIZE
+    tiles = tl.num_programs(0) // S.kv_heads
+    for first_query in range(tl.program_id(0) // S.kv_heads * TILE, count * S.group, tiles * TILE):
+        index = first_query + tl.arange(0, TILE)
+        row, live = start + index // S.group, index < count * S.group
+        heads = (row * S.kv_heads + head) * S.group + index % S.group
+        q = _load_cells(queries, heads * S.key_size, live, S.key_size, S.key_block)
+        last_keys = prefix + tl.load(rows.depths + row, live, 0)
+        lowest = _lowest_key(tl.load(rows.positions + row, live, 0), last_keys, S)
+        for width in range(span_width(prefix), span_width(prefix + MAX_PATH - 1) + 1, PAGE_SIZE):
+            wanted = live & (span_width(last_keys) == width)
+            begin, end = tl.maximum(span * width, first_page), tl.minimum((span + 1) * width, shared)
+            if span_width(prefix) != span_width(prefix + MAX_PATH - 1):  # rare: the nodes may straddle two widths
+                end *= tl.max(wanted.to(tl.int32))
+            peak, mass, total = nothing(TILE, S.value_block)
+            page = tl.load(page_table + begin // PAGE_SIZE, begin < end, 0)
+            for base in range(begin, end, PAGE_SIZE):
+                keys = base + tl.arange(0, PAGE_SIZE)
+                scores, values = _read(q, cache, page * PAGE_SIZE + tl.arange(0, PAGE_SIZE), keys >= S.first_key, S)
+                page = tl.load(page_table + base // PAGE_SIZE + 1)
+                if S.window + S.first_key > 0:
+                    scores = tl.where(keys[None, :] >= lowest[:, None], scores, -math.inf)
+                peak, mass, total = fold(peak, mass, total, scores, values, S.scale)
+            _save(sums, totals, _partial(row, head, span, index % S.group, S), wanted, peak, mass, total, S)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _attend_paths(
+    queries: Pointer,
+    cache: Pointer,
+    num_addresses: Scalar,
+    page_table: Pointer,
+    table_stride: Scalar,
+    rows: Rows,
+    sums: Pointer,
+    totals: Pointer,
+    out: Pointer,
+    S: tl.constexpr,
+) -> None:
+    """Gathers a node's last one or two pages as plain decoding would have them, and merges all of its spans."""
+    TILE: tl.constexpr = max(S.group_block, 16)
+    head, row = tl.program_id(0), tl.program_id(1)
+    prefix = tl.load(rows.prefixes + row)
+    last_key = prefix + tl.load(rows.depths + row)
+    lowest = _lowest_key(tl.load(rows.positions + row), last_key, S)
+    page_table += tl.load(rows.slots + row) * table_stride
+    cache += head.to(tl.int64) * num_addresses * S.width
+    shared, width = prefix // PAGE_SIZE * PAGE_SIZE, span_width(last_key)
+    members = tl.arange(0, TILE)
+    live = members < S.group
+    q = _load_cells(
+        queries, ((row * S.kv_heads + head) * S.group + members) * S.key_size, live, S.key_size, S.key_block
+    )
+
+    open_span = _partial(row, head, shared // width, members, S)
+    peak, mass, total = _restore(sums, totals, open_span, live & (shared % width > 0), S)
+    for base in range(shared, last_key + 1, PAGE_SIZE):
+        keys = base + tl.arange(0, PAGE_SIZE)
+        visible = (keys >= lowest) & (keys <= last_key)
+        offsets = tl.load(rows.paths + row * MAX_PATH + keys - prefix, visible & (keys >= prefix), 0)
+        places = tl.where(keys < prefix, keys, prefix + offsets)
+        addresses = tl.load(page_table + places // PAGE_SIZE) * PAGE_SIZE + places % PAGE_SIZE
+        scores, values = _read(q, cache, addresses, visible, S)
+        if base % width == 0:
+            peak = tl.full((TILE,), NO_SCORE, tl.float32)
+        peak, mass, total = fold(peak, mass, total, tl.where(visible[None, :], scores, -math.inf), values, S.scale)
+        _save(sums, totals, _partial(row, head, base // width, members, S), live, peak, mass, total, S)
+
+    # The spans come back through memory in a layout without the tile's padding. Unrolled, their loads overlap.
+    tl.debug_barrier()
+    group = tl.arange(0, S.group_block)
+    all_peak, all_mass, all_total = nothing(S.group_block, S.value_block)
+    for span in tl.static_range(SPANS):
+        used = (group < S.group) & (span <= last_key // width)
+        span_peak, span_mass, span_total = _restore(sums, totals, _partial(row, head, span, group, S), used, S)
+        all_peak, all_mass, all_total = merge(all_peak, all_mass, all_total, span_peak, span_mass, span_total)
+    heads = (row * S.kv_heads + head) * S.group + group
+    _store_cells(out, heads * S.value_size, group < S.group, normalise(all_mass, all_total), S.value_size)
+
+
+@triton.jit
+def _lowest_key(position: Block, last_key: Block, S: tl.constexpr) -> Block:
+    lowest = tl.minimum(last_key, S.first_key)
+    if S.window > 0:
+        lowest = tl.maximum(lowest, position - S.window + 1)
+    return lowest
+
+
+@triton.jit
+def _read(q: Block, cache: Pointer, addresses: Block, stored: Block, S: tl.constexpr) -> tuple[Block, Block]:
+    """Raw scores and values for a page's worth of keys. Cells that are not `stored` may hold NaN, and read as 0."""
+    cells = addresses.to(tl.int64) * S.width
+    keys = _load_cells(cache, cells, stored, S.key_size, S.key_block)
+    values = _load_cells(cache + S.value_offset, cells, stored, S.value_size, S.value_block)
+    return tl.dot(q, tl.trans(keys), input_precision="ieee"), values
+
+
+@triton.jit
+def _load_cells(table: Pointer, offsets: Block, live: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> Block:
+    columns = tl.arange(0, BLOCK)[None, :]
+    return tl.load(table + offsets[:, None] + columns, live[:, None] & (columns < SIZE), 0.0)
+
+
+@triton.jit
+def _store_cells(table: Pointer, offsets: Block, live: Block, cells: Block, SIZE: tl.constexpr) -> None:
+    columns = tl.arange(0, cells.shape[1])[None, :]
+    tl.store(table + offsets[:, None] + columns, cells, live[:, None] & (columns < SIZE))
+
+
+@triton.jit
+def _partial(row: Block, head: Scalar, span: Scalar, member: Block, S: tl.constexpr) -> Block:
+    return ((row * S.kv_heads + head) * SPANS + span) * S.group + member
+
+
+@triton.jit
+def _save(
+    sums: Pointer, totals: Pointer, index: Block, live: Block, peak: Block, mass: Block, total: Block, S: tl.constexpr
+) -> None:
+    tl.store(sums + 2 * index, peak, live)
+    tl.store(sums + 2 * index + 1, mass, live)
+    _store_cells(totals, index * S.value_size, live, total, S.value_size)
+
+
+@triton.jit
+def _restore(sums: Pointer, totals: Pointer, index: Block, live: Block, S: tl.constexpr) -> tuple[Block, Block, Block]:
+    total = _load_cells(totals, index * S.value_size, live, S.value_size, S.value_block)
+    return tl.load(sums + 2 * index, live, NO_SCORE), tl.load(sums + 2 * index + 1, live, 0.0), total

@@ -1,0 +1,103 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu.common import MAX_PATH, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.scores import ONE_OUTPUT
+from treedraft.kernels.tables import Accepted, Committed, Rows, Sampling, Sequences
+from treedraft.limits import MAX_NODES
+
+_MAX_NODES = tl.constexpr(MAX_NODES)
+_REPORT = tl.constexpr(2 + 2 * MAX_PATH.value)
+
+
+def accept(tokens: Tensor, parents: Tensor, starts: Tensor, draws: Tensor) -> Accepted:
+    accepted = Accepted(tokens.new_empty(len(starts) - 1, MAX_PATH.value), tokens.new_empty(len(starts) - 1))
+    _accept[(len(starts) - 1,)](tokens, parents, starts, draws, accepted, num_warps=1)
+    return accepted
+
+
+def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling) -> Committed:
+    report = draws.new_empty(len(accepted.counts), _REPORT.value)
+    committed = Committed(
+        report, torch.zeros_like(draws), torch.full_like(draws, -1), torch.empty_like(accepted.counts)
+    )
+    _commit[(len(report),)](draws, accepted, rows, sequences, sampling, committed, num_warps=1)
+    return committed
+
+
+def move_keys(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
+    layers, heads, num_addresses, width = cache.shape
+    _move_keys[len(accepted.counts), layers](cache, heads, num_addresses, accepted, rows, width, block_size(width))
+
+
+@triton.jit
+def _accept(tokens: Pointer, parents: Pointer, starts: Pointer, draws: Pointer, accepted: Accepted) -> None:
+    request, nodes, steps = tl.program_id(0), tl.arange(0, _MAX_NODES), tl.arange(0, MAX_PATH)
+    start = tl.load(starts + request)
+    size = tl.load(starts + request + 1) - start
+    above = tl.load(parents + start + nodes, nodes < size, -1) - start
+    is_draft = (above >= 0) & (above < nodes)
+    hit = is_draft & (tl.load(tokens + start + nodes, is_draft, 0) == tl.load(draws + start + above, is_draft, 0))
+    path, count = tl.zeros((MAX_PATH,), tl.int32), 0
+    node = tl.where(size > 0, 0, _MAX_NODES)
+    while (node < _MAX_NODES) & (count < MAX_PATH):
+        path = tl.where(steps == count, node, path)
+        count += 1
+        node = tl.min(tl.where(hit & (above == node), nodes, _MAX_NODES))
+    tl.store(accepted.nodes + request * MAX_PATH + steps, path)
+    tl.store(accepted.counts + request, count)
+
+
+@triton.jit
+def _commit(
+    draws: Pointer, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling, committed: Committed
+) -> None:
+    request, steps = tl.program_id(0), tl.arange(0, MAX_PATH)
+    start, count = tl.load(rows.starts + request), tl.load(accepted.counts + request)
+    slot, prefix = tl.load(rows.slots + start, count > 0, 0), tl.load(rows.prefixes + start, count > 0, 0)
+    on_path = steps < count
+    path = tl.where(on_path, start + tl.load(accepted.nodes + request * MAX_PATH + steps), 0)
+    gained = tl.load(draws + path, on_path, 0)
+
+    tl.store(sequences.tokens + slot * sequences.width + prefix + 1 + steps, gained, on_path)
+    tl.store(sequences.lengths + slot, tl.minimum(prefix + count, tl.load(sequences.ends + slot) - 1), count > 0)
+    if tl.load(sampling.adjusted + slot) != 0:
+        tl.atomic_add(sampling.marks + slot * sampling.vocab_size + gained, ONE_OUTPUT, on_path)
+
+    tl.store(committed.addresses + path, tl.load(rows.addresses + start + steps, on_path), on_path)
+    tl.store(committed.logprobs_wanted + path, tl.load(sampling.logprobs + slot), on_path)
+    tl.store(committed.last_rows + request, tl.max(path))
+    report = committed.report + request * _REPORT
+    tl.store(report, count)
+    tl.store(report + 1, tl.load(rows.starts + request + 1) - start)
+    tl.store(report + 2 + steps, gained)
+    tl.store(report + 2 + MAX_PATH + steps, path)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _move_keys(
+    cache: Pointer,
+    heads: Scalar,
+    num_addresses: Scalar,
+    accepted: Accepted,
+    rows: Rows,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request, layer = tl.program_id(0), tl.program_id(1)
+    count = tl.load(accepted.counts + request)
+    if count < 2:
+        return
+    steps, columns = tl.arange(0, MAX_PATH)[:, None], tl.arange(0, BLOCK)[None, :]
+    nodes = tl.load(accepted.nodes + request * MAX_PATH + steps)
+    moved = (steps < count) & (nodes != steps)
+    addresses = rows.addresses + tl.load(rows.starts + request)
+    sources, targets = tl.load(addresses + nodes, moved, 0), tl.load(addresses + steps, moved, 0)
+    inside = moved & (columns < WIDTH)
+    for head in range(heads):
+        first = (layer * heads + head).to(tl.int64) * num_addresses
+        cells = tl.load(cache + (first + sources) * WIDTH + columns, inside)
+        tl.debug_barrier()  # one node's target may be another's source
+        tl.store(cache + (first + targets) * WIDTH + columns, cells, inside)

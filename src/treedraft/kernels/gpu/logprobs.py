@@ -1,0 +1,61 @@
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, key_index, key_score, sort_key
+from treedraft.limits import MAX_LOGPROBS
+
+_SWEEP = tl.constexpr(4096)
+_WIDTH = tl.constexpr(1 + MAX_LOGPROBS)
+
+
+def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    ids = tokens.new_empty(len(tokens), _WIDTH.value)
+    values = torch.empty_like(ids, dtype=torch.float32)
+    _top_logprobs[(len(tokens),)](logits, logits.shape[1], tokens, wanted, ids, values, num_warps=16)
+    return ids, values
+
+
+@triton.jit(do_not_specialize_on_alignment=["tokens", "wanted"])
+def _top_logprobs(
+    logits: Pointer, size: Scalar, tokens: Pointer, wanted: Pointer, ids: Pointer, values: Pointer
+) -> None:
+    row = tl.program_id(0)
+    count = tl.load(wanted + row)
+    if count < 0:
+        return
+    logits += row.to(tl.int64) * size
+    key = _best_below(logits, size, tl.full((), -NO_KEY, tl.int64))
+    peak = key_score(key)
+    masses = tl.zeros((_SWEEP,), tl.float32)
+    for start in range(0, size, _SWEEP):
+        masses += tl.exp(_load(logits, start + tl.arange(0, _SWEEP), size) - peak)
+    log_mass = tl.log(tl.sum(masses))
+
+    token = tl.load(tokens + row)
+    tl.store(ids + row * _WIDTH, token)
+    tl.store(values + row * _WIDTH, tl.load(logits + token) - peak - log_mass)
+    for rank in range(1, count + 1):
+        tl.store(ids + row * _WIDTH + rank, key_index(key))
+        tl.store(values + row * _WIDTH + rank, key_score(key) - peak - log_mass)
+        if rank < count:
+            key = _best_below(logits, size, key)
+
+
+@triton.jit
+def _load(logits: Pointer, columns: Block, size: Scalar) -> Block:
+    x = tl.load(logits + columns, columns < size, -math.inf)
+    return tl.where(x == x, x, -math.inf)
+
+
+@triton.jit
+def _best_below(logits: Pointer, size: Scalar, ceiling: Scalar) -> Scalar:
+    best = tl.full((_SWEEP,), NO_KEY, tl.int64)
+    for start in tl.range(0, size, _SWEEP, loop_unroll_factor=4):
+        columns = start + tl.arange(0, _SWEEP)
+        keys = sort_key(_load(logits, columns, size), columns)
+        best = tl.maximum(best, tl.where(keys < ceiling, keys, NO_KEY))
+    return tl.max(best)

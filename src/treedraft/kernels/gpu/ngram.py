@@ -1,0 +1,67 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu.common import Block, Pointer, Scalar
+from treedraft.kernels.plain import ngram as plain
+from treedraft.kernels.tables import Candidates, Sequences
+from treedraft.limits import MAX_CHILDREN
+
+_LONGEST_MATCH, _DOUBT = tl.constexpr(plain.LONGEST_MATCH), tl.constexpr(plain.DOUBT)
+_MATCHES = tl.constexpr(MAX_CHILDREN)
+_SWEEP = tl.constexpr(2048)
+_PLACES = tl.constexpr(2**26)  # a match's key is length * _PLACES + where it ends
+
+
+def match_ngrams(slots: Tensor, sequences: Sequences, depth: int, num_matches: int) -> Candidates:
+    candidates = Candidates.empty(len(slots), depth * num_matches, slots.device)
+    _match_ngrams[(len(slots),)](slots, sequences, candidates, depth, num_matches, num_warps=8)
+    return candidates
+
+
+@triton.jit(do_not_specialize=["depth", "count"])
+def _match_ngrams(slots: Pointer, sequences: Sequences, candidates: Candidates, depth: Scalar, count: Scalar) -> None:
+    request = tl.program_id(0)
+    slot = tl.load(slots + request)
+    text, root = sequences.tokens + slot * sequences.width, tl.load(sequences.lengths + slot)
+    keys = _best_matches(text, root, count)
+    lengths, ends = keys // _PLACES, keys % _PLACES
+    matches = tl.arange(0, _MATCHES)
+    found = (matches < count) & (lengths > 0)
+    votes = tl.where(found, 1 << lengths, 0).to(tl.float32)[None, :]
+
+    agree = found[:, None] & found[None, :]  # [m, n]: matches m and n have agreed so far
+    parents, voters = tl.full((_MATCHES,), -1, tl.int32), tl.sum(tl.where(agree, votes, 0.0), 1)
+    for level in range(depth):
+        tokens = tl.load(text + ends + 1 + level % tl.maximum(root - ends, 1), found, -1)
+        agree &= tokens[:, None] == tokens[None, :]
+        owners = tl.min(tl.where(agree, matches[None, :], _MATCHES), 1)
+        agreeing = tl.sum(tl.where(agree, votes, 0.0), 1)
+        odds = ((lengths + level) * (lengths + level + 1)).to(tl.float32)
+        chances = agreeing / tl.maximum(voters, 1.0) * odds / (odds + _DOUBT)
+        cells, own = (request * depth + level) * count + matches, owners == matches
+        tl.store(candidates.tokens + cells, tl.where(own, tokens, -1), matches < count)
+        tl.store(candidates.parents + cells, tl.where(own, parents, -1), matches < count)
+        tl.store(candidates.chances + cells, tl.where(own, chances, 0.0), matches < count)
+        parents, voters = level * count + owners, agreeing
+
+
+@triton.jit
+def _best_matches(text: Pointer, root: Scalar, count: Scalar) -> Block:
+    """Keys of the best `count` matches in order, [_MATCHES]; 0 where there are too few."""
+    ranks = tl.arange(0, _MATCHES)
+    best = tl.zeros((_MATCHES,), tl.int32)
+    for done in range(0, root, _SWEEP):  # from the end: earlier text then seldom displaces anything
+        ends = root - done - _SWEEP + tl.arange(0, _SWEEP)
+        going, lengths = ends >= 0, tl.zeros((_SWEEP,), tl.int32)
+        for back in tl.static_range(_LONGEST_MATCH):
+            going &= tl.load(text + ends - back, ends >= back, -1) == tl.load(text + root - back, root >= back, -2)
+            lengths += going.to(tl.int32)
+        keys = tl.where(lengths > 0, lengths * _PLACES + ends, 0)
+        key = tl.max(keys)
+        while key > tl.sum(tl.where(ranks == count - 1, best, 0)):
+            above = tl.min(tl.where(ranks[None, :] < ranks[:, None], best[None, :], key), 1)
+            best = tl.maximum(best, above)  # inserts the key and shifts the lesser ones down
+            keys = tl.where(keys == key, 0, keys)
+            key = tl.max(keys)
+    return best

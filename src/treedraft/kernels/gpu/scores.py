@@ -1,0 +1,65 @@
+"""From logits to noisy scores, as `plain/scores.py` defines them."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from treedraft.kernels import tables
+from treedraft.kernels.gpu.common import MAX_PATH, Block, Scalar
+from treedraft.kernels.plain import scores as plain
+from treedraft.kernels.tables import Rows, Sampling, Sequences
+
+CHUNK = tl.constexpr(2048)  # columns of one row for one program
+ONE_OUTPUT = tl.constexpr(tables.ONE_OUTPUT)
+_IN_PROMPT, _IS_STOP = tl.constexpr(tables.IN_PROMPT), tl.constexpr(tables.IS_STOP)
+_GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(plain.GOLDEN), tl.constexpr(plain.MIX_1), tl.constexpr(plain.MIX_2)
+_LARGEST_SCORE = tl.constexpr(plain.LARGEST_SCORE)
+
+
+@triton.jit
+def adjusted_scores(
+    logits: Block, ids: Block, live: Block, row: Scalar, rows: Rows, sequences: Sequences, sampling: Sampling
+) -> Block:
+    slot = tl.load(rows.slots + row)
+    scores = logits
+    if tl.load(sampling.adjusted + slot) != 0:
+        marks = tl.load(sampling.marks + slot * sampling.vocab_size + ids, live, 0)
+        counts = marks // ONE_OUTPUT
+        past_prefix = sequences.tokens + slot * sequences.width + tl.load(rows.prefixes + row)
+        for depth in range(1, tl.load(rows.depths + row) + 1):
+            counts += (ids == tl.load(past_prefix + tl.load(rows.paths + row * MAX_PATH + depth))).to(tl.int32)
+        scores += tl.load(sampling.bias + slot * sampling.vocab_size + ids, live, 0.0)
+        repetition = tl.load(sampling.repetition + slot)
+        repeated = tl.where(scores > 0, scores / repetition, scores * repetition)
+        scores = tl.where((counts > 0) | (marks & _IN_PROMPT != 0), repeated, scores)
+        scores -= tl.load(sampling.frequency + slot) * counts
+        scores -= tl.where(counts > 0, tl.load(sampling.presence + slot), 0.0)
+        too_early = tl.load(rows.positions + row) + 1 < tl.load(sampling.first_stop + slot)
+        scores = tl.where(too_early & (marks & _IS_STOP != 0), -math.inf, scores)
+    temperature = tl.load(sampling.temperature + slot)
+    if temperature > 0:
+        scores /= temperature
+    return tl.where(live & (scores == scores), tl.minimum(scores, _LARGEST_SCORE), -math.inf)
+
+
+@triton.jit
+def with_noise(scores: Block, ids: Block, row: Scalar, rows: Rows, sampling: Sampling) -> Block:
+    slot = tl.load(rows.slots + row)
+    if tl.load(sampling.temperature + slot) > 0:
+        seed = tl.load(sampling.seeds + slot).to(tl.uint64, bitcast=True)
+        stream = _mix(_mix(seed, tl.zeros_like(slot)), tl.load(rows.positions + row) + 1)
+        tail = ((_mix(stream, ids) >> 1).to(tl.float32) + 0.5) * 2.0**-63
+        tail = tl.minimum(tail, 1 - 2.0**-24)
+        # -log(1 - tail), by its series where the subtraction would lose the tail
+        series = tail * (1 + tail * (1 / 2 + tail * (1 / 3 + tail * (1 / 4 + tail * (1 / 5)))))
+        scores -= tl.log(tl.where(tail < 2.0**-4, series, -tl.log(1 - tail)))
+    return scores
+
+
+@triton.jit
+def _mix(state: Block, counter: Block) -> Block:
+    z = state + (counter + 1).to(tl.uint64) * _GOLDEN
+    z = (z ^ (z >> 30)) * _MIX_1
+    z = (z ^ (z >> 27)) * _MIX_2
+    return z ^ (z >> 31)

@@ -1,0 +1,161 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu.common import MAX_PATH, Block, Pointer, Scalar, address_of, block_size, midpoint
+from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
+
+_DEPTHS, _INDICES = tl.constexpr(2**9), tl.constexpr(2**23)  # the ranges of a draft key's two lower fields
+_SWEEP = 4096
+
+
+def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_nodes: int, vocab_size: int) -> None:
+    (num_requests, count), width = candidates.tokens.shape, trees.tokens.shape[1]
+    block = block_size(max(count + 1, width), 64)
+    _rank_candidates[(num_requests,)](
+        *(candidates, trees, count, width, max_depth, max_nodes, vocab_size, block, block_size(width)),
+        num_warps=min(max(block // 128, 4), 16),
+    )
+
+
+def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, min_survival: float) -> Tensor:
+    num_requests, width = trees.tokens.shape
+    starts = rooms.new_empty(num_requests + 1)
+    nodes = block_size(width)
+    requests = max(_SWEEP // nodes, 1) if num_requests * nodes > 512 else max(512 // nodes, 1)
+    keys = rooms.new_empty(triton.cdiv(num_requests, requests) * requests * nodes, dtype=torch.int64)
+    _allot_nodes[(1,)](
+        *(trees, rooms, budget, min_survival, keys, starts, num_requests, width, requests, nodes),
+        num_warps=max(requests * nodes // 256, 4),
+    )
+    return starts
+
+
+def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
+    rows, width = Rows.blank(num_rows, starts), trees.tokens.shape[1]
+    _lay_out[(len(slots),)](trees, slots, sequences, rows, width, block_size(width), num_warps=2)
+    return rows
+
+
+@triton.jit
+def _draft_key(survival: Block, depth: Block, index: Block) -> Block:
+    """A positive int64 that orders by survival, then the shallower, then the earlier."""
+    bits = tl.abs(survival).to(tl.int32, bitcast=True).to(tl.int64)
+    return (bits * _DEPTHS + (_DEPTHS - 1 - depth)) * _INDICES + (_INDICES - 1 - index)
+
+
+@triton.jit(do_not_specialize=["count", "width", "max_depth", "max_nodes", "vocab_size"])
+def _rank_candidates(
+    candidates: Candidates,
+    trees: Trees,
+    count: Scalar,
+    width: Scalar,
+    max_depth: Scalar,
+    max_nodes: Scalar,
+    vocab_size: Scalar,
+    BLOCK: tl.constexpr,
+    NODES: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    index = tl.arange(0, BLOCK)  # 0 is the root
+    before, live = request * count - 1, (index > 0) & (index <= count)
+    tokens = tl.load(candidates.tokens + before + index, live, -1)
+    parents = tl.load(candidates.parents + before + index, live, -1) + 1
+    chances = tl.load(candidates.chances + before + index, live, 0.0)
+    chances = tl.where(chances > 0, tl.minimum(chances, 1.0), 0.0)
+    sound = (tokens >= 0) & (tokens < vocab_size) & (parents >= 0) & (parents < index)
+    parents = tl.where(sound, parents, 0)
+    survivals, depths = tl.where(index == 0, 1.0, -1.0), tl.zeros((BLOCK,), tl.int32)
+    for depth in range(1, max_depth + 1):
+        inherited = tl.gather(survivals, parents, 0)
+        reached = sound & (inherited >= 0) & (survivals < 0)
+        survivals, depths = tl.where(reached, inherited * chances, survivals), tl.where(reached, depth, depths)
+
+    best = tl.topk(tl.where(survivals >= 0, _draft_key(survivals, depths, index), 0), NODES)
+    nodes = tl.arange(0, NODES)
+    used = (best > 0) & (nodes < max_nodes)
+    drafts, sources = used & (nodes > 0), _INDICES - 1 - (best % _INDICES).to(tl.int32)
+    above = tl.load(candidates.parents + before + sources, drafts, -2) + 1
+    cells, inside = request * width + nodes, nodes < width
+    tl.store(trees.tokens + cells, tl.load(candidates.tokens + before + sources, drafts, -1), inside)
+    tl.store(trees.parents + cells, tl.max(tl.where(above[:, None] == sources[None, :], nodes[None, :], -1), 1), inside)
+    tl.store(trees.depths + cells, tl.where(used, _DEPTHS - 1 - best // _INDICES % _DEPTHS, 0), inside)
+    survival = (best // (_DEPTHS * _INDICES)).to(tl.int32).to(tl.float32, bitcast=True)
+    tl.store(trees.survivals + cells, tl.where(used, survival, -1.0), inside)
+
+
+@triton.jit(do_not_specialize=["num_requests", "width"])
+def _allot_nodes(
+    trees: Trees,
+    rooms: Pointer,
+    budget: Pointer,
+    min_survival: Scalar,
+    keys: Pointer,
+    starts: Pointer,
+    num_requests: Scalar,
+    width: Scalar,
+    REQUESTS: tl.constexpr,
+    NODES: tl.constexpr,
+) -> None:
+    """One program: writes every entrant's key, bisects for the key that the budget's worth reach, and counts."""
+    members, nodes = tl.arange(0, REQUESTS), tl.arange(0, NODES)[None, :]
+    keys += members[:, None] * NODES + nodes
+    entrants = tl.zeros((REQUESTS, NODES), tl.int32)
+    for first in range(0, num_requests, REQUESTS):
+        requests = first + members[:, None]
+        room = tl.load(rooms + requests, requests < num_requests, 0)
+        cells, live = requests * width + nodes, (nodes > 0) & (nodes < tl.minimum(room, width))
+        survivals = tl.load(trees.survivals + cells, live, -1.0)
+        entered = survivals >= min_survival
+        key = _draft_key(survivals, tl.load(trees.depths + cells, live, 0), cells)
+        tl.store(keys + first * NODES, tl.where(entered, key, 0))
+        entrants += entered.to(tl.int32)
+    tl.debug_barrier()
+
+    k = tl.load(budget)
+    high = _draft_key(tl.full((), 1.0, tl.float32), 0, 0) + 1
+    low = tl.where(k > 0, 1, high)
+    high = tl.where(tl.sum(entrants) <= k, low, high)
+    while low < high:
+        middle = midpoint(low, high)
+        reached = tl.zeros((REQUESTS, NODES), tl.int32)
+        for first in range(0, num_requests, REQUESTS):
+            reached += (tl.load(keys + first * NODES) >= middle).to(tl.int32)
+        count = tl.sum(reached)
+        low = tl.where(count >= k, middle, low)
+        high = tl.where(count > k, high, middle - (count < k))
+
+    total = 0
+    tl.store(starts, 0)
+    for first in range(0, num_requests, REQUESTS):
+        present = first + members < num_requests
+        winners = tl.sum((tl.load(keys + first * NODES) >= low).to(tl.int32), 1)
+        counts = tl.minimum(1 + winners, tl.load(rooms + first + members, present, 0))
+        tl.store(starts + 1 + first + members, total + tl.cumsum(counts, 0), present)
+        total += tl.sum(counts)
+
+
+@triton.jit(do_not_specialize=["width"])
+def _lay_out(
+    trees: Trees, slots: Pointer, sequences: Sequences, rows: Rows, width: Scalar, NODES: tl.constexpr
+) -> None:
+    request, nodes = tl.program_id(0), tl.arange(0, NODES)
+    start, slot = tl.load(rows.starts + request), tl.load(slots + request)
+    live = nodes < tl.load(rows.starts + request + 1) - start
+    prefix, row, tree = tl.load(sequences.lengths + slot), start + nodes, request * width
+    text = sequences.tokens + slot * sequences.width + prefix
+    tokens = tl.where(nodes == 0, tl.load(text), tl.load(trees.tokens + tree + nodes, live, 0))
+    parents, depths = tl.load(trees.parents + tree + nodes, live, 0), tl.load(trees.depths + tree + nodes, live, 0)
+    tl.store(rows.addresses + row, address_of(sequences, slot, prefix + nodes, live), live)
+    tl.store(text + nodes, tokens, live & (nodes > 0))
+    tl.store(rows.tokens + row, tokens, live)
+    tl.store(rows.slots + row, slot, live)
+    tl.store(rows.prefixes + row, prefix, live)
+    tl.store(rows.depths + row, depths, live)
+    tl.store(rows.positions + row, prefix + depths, live)
+    tl.store(rows.parents + row, tl.where(parents < 0, -1, start + parents), live)
+    ancestors = nodes
+    for up in range(tl.max(depths)):
+        tl.store(rows.paths + row * MAX_PATH + depths - up, ancestors, up < depths)
+        ancestors = tl.gather(parents, tl.maximum(ancestors, 0), 0)

@@ -1,0 +1,66 @@
+"""The arithmetic of attention, in an order that depends only on the query's position.
+
+Keys are folded a page at a time into at most SPANS spans of equal width, and the spans are merged from the left.
+A running softmax is three values for each query: its highest score, the sum of its weights, and the weighted sum of
+values. Folding hidden keys or merging an empty span changes no bit, so kernels are free to skip either.
+Every kernel that uses this must turn floating-point fusion off.
+"""
+
+import triton
+import triton.language as tl
+
+from treedraft.kernels.gpu.common import PAGE_SIZE, Block, Scalar
+
+SPANS = tl.constexpr(16)
+NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them can be subtracted
+
+
+@triton.jit
+def span_width(last_key: Block) -> Block:
+    return tl.maximum(last_key // (SPANS * PAGE_SIZE) + 1, 2) * PAGE_SIZE
+
+
+@triton.jit
+def nothing(QUERIES: tl.constexpr, VALUES: tl.constexpr) -> tuple[Block, Block, Block]:
+    peak = tl.full((QUERIES,), NO_SCORE, tl.float32)
+    return peak, tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, VALUES), tl.float32)
+
+
+@triton.jit
+def fold(
+    peak: Block, mass: Block, total: Block, scores: Block, values: Block, scale: Scalar
+) -> tuple[Block, Block, Block]:
+    """Adds a page: raw scores [queries, PAGE_SIZE], -inf where hidden, and its values. `scale` is for base 2."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+    decay = tl.exp2(peak - new_peak)
+    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+    return new_peak, tl.fma(mass, decay, _sum_in_pairs(weights)), total
+
+
+@triton.jit
+def merge(
+    peak: Block, mass: Block, total: Block, next_peak: Block, next_mass: Block, next_total: Block
+) -> tuple[Block, Block, Block]:
+    new_peak = tl.maximum(peak, next_peak)
+    left, right = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
+    return new_peak, tl.fma(mass, left, next_mass * right), tl.fma(total, left[:, None], next_total * right[:, None])
+
+
+@triton.jit
+def normalise(mass: Block, total: Block) -> Block:
+    return total * (1 / mass)[:, None]
+
+
+@triton.jit
+def _sum_in_pairs(weights: Block) -> Block:
+    """Sums [queries, 64] by six additions of pairs. A longer `tl.sum` adds in the order of its register layout.
+
+    The high bits of the column go first because tensor cores keep those in one thread.
+    """
+    pairs = tl.reshape(weights, (weights.shape[0], 2, 2, 2, 2, 2, 2))
+    for _ in tl.static_range(3):
+        pairs = tl.sum(pairs, 1)
+    for axis in tl.static_range(3):
+        pairs = tl.sum(pairs, 3 - axis)
+    return pairs

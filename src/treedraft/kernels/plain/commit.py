@@ -1,0 +1,67 @@
+"""Following the draws through each tree, and making that path the request's text."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from treedraft.kernels.dispatch import operation
+from treedraft.kernels.tables import ONE_OUTPUT, Accepted, Committed, Rows, Sampling, Sequences
+from treedraft.limits import MAX_PATH
+
+
+@operation
+def accept(tokens: Tensor, parents: Tensor, starts: Tensor, draws: Tensor) -> Accepted:
+    """From each root, follows the first child that holds the drawn token, until there is none.
+
+    tokens, parents and draws are [N], and starts [B + 1], as in `Rows`.
+    """
+    held, above, drawn = tokens.tolist(), parents.tolist(), draws.tolist()
+    paths = []
+    for start, stop in pairwise(starts.tolist()):
+        path = [start] if stop > start else []
+        for row in range(start + 1, stop):
+            if above[row] == path[-1] and held[row] == drawn[path[-1]] and len(path) < MAX_PATH:
+                path.append(row)
+        paths.append([row - start for row in path])
+    nodes = [path + [0] * (MAX_PATH - len(path)) for path in paths]
+    return Accepted(tokens.new_tensor(nodes), tokens.new_tensor([len(path) for path in paths]))
+
+
+@operation
+def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling) -> Committed:
+    """Appends the accepted path's draws to each slot's text. The last of them is the next root.
+
+    A length stops at the request's end, so a round launched before the host saw it finish stays in bounds.
+    """
+    report = draws.new_zeros(len(accepted.counts), 2 + 2 * MAX_PATH)
+    addresses, wanted, last_rows = (
+        torch.zeros_like(draws),
+        torch.full_like(draws, -1),
+        torch.zeros_like(accepted.counts),
+    )
+    for request, (start, stop) in enumerate(pairwise(rows.starts.tolist())):
+        if start == stop:
+            continue
+        slot, prefix, count = rows.slots[start], int(rows.prefixes[start]), int(accepted.counts[request])
+        path = start + accepted.nodes[request, :count]
+        gained = draws[path]
+        sequences.tokens[slot, prefix + 1 : prefix + 1 + count] = gained
+        sequences.lengths[slot] = min(prefix + count, int(sequences.ends[slot]) - 1)
+        if sampling.adjusted[slot]:
+            sampling.marks[int(slot)].index_add_(0, gained, torch.full_like(gained, ONE_OUTPUT))
+        addresses[path], wanted[path] = rows.addresses[start : start + count], sampling.logprobs[slot]
+        last_rows[request] = path[-1]
+        report[request, 0], report[request, 1] = count, stop - start
+        report[request, 2:].view(2, MAX_PATH)[:, :count] = torch.stack([gained, path])
+    return Committed(report, addresses, wanted, last_rows)
+
+
+@operation
+def move_keys(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
+    """Moves each accepted path down to follow its prefix, in cache [layers, heads, addresses, width]."""
+    steps = torch.arange(MAX_PATH, device=cache.device)
+    moved = (steps < accepted.counts[:, None]) & (accepted.nodes != steps)
+    sources = rows.addresses[(rows.starts[:-1, None] + accepted.nodes)[moved]]
+    targets = rows.addresses[(rows.starts[:-1, None] + steps)[moved]]
+    cache[:, :, targets] = cache[:, :, sources]

@@ -1,0 +1,25 @@
+import math
+
+import torch
+from torch import Tensor
+
+from treedraft.kernels.dispatch import operation
+from treedraft.kernels.plain.scores import best_first
+from treedraft.limits import MAX_LOGPROBS
+
+
+@operation
+def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Ids and raw logprobs, both [N, 1 + MAX_LOGPROBS]: of tokens [N], then of each row's `wanted` [N] likeliest.
+
+    All other cells are undefined, as are the rows that want -1.
+    """
+    ids = tokens.new_empty(len(tokens), 1 + MAX_LOGPROBS)
+    values = torch.empty_like(ids, dtype=torch.float32)
+    for row, count in enumerate(wanted.tolist()):
+        if count >= 0:
+            ids[row, 0] = tokens[row]
+            if count:
+                ids[row, 1 : 1 + count] = best_first(logits[row].where(~logits[row].isnan(), -math.inf), count)
+            values[row, : 1 + count] = logits[row].log_softmax(0)[ids[row, : 1 + count]]
+    return ids, values

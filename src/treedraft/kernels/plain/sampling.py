@@ -1,0 +1,40 @@
+import math
+
+import torch
+from torch import Tensor
+
+from treedraft.kernels.dispatch import operation
+from treedraft.kernels.plain.scores import adjusted_scores, best_first, with_noise
+from treedraft.kernels.tables import Rows, Sampling, Sequences
+
+
+@operation
+def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
+    """The token [N] that plain decoding would draw after each row, from float32 logits [N, V]."""
+    draws = []
+    for row, slot in enumerate(rows.slots.tolist()):
+        scores = adjusted_scores(logits[row], slice(None), row, rows, sequences, sampling)
+        noisy = with_noise(scores, slice(None), row, rows, sampling)
+        draws.append(_draw(scores, noisy, slot, sampling) if sampling.temperature[slot] > 0 else int(scores.argmax()))
+    return rows.tokens.new_tensor(draws)
+
+
+def _draw(scores: Tensor, noisy: Tensor, slot: int, sampling: Sampling) -> int:
+    """The highest noisy score among the tokens that top-k, then top-p, then min-p keep."""
+    top_k, top_p = int(sampling.top_k[slot]), float(sampling.top_p[slot])
+    kept = torch.ones_like(scores, dtype=torch.bool)
+    if top_k:
+        kept = torch.zeros_like(kept).index_fill_(0, best_first(scores, top_k), True)
+    allowed = kept & (scores >= scores.max() + sampling.log_min_p[slot])
+    token = int(noisy.where(allowed, -math.inf).argmax())
+    if top_p == 1:
+        return token
+
+    # Sorting for top-p is slow. Test the winner instead; if it fails, so does every token that ranks behind it.
+    masses = (scores - scores.max()).exp().where(kept, 0).double()
+    while True:
+        ahead = scores > scores[token]
+        ahead[:token] |= scores[:token] == scores[token]
+        if not (ahead.any() and masses @ ahead.double() >= top_p * masses.sum()):
+            return token
+        token = int(noisy.where(ahead, -math.inf).argmax())

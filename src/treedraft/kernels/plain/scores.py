@@ -1,0 +1,71 @@
+"""From logits to the scores whose maximum is the drawn token. The sampler and the drafters share this."""
+
+import functools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Rows, Sampling, Sequences
+
+# SplitMix64's increment and multipliers
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+LARGEST_SCORE = 3e38  # stands in for infinity, so that scores can be subtracted
+
+
+def adjusted_scores(
+    logits: Tensor, ids: Tensor | slice, row: int, rows: Rows, sequences: Sequences, sampling: Sampling
+) -> Tensor:
+    """One row's logits, whose columns are the tokens `ids`, after bias, penalties, `min_tokens` and temperature."""
+    slot = int(rows.slots[row])
+    scores = logits
+    if sampling.adjusted[slot]:
+        assert rows.paths is not None
+        drafts = sequences.tokens[slot, rows.prefixes[row] + rows.paths[row, 1 : int(rows.depths[row]) + 1]]
+        marks = sampling.marks[slot].index_add(0, drafts, torch.full_like(drafts, ONE_OUTPUT))[ids]
+        counts, repetition = marks // ONE_OUTPUT, sampling.repetition[slot]
+        scores = scores + sampling.bias[slot, ids]
+        repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where((counts > 0) | (marks & IN_PROMPT > 0), repeated, scores)
+        scores = scores - sampling.frequency[slot] * counts - sampling.presence[slot] * (counts > 0)
+        if rows.positions[row] + 1 < sampling.first_stop[slot]:
+            scores = scores.masked_fill(marks & IS_STOP > 0, -math.inf)
+    if sampling.temperature[slot] > 0:
+        scores = scores / sampling.temperature[slot]
+    return scores.nan_to_num(nan=-math.inf, posinf=LARGEST_SCORE, neginf=-math.inf)
+
+
+def with_noise(scores: Tensor, ids: Tensor | slice, row: int, rows: Rows, sampling: Sampling) -> Tensor:
+    """Adds the noise for the position after the row's, unless its request is greedy."""
+    slot = int(rows.slots[row])
+    if sampling.temperature[slot] == 0:
+        return scores
+    noise = gumbel_noise(int(sampling.seeds[slot]), int(rows.positions[row]) + 1, sampling.vocab_size)
+    return scores + noise.to(scores.device)[ids]
+
+
+@functools.lru_cache(maxsize=64)  # the drafter and all nodes of a level ask for the same position
+def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
+    """Standard Gumbel noise [V], a pure function of seed, position and token id."""
+    stream = _mix(_mix(np.array([seed], np.int64).view(np.uint64), 0), position)
+    bits = _mix(stream, np.arange(vocab_size, dtype=np.uint64))
+    # The noise is large where `tail` is small, and small floats keep their precision.
+    tail = (torch.from_numpy((bits >> 1).view(np.int64)).float() + 0.5) * 2.0**-63
+    return -torch.log(-torch.log1p(-tail.clamp(max=1 - 2.0**-24)))
+
+
+def _mix(state: np.ndarray, counter: np.ndarray | int) -> np.ndarray:
+    """Output number `counter` of SplitMix64 from `state`."""
+    z = state + (np.atleast_1d(counter).astype(np.uint64) + 1) * np.uint64(GOLDEN)
+    z = (z ^ (z >> 30)) * np.uint64(MIX_1)
+    z = (z ^ (z >> 27)) * np.uint64(MIX_2)
+    return z ^ (z >> 31)
+
+
+def best_first(scores: Tensor, count: int) -> Tensor:
+    """Indices of the `count` highest of scores [V]; ties go to the lowest index."""
+    if count == 1:
+        return scores.argmax(0, keepdim=True)
+    contenders = (scores >= scores.topk(count).values[-1]).nonzero()[:, 0]
+    return contenders[scores[contenders].argsort(descending=True, stable=True)[:count]]

@@ -1,0 +1,86 @@
+"""From candidates to the rows that the target verifies."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from treedraft.kernels.dispatch import operation
+from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
+
+
+@operation
+def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_nodes: int, vocab_size: int) -> None:
+    """Fills `trees` with each request's root and its best `max_nodes - 1` candidates.
+
+    The order is by survival, then the shallower, then the earlier, so a parent always precedes its children.
+    """
+    # Index 0 is the root from here on.
+    tokens, parents = (torch.nn.functional.pad(table, (1, 0), value=-1) for table in candidates[:2])
+    chances = torch.nn.functional.pad(candidates.chances.nan_to_num(0.0).clamp(0, 1), (1, 0))
+    parents, index = parents.long() + 1, torch.arange(tokens.shape[1], device=tokens.device)
+    sound = (tokens >= 0) & (tokens < vocab_size) & (parents >= 0) & (parents < index)
+    parents = parents.where(sound, 0)
+    survivals = torch.where(index == 0, 1.0, -1.0).expand_as(chances)
+    depths = torch.zeros_like(tokens)
+    for depth in range(1, max_depth + 1):
+        inherited = survivals.gather(1, parents)
+        reached = sound & (inherited >= 0) & (survivals < 0)
+        survivals, depths = torch.where(reached, inherited * chances, survivals), depths.masked_fill(reached, depth)
+
+    order = _best_first(survivals, depths)
+    nodes = order.argsort(1)
+    order = order[:, :max_nodes]
+    used = survivals.gather(1, order) >= 0
+    drafts = used & (order > 0)
+    for table, blank in zip(trees, (-1, -1, 0, -1), strict=True):
+        table.fill_(blank)
+    filled = slice(None), slice(order.shape[1])
+    trees.tokens[filled] = tokens.gather(1, order).where(drafts, -1)
+    trees.parents[filled] = nodes.gather(1, parents.gather(1, order)).where(drafts, -1)
+    trees.depths[filled] = depths.gather(1, order)
+    trees.survivals[filled] = survivals.gather(1, order)
+
+
+@operation
+def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, min_survival: float) -> Tensor:
+    """Shares `budget` [1] drafts out over the batch, and returns each request's first row, [B + 1].
+
+    The highest survivals of at least `min_survival` win; ties go to the shallower node, then the earlier request.
+    A request verifies its root and its winners, at most `rooms` [B] nodes in all: none if it is padding.
+    """
+    nodes = torch.arange(trees.tokens.shape[1], device=rooms.device)
+    entered = (nodes > 0) & (nodes < rooms[:, None]) & (trees.survivals >= min_survival)
+    order = _best_first(trees.survivals.where(entered, -1).view(1, -1), trees.depths.view(1, -1))
+    winners = entered & (order.argsort(1).view_as(entered) < budget)
+    counts = (1 + winners.sum(1)).minimum(rooms)
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+
+
+@operation
+def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
+    """The allotted nodes as `num_rows` flat rows. Node i of a slot goes i places past its committed length."""
+    rows = Rows.blank(num_rows, starts)
+    assert rows.paths is not None
+    for request, (start, stop) in enumerate(pairwise(starts.tolist())):
+        if start == stop:
+            continue
+        span, count, slot = slice(start, stop), stop - start, slots[request]
+        prefix = int(sequences.lengths[slot])
+        parents, depths = trees.parents[request, :count], trees.depths[request, :count]
+        sequences.tokens[slot, prefix + 1 : prefix + count] = trees.tokens[request, 1:count]
+        rows.tokens[span] = sequences.tokens[slot, prefix : prefix + count]
+        rows.slots[span], rows.prefixes[span] = slot, prefix
+        rows.depths[span], rows.positions[span] = depths, prefix + depths
+        rows.addresses[span] = sequences.addresses(slot, prefix + torch.arange(count, device=slot.device))
+        rows.parents[span] = torch.where(parents < 0, -1, start + parents)
+        for node, (parent, depth) in enumerate(zip(parents.tolist(), depths.tolist(), strict=True)):
+            if node:
+                rows.paths[start + node] = rows.paths[start + parent]
+                rows.paths[start + node, depth] = node
+    return rows
+
+
+def _best_first(survivals: Tensor, depths: Tensor) -> Tensor:
+    by_depth = depths.argsort(dim=1, stable=True)
+    return by_depth.gather(1, survivals.gather(1, by_depth).argsort(dim=1, descending=True, stable=True))

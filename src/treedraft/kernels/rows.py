@@ -1,0 +1,63 @@
+"""Rows for stretches of the text that slots already hold."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treedraft.kernels.tables import Rows, Sequences
+from treedraft.kernels.transfer import upload
+from treedraft.limits import MAX_PATH
+
+
+class Run(NamedTuple):
+    """Positions `start` to `stop` of a slot, of which those before `shared` are in pages that it must not write."""
+
+    slot: int
+    start: int
+    stop: int
+    shared: int = 0
+
+
+def run_rows(sequences: Sequences, runs: Sequence[Run]) -> Rows:
+    """Causal rows for runs whose bounds the host knows."""
+    device = sequences.tokens.device
+    bounds = [0, *accumulate(run.stop - run.start for run in runs)]
+    starts = upload(bounds, device)
+    index = torch.arange(bounds[-1], dtype=torch.int32, device=device)
+    owners = torch.searchsorted(starts, index, right=True) - 1
+    slots, prefixes, _, shared = (field[owners] for field in upload(runs, device).T)
+    depths = index - starts[owners]
+    positions = prefixes + depths
+    addresses = sequences.addresses(slots, positions) * (positions >= shared)
+    parents = torch.where(depths > 0, index - 1, -1)
+    return Rows(
+        sequences.tokens[slots, positions], slots, prefixes, depths, positions, addresses, parents, starts, None
+    )
+
+
+def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor, width: int) -> Rows:
+    """`width` rows (at most MAX_PATH) for each of slots [B], from positions firsts [B] that only the device knows."""
+    steps = torch.arange(max(len(slots) * width + 1, MAX_PATH), dtype=torch.int32, device=slots.device)
+    index = steps[: len(slots) * width]
+    if width > 1:
+        slots, firsts = slots.repeat_interleave(width), firsts.repeat_interleave(width)
+    depths = index % width
+    positions = firsts + depths
+    return Rows(
+        tokens=sequences.tokens[slots, positions],
+        slots=slots,
+        prefixes=firsts,
+        depths=depths,
+        positions=positions,
+        addresses=sequences.addresses(slots, positions),
+        parents=torch.where(depths > 0, index - 1, -1),
+        starts=steps[: len(index) + 1 : width].contiguous(),
+        paths=steps[:MAX_PATH].repeat(len(index), 1),
+    )
+
+
+def root_rows(sequences: Sequences, slots: Tensor) -> Rows:
+    return chain_rows(sequences, slots, sequences.lengths[slots], 1)

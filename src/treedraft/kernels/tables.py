@@ -1,0 +1,168 @@
+"""The tensors that kernels exchange. Triton kernels take these tuples whole.
+
+Index spaces: a *slot* is a request's row in the long-lived tables (S of them), a *request* its place in this batch
+(B), a *row* one token of a pass (N), a *node* a place in one request's tree (M), and an *address* a place in the KV
+cache (page * PAGE_SIZE + offset). V is the target's vocabulary. Integers are int32 unless noted.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treedraft.limits import MAX_PATH, PAGE_SIZE
+
+# Sampling.marks holds two flags and, above them, how often the token occurs in the output.
+IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4
+
+
+class Sequences(NamedTuple):
+    """Each slot's text. Tokens past the root belong to this round's nodes, at the same offsets as their keys."""
+
+    tokens: Tensor  # [S, width]
+    pages: Tensor  # [S, width / PAGE_SIZE]; the scratch page where none is reserved
+    lengths: Tensor  # [S] tokens whose keys are committed; the token at this position is the root
+    ends: Tensor  # [S] most tokens that the request may reach
+    width: int
+
+    def addresses(self, slots: Tensor, places: Tensor) -> Tensor:
+        return self.pages[slots, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+
+
+class Sampling(NamedTuple):
+    """Each slot's sampling settings, [S] unless noted."""
+
+    seeds: Tensor  # int64
+    temperature: Tensor  # 0 is greedy
+    top_p: Tensor
+    log_min_p: Tensor
+    presence: Tensor
+    frequency: Tensor
+    repetition: Tensor
+    top_k: Tensor  # 0 keeps all
+    first_stop: Tensor  # the first position that may hold a stop token
+    logprobs: Tensor  # alternatives to report, or -1 for no logprobs
+    adjusted: Tensor  # whether marks and bias apply; if not, they are uninitialised
+    marks: Tensor  # [S, V]
+    bias: Tensor  # [S, V]
+    vocab_size: int
+
+
+class Rows(NamedTuple):
+    """The tokens of one pass, flat and ragged; [N] unless noted. Padding rows are all zeros and follow the rest.
+
+    A row sees its request's first `prefixes` keys, then the `depths + 1` keys that its path names.
+    """
+
+    tokens: Tensor
+    slots: Tensor
+    prefixes: Tensor
+    depths: Tensor
+    positions: Tensor  # for RoPE and windows
+    addresses: Tensor  # where the row's key and value go
+    parents: Tensor  # the row that holds the token before this one, or -1
+    starts: Tensor  # [B + 1] each request's first row
+    paths: Tensor | None  # [N, MAX_PATH] offsets past the prefix, root first; None for runs of text of any length
+
+    @staticmethod
+    def blank(num_rows: int, starts: Tensor) -> "Rows":
+        stride = -(-num_rows // 4) * 4  # 16-byte alignment, or Triton compiles a variant for each remainder
+        cells = torch.zeros(7 + MAX_PATH, stride, dtype=torch.int32, device=starts.device)
+        tokens, slots, prefixes, depths, positions, addresses, parents = cells[:7, :num_rows]
+        paths = cells[7:].view(stride, MAX_PATH)[:num_rows]
+        return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, starts, paths)
+
+
+class Candidates(NamedTuple):
+    """A drafter's guesses, [B, C]. One with a bad token or parent is dropped, along with its descendants."""
+
+    tokens: Tensor
+    parents: Tensor  # an earlier candidate, or -1 for the root
+    chances: Tensor  # float32: of being accepted, given that the parent is
+
+    @staticmethod
+    def empty(num_requests: int, count: int, device: torch.device) -> "Candidates":
+        tokens = torch.empty(num_requests, count, dtype=torch.int32, device=device)
+        return Candidates(tokens, torch.empty_like(tokens), torch.empty_like(tokens, dtype=torch.float32))
+
+
+class Frontier(NamedTuple):
+    """One level of growing trees: the nodes to find children for, the same number for each request."""
+
+    rows: Rows  # `parents` index the rows of the level above
+    candidates: Tensor  # [N] each row's index among its request's candidates; -1 for a root
+    survivals: Tensor  # [N] float32
+
+
+class Trees(NamedTuple):
+    """Each request's nodes, [B, M], root first and then best first, so that every prefix is a tree."""
+
+    tokens: Tensor  # -1 for the root, whose token the slot holds, and for unused nodes
+    parents: Tensor  # -1 likewise
+    depths: Tensor
+    survivals: Tensor  # float32: the product of the chances on the node's path; -1 for unused nodes
+
+    @staticmethod
+    def roots(num_requests: int, width: int, device: torch.device) -> "Trees":
+        tokens = torch.full((num_requests, width), -1, dtype=torch.int32, device=device)
+        survivals = tokens.float()
+        survivals[:, 0].fill_(1.0)
+        return Trees(tokens, tokens.clone(), torch.zeros_like(tokens), survivals)
+
+    def first(self, num_requests: int) -> "Trees":
+        return Trees(*(table[:num_requests] for table in self))
+
+
+class Accepted(NamedTuple):
+    """The path that each request's draws take through its tree."""
+
+    nodes: Tensor  # [B, MAX_PATH], root first; 0 past the path's end
+    counts: Tensor  # [B] nodes on the path, which is also tokens gained; 0 for padding
+
+
+class Committed(NamedTuple):
+    """What a commit leaves for the steps after it."""
+
+    report: Tensor  # [B, 2 + 2 * MAX_PATH]: tokens gained, nodes verified, the tokens, the rows that drew them
+    addresses: Tensor  # [N] where each row's keys now belong; the scratch page if it was rejected
+    logprobs_wanted: Tensor  # [N] as Sampling.logprobs; -1 if the row was rejected
+    last_rows: Tensor  # [B] the row that drew the next root
+
+
+class Weight(NamedTuple):
+    """A linear layer: matrix [out, in] and bias [out], or both packed for the CPU's fast path."""
+
+    matrix: Tensor | torch.ScriptObject
+    bias: Tensor | None = None
+
+
+class Rope(NamedTuple):
+    frequencies: Tensor  # [head size / 2] float32
+    gain: float  # YaRN scales cosines and sines
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms over each query and key head, [head size]."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's geometry. Its cache is [kv_heads, addresses, width]: a key, and a value at `value_offset`."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    key_size: int
+    value_size: int
+    value_offset: int  # key_size if values follow the keys, less if they are a slice of them
+    scale: float
+    window: int | None = None  # a row sees this many positions, its own included
+    first_key: int = 0  # positions before this hold nothing
+
+    @property
+    def width(self) -> int:
+        return max(self.key_size, self.value_offset + self.value_size)

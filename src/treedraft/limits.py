@@ -1,0 +1,16 @@
+"""Sizes that the kernels are built around."""
+
+PAGE_SIZE = 64  # tokens in a KV page, and keys in one block of attention
+
+MAX_PATH = 32  # nodes from a root to a leaf
+MAX_DEPTH = MAX_PATH - 1
+MAX_NODES = 256  # in one request's tree, with its root
+MAX_CHILDREN = 16  # of one node
+MAX_CANDIDATES = 4095  # drafts scored for one request, of which the best become its tree
+
+MAX_ROUND_ROWS = 1024  # in any pass of a round; bounds the scratch for logits and attention
+MAX_LOGPROBS = 20
+
+# Padding rows and discarded writes land here; no request is given either.
+SCRATCH_SLOT = 0
+SCRATCH_PAGE = 0

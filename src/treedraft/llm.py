@@ -1,0 +1,241 @@
+"""The Python API."""
+
+import gc
+import os
+import secrets
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from treedraft import checks
+from treedraft.completion import Completion
+from treedraft.engine.engine import Engine
+from treedraft.engine.request import Request
+from treedraft.engine.startup import start_engine
+from treedraft.errors import TreedraftError
+from treedraft.models.files import ModelFiles
+from treedraft.models.source import Source
+from treedraft.options import Options
+from treedraft.params import SamplingParams
+from treedraft.text.prompts import Conversation, Encoder
+from treedraft.text.reply import Reply
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Job(NamedTuple):
+    request: Request
+    reply: Reply | None  # None without a tokenizer
+
+    def completion(self) -> Completion:
+        request, params = self.request, self.request.params
+        if self.reply is not None:
+            self.reply.finish()
+        return Completion(
+            text="" if self.reply is None else self.reply.text,
+            token_ids=request.tokens[request.num_prompt :],
+            finish_reason=request.finish_reason or "abort",
+            logprobs=None if params.logprobs is None else request.logprobs,
+            prompt_logprobs=None if params.prompt_logprobs is None else request.prompt_logprobs,
+            seed=request.seed,
+            cached_tokens=request.cached_tokens,
+            speculation=request.speculation,
+        )
+
+
+class LLM:
+    """A model, loaded and ready to generate. Calls from several threads, and open streams, are batched together.
+
+    `model` is a hub name or a folder. The options are listed in docs/usage.md; the main ones are `draft` ("ngram",
+    "none", or a drafter's hub name or folder) and `tree` ("auto", "chain:K" or "dynamic:DEPTH,TOPK,NODES").
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        settings = Options.from_keywords(options)
+        files = ModelFiles.open(
+            Source(model), settings.config_overrides, "config_overrides", settings.load_format == "dummy"
+        )
+        self._eos_ids, self._tokenizer = files.eos_token_ids(), files.tokenizer
+        self._engine: Engine | None = start_engine(files, settings)
+        self.max_model_len: int = self._engine.max_model_len
+        self._encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, self.max_model_len)
+        self._lock = threading.Lock()
+        self._abandoned: deque[Request] = deque()
+
+    def generate(
+        self, prompts: str | Sequence[str] | Sequence[Sequence[int]], params: Params = None
+    ) -> list[Completion]:
+        """Continues a text, or each of several texts or lists of token ids. Returns `n` completions for each."""
+        if not isinstance(prompts, str | list | tuple):
+            checks.refuse("prompts", prompts, "a string, a list of strings or a list of token-id lists")
+        batch = [prompts] if isinstance(prompts, str) else prompts
+        return self._complete([self._encoder.prompt(prompt) for prompt in batch], params)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Answers one conversation, or each of several, through the model's chat template."""
+        is_batch = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
+        batch = messages if is_batch else [messages]
+        return self._complete([self._encoder.conversation(each, tools, chat_template_kwargs) for each in batch], params)
+
+    def stream(
+        self,
+        prompt: str | Sequence[int] | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> "Stream":
+        """Starts one text, list of token ids or conversation, and returns an iterator over its reply's text."""
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            tokens = self._encoder.conversation(prompt, tools, chat_template_kwargs)
+        elif tools is not None or chat_template_kwargs is not None:
+            raise TreedraftError("tools and chat_template_kwargs need a conversation. Give a list of messages.")
+        else:
+            tokens = self._encoder.prompt(prompt)
+        job, *others = self._jobs([tokens], params)
+        if others:
+            raise TreedraftError("A stream has one sample, and n is above 1. Open a stream for each sample.")
+        self._submit([job])
+        return Stream(self, job)
+
+    def close(self) -> None:
+        """Aborts what is running, and frees the weights and the cache."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+        if engine is not None:
+            device = engine.slots.device
+            del engine
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _complete(self, prompts: Sequence[list[int]], params: Params) -> list[Completion]:
+        jobs = self._jobs(prompts, params)
+        try:
+            self._submit(jobs)
+            for job in jobs:
+                while job.request.finish_reason is None:
+                    self._advance(job.request)
+        finally:
+            self._abandon(jobs)
+        return [job.completion() for job in jobs]
+
+    def _jobs(self, prompts: Sequence[list[int]], params: Params) -> list[_Job]:
+        """Checks every request before any of them runs."""
+        each = (
+            [params or SamplingParams()] * len(prompts)
+            if params is None or isinstance(params, SamplingParams)
+            else params
+        )
+        if (
+            not isinstance(each, list | tuple)
+            or len(each) != len(prompts)
+            or not all(isinstance(one, SamplingParams) for one in each)
+        ):
+            checks.refuse("params", params, f"one SamplingParams, or a list of {len(prompts)} (one for each prompt)")
+        return [job for prompt, one in zip(prompts, each, strict=True) for job in self._samples(prompt, one)]
+
+    def _samples(self, prompt: list[int], params: SamplingParams) -> Iterator[_Job]:
+        for token in params.logit_bias or ():
+            self._encoder.token_id("A logit_bias key", token)
+        stop_ids = frozenset(self._encoder.token_id("A stop token id", token) for token in params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._eos_ids
+        tokenizer = self._encoder.tokenizer if params.stop else self._tokenizer
+        end = min(len(prompt) + (params.max_tokens or self.max_model_len), self.max_model_len)
+        seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
+        for index in range(params.n):
+            reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)
+            yield _Job(
+                Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, reply.add if reply else None),
+                reply,
+            )
+
+    def _submit(self, jobs: Sequence[_Job]) -> None:
+        with self._lock:
+            engine = self._open_engine()
+            for job in jobs:
+                engine.add(job.request)
+
+    def _advance(self, request: Request) -> None:
+        with self._lock:
+            engine = self._open_engine()
+            if request.finish_reason is None:  # another thread's step may have finished it
+                engine.step()
+
+    def _abandon(self, jobs: Sequence[_Job]) -> None:
+        """Never blocks: the garbage collector may close a stream in the middle of a step."""
+        self._abandoned.extend(job.request for job in jobs if job.request.finish_reason is None)
+        if self._engine is not None and self._lock.acquire(blocking=False):
+            try:
+                self._open_engine()
+            finally:
+                self._lock.release()
+
+    def _open_engine(self) -> Engine:
+        """The engine, rid of abandoned requests. The caller holds the lock."""
+        if self._engine is None:
+            raise TreedraftError("This LLM is closed. Create a new one.")
+        while self._abandoned:
+            self._engine.abort(self._abandoned.popleft())
+        return self._engine
+
+
+class Stream(Iterator[str]):
+    """Pieces of a reply's text, as they arrive. Closing it, or dropping it, aborts the request."""
+
+    def __init__(self, llm: LLM, job: _Job) -> None:
+        self._llm, self._job = llm, job
+        self.completion: Completion | None = None
+        """Set once the stream has ended or been closed."""
+
+    def __next__(self) -> str:
+        request, reply = self._job
+        while self.completion is None:
+            with self._llm._lock:  # another thread's step may be writing the reply
+                if request.finish_reason is not None:
+                    self.completion = self._job.completion()
+                piece = "" if reply is None else reply.take()
+            if piece:
+                return piece
+            if self.completion is None:
+                self._llm._advance(request)
+        raise StopIteration
+
+    def close(self) -> None:
+        if self.completion is None:
+            with self._llm._lock:
+                if self._llm._engine is not None:
+                    self._llm._engine.abort(self._job.request)
+                self.completion = self._job.completion()
+
+    def __del__(self) -> None:
+        self._llm._abandon([self._job])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()

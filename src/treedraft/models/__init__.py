@@ -1,0 +1,1 @@
+"""Reading checkpoints, and the transformer layers that targets and drafters are made of."""

@@ -1,0 +1,53 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from treedraft import checks
+from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from treedraft.models.config import ModelConfig, parse_decoder, with_overrides
+from treedraft.models.source import Source
+
+
+@dataclass
+class ModelFiles:
+    """A model whose config has been read, and whose weights have not."""
+
+    source: Source
+    raw: dict[str, Any]  # config.json, with overrides
+    random_weights: bool
+
+    @staticmethod
+    def open(source: Source, overrides: Mapping[str, Any] | None, option: str, random_weights: bool) -> "ModelFiles":
+        return ModelFiles(source, with_overrides(source.read_config(), overrides, option), random_weights)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """Of a whole language model."""
+        return parse_decoder(self.raw, self.name)
+
+    @cached_property
+    def tokenizer(self) -> Any | None:
+        return self.source.load_tokenizer()
+
+    def checkpoint(self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype) -> Checkpoint:
+        if self.random_weights:
+            return RandomCheckpoint(self.name, device, dtype, stored_dtype)
+        return StoredCheckpoint(self.source, device, dtype)
+
+    def eos_token_ids(self) -> frozenset[int]:
+        """Every end-of-sequence id that the config, the generation config or the tokenizer names."""
+        generation = self.source.read_json("generation_config.json") or {}
+        named = [self.raw.get("eos_token_id"), generation.get("eos_token_id")]
+        named.append(None if self.tokenizer is None else self.tokenizer.eos_token_id)
+        ids = [
+            token for entry in named if entry is not None for token in (entry if isinstance(entry, list) else [entry])
+        ]
+        ids = [checks.integer(f"eos_token_id of {self.name}", token, -1) for token in ids]
+        return frozenset(token for token in ids if 0 <= token < self.config.vocab_size)

@@ -1,0 +1,79 @@
+"""Rotary frequencies, plain and scaled."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treedraft import checks
+from treedraft.kernels.tables import Rope
+
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+
+
+def rope_settings(raw: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """One mapping from either spelling: `rope_parameters`, or `rope_theta` beside `rope_scaling`.
+
+    What `raw` gives replaces the `base` settings; a null or another kind of scaling replaces all of their scaling.
+    """
+    settings = dict(base or {})
+    settings |= {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if raw.get(key) is not None}
+    key = next((key for key in ("rope_scaling", "rope_parameters") if raw.get(key)), None)
+    scaling = raw[key] if key else {}
+    if not isinstance(scaling, Mapping):
+        checks.refuse(str(key), scaling, "a mapping")
+    kind = scaling.get("rope_type", scaling.get("type"))
+    is_null = key is None and ("rope_scaling" in raw or "rope_parameters" in raw)
+    if is_null or kind not in (None, settings.get("rope_type")):
+        settings = {name: settings[name] for name in ("rope_theta", "partial_rotary_factor") if name in settings}
+    given = {**scaling, "rope_type": kind}
+    return settings | {name: value for name, value in given.items() if value is not None}
+
+
+def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> tuple[Rope, int]:
+    """The rotation, and the longest context that it serves."""
+
+    def number(key: str, default: float | None = None) -> float:
+        return checks.number(f"RoPE's {key}", settings.get(key, default), 0, 1e30, above=True)
+
+    if number("partial_rotary_factor", 1) != 1:
+        checks.refuse("partial_rotary_factor", settings["partial_rotary_factor"], "1")
+    kind = checks.choice("The RoPE type", settings.get("rope_type", "default"), ("default", "linear", "llama3", "yarn"))
+    theta = number("rope_theta", 10000)
+    frequencies = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    if kind == "default":
+        return Rope(frequencies, 1.0), max_positions
+    if kind == "linear":
+        return Rope(frequencies / number("factor"), 1.0), int(max_positions * max(number("factor"), 1))
+
+    # The other two slow down only the pairs that turn few times within the trained context.
+    trained = number("original_max_position_embeddings", max_positions)
+    if kind == "llama3":
+        low, high = number("low_freq_factor"), number("high_freq_factor")
+        turns = trained * frequencies / (2 * math.pi)
+        return Rope(_blend(frequencies, number("factor"), 1 - (turns - low) / (high - low)), 1.0), max_positions
+
+    factor = number("factor", max_positions / trained)
+    first, last = (
+        head_size * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))
+        for turns in (number("beta_fast", 32), number("beta_slow", 1))
+    )
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_size - 1)
+    slowed = (torch.arange(head_size // 2) - first) / (last - first or 0.001)
+    gain = _yarn_gain(factor, 1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        gain = _yarn_gain(factor, number("mscale")) / _yarn_gain(factor, number("mscale_all_dim"))
+    rope = Rope(_blend(frequencies, factor, slowed), number("attention_factor", gain))
+    return rope, max(max_positions, int(trained * factor))
+
+
+def _blend(frequencies: Tensor, factor: float, slowed: Tensor) -> Tensor:
+    return torch.lerp(frequencies, frequencies / factor, slowed.clamp(0, 1))
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))

@@ -1,0 +1,64 @@
+"""Turning output tokens into text as they arrive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_CONTEXT = 4  # prompt tokens decoded with the first output token, whose leading space can depend on them
+_MOST_PENDING = 32  # tokens to wait for a character to be completed
+_UNFINISHED = "\ufffd"
+
+
+class Reply:
+    """One request's text. It only ever grows, apart from being cut at a stop string."""
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str], min_tokens: int) -> None:
+        self.text = ""
+        self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
+        self._longest_stop = max(map(len, stops), default=0)
+        self._num_tokens = self._num_taken = 0
+        self._is_finished = False
+        context = list(prompt[-_CONTEXT:])
+        self._restart([] if self._decode(context).endswith(_UNFINISHED) else context)
+
+    def add(self, token: int) -> bool:
+        """Returns whether the token completes a stop string."""
+        self._num_tokens += 1
+        self._pending.append(token)
+        decoded = self._decode(self._context + self._pending)
+        is_whole = not decoded.endswith(_UNFINISHED) or len(self._pending) >= _MOST_PENDING
+        piece = (decoded if is_whole else decoded.rstrip(_UNFINISHED))[self._num_decoded :]
+        self._num_decoded += len(piece)
+        if is_whole:
+            # A special token decodes to nothing, and is no context for the next.
+            self._restart(self._pending if piece else self._context)
+
+        known, self.text = len(self.text), self.text + piece
+        if self._num_tokens > self._min_tokens:
+            found = [self.text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._stops]
+            if starts := [start for start in found if start >= 0]:
+                self.text, self._is_finished = self.text[: min(starts)], True
+        return self._is_finished
+
+    def finish(self) -> None:
+        """Adds what is left of a character that the last token cut short."""
+        if not self._is_finished:
+            self.text += self._decode(self._context + self._pending)[self._num_decoded :]
+            self._is_finished = True
+
+    def take(self) -> str:
+        """The text since the last call, less any end that may yet turn out to start a stop string."""
+        end = len(self.text)
+        if not self._is_finished:
+            starts = range(max(self._num_taken, end - self._longest_stop + 1), end)
+            end = next(
+                (start for start in starts if any(stop.startswith(self.text[start:]) for stop in self._stops)), end
+            )
+        piece, self._num_taken = self.text[self._num_taken : end], end
+        return piece
+
+    def _restart(self, context: list[int]) -> None:
+        self._context, self._num_decoded = context, len(self._decode(context))
+        self._pending: list[int] = []
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

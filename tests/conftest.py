@@ -1,0 +1,14 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # kernel tests then check the Triton kernels' logic on the CPU
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("large")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
