@@ -58,38 +58,35 @@ def _shape(spec: AttentionSpec) -> _Shape:
 
 
 def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> Attend:
-    shape, num_rows, num_requests = _shape(spec), len(rows.tokens), len(rows.starts) - 1
-    mean_queries = triton.cdiv(num_rows * spec.group, num_requests)
-
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
-        out = queries.new_empty(num_rows, queries.shape[1] * spec.value_size)
-        launch(queries, cache, out, 16 if mean_queries <= 16 or cache.itemsize == 4 else 64)
+        out = queries.new_empty(len(queries), queries.shape[1] * spec.value_size)
+        attend_into(out, queries, cache, rows, page_table, spec)
         return out
 
-    def launch(queries: Tensor, cache: Tensor, out: Tensor, tile: int) -> None:
-        page_bytes = PAGE_SIZE.value * (shape.key_block + shape.value_block) * cache.itemsize
-        stages = max(1, min(2 if tile == 16 else 3, common.shared_memory(cache.device) // page_bytes - 1))
-        options = {"num_warps": 2 if tile == 16 and cache.itemsize == 2 else 4, "enable_fp_fusion": False}
-        inputs = queries, cache, cache.shape[1], page_table, page_table.stride(0), rows
-        # The grids fit a request of average size; programs loop over any more tiles that theirs has.
-        tiles = triton.cdiv(mean_queries, tile)
-        if rows.paths is None:
-            grid = (
-                spec.kv_heads,
-                triton.cdiv(num_rows * spec.group, tile) if num_requests <= 8 else 4 * tiles,
-                num_requests,
-            )
-            _attend_runs[grid](*inputs, out, shape, tile, num_stages=stages, **options)
-            return
-        partials = num_rows * spec.kv_heads * SPANS.value * spec.group
-        sums = queries.new_empty(partials, 2, dtype=torch.float32)
-        totals = queries.new_empty(partials, spec.value_size, dtype=torch.float32)
-        grid = spec.kv_heads * tiles, num_requests, SPANS.value
-        _attend_prefix[grid](*inputs, sums, totals, shape, tile, num_stages=stages, **options)
-        options["num_warps"] = cache.itemsize
-        _attend_paths[spec.kv_heads, num_rows](*inputs, sums, totals, out, shape, num_stages=1, **options)
-
     return attend
+
+
+def attend_into(
+    out: Tensor, queries: Tensor, cache: Tensor, rows: Rows, page_table: Tensor, spec: AttentionSpec
+) -> None:
+    shape, num_requests, num_queries = _shape(spec), len(rows.starts) - 1, len(queries) * spec.group
+    # Tiles, warps and stages change no bits of a 16-bit result. Float32 has one setting throughout.
+    tile = 16 if num_queries <= 16 * num_requests or cache.itemsize == 4 else 64
+    page_bytes = PAGE_SIZE.value * (shape.key_block + shape.value_block) * cache.itemsize
+    stages = max(1, min(2 if tile == 16 else 3, common.shared_memory(cache.device) // page_bytes - 1))
+    few_warps = 2 if cache.itemsize == 2 else 4
+    options = {"num_warps": few_warps if tile == 16 else 4, "num_stages": stages, "enable_fp_fusion": False}
+    inputs = queries, cache, cache.shape[1], page_table, page_table.stride(0), rows
+    # The grids fit requests of about the mean size; programs loop over any further tiles of a larger one.
+    tiles = triton.cdiv(num_queries, num_requests * tile)
+    if rows.paths is None:
+        _attend_runs[spec.kv_heads, tiles * min(num_requests, 4), num_requests](*inputs, out, shape, tile, **options)
+        return
+    num_partials = num_queries * spec.kv_heads * SPANS.value
+    partials = [queries.new_empty(num_partials, size, dtype=torch.float32) for size in (2, spec.value_size)]
+    _attend_prefix[spec.kv_heads * tiles, num_requests, SPANS.value](*inputs, *partials, shape, tile, **options)
+    options |= {"num_warps": few_warps, "num_stages": 1}
+    _attend_paths[spec.kv_heads, len(queries)](*inputs, *partials, out, shape, **options)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -222,7 +219,7 @@ def _attend_paths(
     )
 
     open_span = _partial(row, head, shared // width, members, S)
-    peak, mass, total = _restore(sums, totals, open_span, live & (shared % width > 0), S)
+    peak, mass, total = _restore(sums, totals, open_span, members < tl.where(shared % width > 0, S.group, 0), S)
     for base in range(shared, last_key + 1, PAGE_SIZE):
         keys = base + tl.arange(0, PAGE_SIZE)
         visible = (keys >= lowest) & (keys <= last_key)
@@ -240,7 +237,7 @@ def _attend_paths(
     group = tl.arange(0, S.group_block)
     all_peak, all_mass, all_total = nothing(S.group_block, S.value_block)
     for span in tl.static_range(SPANS):
-        used = (group < S.group) & (span <= last_key // width)
+        used = group < tl.where(last_key // width >= span, S.group, 0)
         span_peak, span_mass, span_total = _restore(sums, totals, _partial(row, head, span, group, S), used, S)
         all_peak, all_mass, all_total = merge(all_peak, all_mass, all_total, span_peak, span_mass, span_total)
     heads = (row * S.kv_heads + head) * S.group + group

@@ -40,7 +40,7 @@ def address_of(sequences: Sequences, slot: Scalar, place: Block, mask: Block) ->
 def sort_key(score: Block, index: Block) -> Block:
     """An int64 that orders by float32 score and then by the lower index, so that one maximum finds both."""
     bits = tl.where(score == 0, 0.0, score).to(tl.int32, bitcast=True)
-    return (tl.where(bits < 0, bits ^ _LAST_INDEX, bits).to(tl.int64) << 32) | (_LAST_INDEX - index).to(tl.int64)
+    return (tl.where(bits < 0, bits ^ _LAST_INDEX, bits).to(tl.int64) << 32) | (index ^ _LAST_INDEX).to(tl.int64)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def key_score(key: Block) -> Block:
 
 @triton.jit
 def key_index(key: Block) -> Block:
-    return _LAST_INDEX - (key & _LAST_INDEX).to(tl.int32)
+    return (~key & _LAST_INDEX).to(tl.int32)
 
 
 @triton.jit

@@ -35,8 +35,8 @@ def adjusted_scores(
         scores = tl.where((counts > 0) | (marks & _IN_PROMPT != 0), repeated, scores)
         scores -= tl.load(sampling.frequency + slot) * counts
         scores -= tl.where(counts > 0, tl.load(sampling.presence + slot), 0.0)
-        too_early = tl.load(rows.positions + row) + 1 < tl.load(sampling.first_stop + slot)
-        scores = tl.where(too_early & (marks & _IS_STOP != 0), -math.inf, scores)
+        if tl.load(rows.positions + row) + 1 < tl.load(sampling.first_stop + slot):
+            scores = tl.where(marks & _IS_STOP != 0, -math.inf, scores)
     temperature = tl.load(sampling.temperature + slot)
     if temperature > 0:
         scores /= temperature

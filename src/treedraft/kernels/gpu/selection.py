@@ -3,10 +3,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treedraft.kernels.gpu.common import MAX_PATH, Block, Pointer, Scalar, address_of, block_size, midpoint
+from treedraft.kernels.gpu.common import (
+    MAX_PATH,
+    Block,
+    Pointer,
+    Scalar,
+    address_of,
+    block_size,
+    key_index,
+    key_score,
+    midpoint,
+    sort_key,
+)
 from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
 
-_DEPTHS, _INDICES = tl.constexpr(2**9), tl.constexpr(2**23)  # the ranges of a draft key's two lower fields
+_INDICES = tl.constexpr(2**23)  # the range of a draft key's lowest field
 _SWEEP = 4096
 
 
@@ -41,8 +52,7 @@ def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, n
 @triton.jit
 def _draft_key(survival: Block, depth: Block, index: Block) -> Block:
     """A positive int64 that orders by survival, then the shallower, then the earlier."""
-    bits = tl.abs(survival).to(tl.int32, bitcast=True).to(tl.int64)
-    return (bits * _DEPTHS + (_DEPTHS - 1 - depth)) * _INDICES + (_INDICES - 1 - index)
+    return sort_key(survival, depth * _INDICES + index)
 
 
 @triton.jit(do_not_specialize=["count", "width", "max_depth", "max_nodes", "vocab_size"])
@@ -75,14 +85,13 @@ def _rank_candidates(
     best = tl.topk(tl.where(survivals >= 0, _draft_key(survivals, depths, index), 0), NODES)
     nodes = tl.arange(0, NODES)
     used = (best > 0) & (nodes < max_nodes)
-    drafts, sources = used & (nodes > 0), _INDICES - 1 - (best % _INDICES).to(tl.int32)
+    drafts, sources = used & (nodes > 0), key_index(best) % _INDICES
     above = tl.load(candidates.parents + before + sources, drafts, -2) + 1
     cells, inside = request * width + nodes, nodes < width
     tl.store(trees.tokens + cells, tl.load(candidates.tokens + before + sources, drafts, -1), inside)
     tl.store(trees.parents + cells, tl.max(tl.where(above[:, None] == sources[None, :], nodes[None, :], -1), 1), inside)
-    tl.store(trees.depths + cells, tl.where(used, _DEPTHS - 1 - best // _INDICES % _DEPTHS, 0), inside)
-    survival = (best // (_DEPTHS * _INDICES)).to(tl.int32).to(tl.float32, bitcast=True)
-    tl.store(trees.survivals + cells, tl.where(used, survival, -1.0), inside)
+    tl.store(trees.depths + cells, tl.where(used, key_index(best) // _INDICES, 0), inside)
+    tl.store(trees.survivals + cells, tl.where(used, key_score(best), -1.0), inside)
 
 
 @triton.jit(do_not_specialize=["num_requests", "width"])
@@ -114,7 +123,7 @@ def _allot_nodes(
     tl.debug_barrier()
 
     k = tl.load(budget)
-    high = _draft_key(tl.full((), 1.0, tl.float32), 0, 0) + 1
+    high = sort_key(tl.full((), 2.0, tl.float32), tl.zeros_like(k))
     low = tl.where(k > 0, 1, high)
     high = tl.where(tl.sum(entrants) <= k, low, high)
     while low < high:

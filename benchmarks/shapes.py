@@ -1,0 +1,45 @@
+"""Configs of full-size models, to be loaded with random weights (`load_format="dummy"`)."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+CONFIGS = {
+    "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
+    "llama-8b-eagle3": _LLAMA
+    | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},
+}
+_FOLDERS = tempfile.TemporaryDirectory()
+
+
+def folder(name):
+    path = Path(_FOLDERS.name, name)
+    path.mkdir(exist_ok=True)
+    (path / "config.json").write_text(json.dumps(CONFIGS[name]))
+    return path
+
+
+def random_prompt(length, seed=0):
+    rng = random.Random(seed)
+    return [rng.randrange(128000) for _ in range(length)]

@@ -1,0 +1,122 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from twins import DEVICE, HALF, copied, filled_slots, tree_rows, twin
+
+from treedraft import kernels
+from treedraft.kernels.gpu.attention import attend_into
+from treedraft.kernels.rows import Run, root_rows, run_rows
+from treedraft.kernels.tables import AttentionSpec
+
+LLAMA = AttentionSpec(2, 4, 128, 128, 128, 128**-0.5)
+SPECS = {
+    "llama": LLAMA,
+    "odd sizes": AttentionSpec(1, 3, 80, 80, 80, 0.1),
+    "window": AttentionSpec(1, 2, 32, 32, 32, 0.2, window=70),
+    "no first key": AttentionSpec(1, 1, 64, 64, 64, 0.1, first_key=1),
+    "values inside keys": AttentionSpec(1, 4, 48, 32, 0, 0.1),
+}
+
+
+def scene(spec, lengths, dtype, addresses_of):
+    """Tables, rows, queries, and a cache that holds NaN wherever the rows have no business reading."""
+    tables, slots, num_pages = filled_slots([[1] * (length + 1) for length in lengths], 16)
+    rows = addresses_of(tables, slots)
+    cache = torch.full((spec.kv_heads, num_pages * 64, spec.width), torch.nan)
+    known = [
+        tables.sequences.addresses(slot, torch.arange(min(spec.first_key, n), n))
+        for slot, n in zip(slots, lengths, strict=True)
+    ]
+    stored = torch.cat([*known, rows.addresses]).long()
+    cache[:, stored] = torch.randn(spec.kv_heads, len(stored), spec.width)
+    heads = spec.kv_heads * spec.group
+    queries = (
+        torch.randn(len(rows.tokens), heads, spec.key_size) * torch.logspace(-0.5, 1, heads)[:, None]
+    )  # flat to peaked
+    return tables, slots, rows, queries.to(dtype), cache.to(dtype)
+
+
+def by_hand(spec, sequences, rows, queries, cache):
+    outputs = []
+    for row in range(int(rows.starts[-1])):
+        prefix, depth = int(rows.prefixes[row]), int(rows.depths[row])
+        offsets = torch.arange(depth + 1) if rows.paths is None else rows.paths[row, : depth + 1]
+        places = torch.cat([torch.arange(prefix), prefix + offsets])[min(spec.first_key, prefix + depth) :]
+        cells = cache[:, sequences.addresses(rows.slots[row], places[-(spec.window or len(places)) :])].double()
+        q = queries[row].view(spec.kv_heads, spec.group, -1).double()
+        weights = (q @ cells[..., : spec.key_size].mT * spec.scale).softmax(-1)
+        outputs.append((weights @ cells[..., spec.value_offset :][..., : spec.value_size]).flatten())
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("kind", ["trees", "runs"])
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_attention_matches_the_formula(name, kind, dtype):
+    spec, lengths, sizes = SPECS[name], [1, 60, 125, 300], [1, 9, 12, 2]
+
+    def make_rows(tables, slots):
+        if kind == "trees":
+            return tree_rows(random.Random(1), tables, slots, sizes, padding=2)
+        return run_rows(
+            tables.sequences, [Run(int(s), n, n + 7 * k) for s, n, k in zip(slots, lengths, sizes, strict=True)]
+        )
+
+    tables, _, rows, queries, cache = scene(spec, lengths, dtype, make_rows)
+    expected = by_hand(spec, tables.sequences, rows, queries, cache)
+    defined = kernels.prepare_attention(rows, tables.sequences.pages, spec)(queries, cache)
+    kernel = twin(kernels.prepare_attention)(*copied((rows, tables.sequences.pages)), spec)(*copied((queries, cache)))
+    for actual in (defined, kernel):
+        errors = (actual[: len(expected)].cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < (1e-4 if dtype == torch.float32 else 1e-2)
+
+
+def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same):
+    """Each node of a ragged batch, again as a decoding step and as the last row of a prefill chunk."""
+    rng = random.Random(2)
+    sizes = [rng.randint(num_nodes // 2, num_nodes) for _ in lengths]
+    tables, slots, rows, queries, cache = scene(spec, lengths, dtype, lambda *args: tree_rows(rng, *args, sizes))
+    sequences, slots, queries, cache = copied((tables.sequences, slots, queries, cache))
+
+    def attend(rows, queries, cache):
+        out = torch.full(
+            (len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE
+        )  # rounding would hide differences
+        attend_into(out, queries, cache, rows, sequences.pages, spec)
+        return out
+
+    expected = attend(copied(rows), queries, cache)
+    for row in range(len(expected)):
+        slot, prefix, depth, start = int(rows.slots[row]), int(rows.prefixes[row]), int(rows.depths[row]), row
+        while rows.parents[start] >= 0:
+            start = int(rows.parents[start])
+        line = cache.clone()
+        line[:, rows.addresses[start : start + depth + 1]] = cache[
+            :, rows.addresses[start + rows.paths[row, : depth + 1]]
+        ]
+        sequences.lengths[slot] = stop = prefix + depth
+        same(attend(root_rows(sequences, slots.new_tensor([slot])), queries[row, None].clone(), line)[0], expected[row])
+        first = max(stop - rng.choice([0, 3, 100]), spec.first_key)
+        chunk = torch.randn_like(queries[:1].repeat(stop + 1 - first, 1, 1))
+        chunk[-1] = queries[row]
+        same(attend(run_rows(sequences, [Run(slot, first, stop + 1)]), chunk, line)[-1], expected[row])
+
+
+def test_nodes_that_straddle_a_change_of_span_width():
+    assert_nodes_decode_and_prefill_alike(
+        replace(SPECS["window"], window=None), [2045], 8, torch.float32, torch.testing.assert_close
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, HALF) for name in SPECS), ("llama", torch.float16), ("llama", torch.float32)]
+)
+def test_a_node_has_the_bits_of_decoding_and_of_prefill(name, dtype):
+    def same(actual, expected):
+        assert torch.equal(actual, expected)
+
+    lengths = [1, 50, 63, 64, 65, 120, 128, 250, 1020, 2040, 2048, 3065, 8185, 32760]
+    assert_nodes_decode_and_prefill_alike(SPECS[name], lengths, 40, dtype, same)

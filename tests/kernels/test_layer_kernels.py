@@ -1,0 +1,74 @@
+import random
+
+import pytest
+import torch
+from twins import DEVICE, HALF, both, copied, filled_slots, tree_rows, twin
+
+from support import ON_GPU
+from treedraft import kernels
+from treedraft.kernels.gpu import linear as gpu_linear
+from treedraft.kernels.tables import HeadNorms, Rope, Weight
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def relative_error(actual, expected):
+    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm())
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 256, 96), (19, 200, 74), (150, 72, 130)])
+@pytest.mark.parametrize("kind", ["plain", "residual", "gated", "float32"])
+def test_linear(dtype, rows, inputs, outputs, kind):
+    x, matrix, bias = (
+        torch.randn(rows, inputs).to(dtype),
+        torch.randn(outputs, inputs).to(dtype) / 8,
+        torch.randn(outputs).to(dtype),
+    )
+    residual = torch.randn(rows, outputs).to(dtype) if kind == "residual" else None
+    expected = x.double() @ matrix.double().T + bias + (0 if residual is None else residual)
+    if kind == "gated":
+        expected = torch.nn.functional.silu(expected[:, : outputs // 2]) * expected[:, outputs // 2 :]
+    actual = twin(kernels.linear)(
+        *copied((x, Weight(matrix, bias))), residual=copied(residual), gated=kind == "gated", float32=kind == "float32"
+    )
+    assert actual.dtype == (torch.float32 if kind == "float32" else dtype)
+    assert relative_error(actual, expected) < TOLERANCE[actual.dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "gated"), [(4096, False), (28672, True)])
+@pytest.mark.parametrize("shared_memory", [None, 99 * 1024])
+def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, shared_memory):
+    x = torch.randn(1100, 4096, device=DEVICE, dtype=HALF)
+    weight = Weight(torch.randn(outputs, 4096, device=DEVICE, dtype=HALF) * 0.02)
+    expected = gpu_linear.linear(x, weight, gated=gated, float32=True)
+    if shared_memory:
+        monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: shared_memory)
+    for count in (1, 17, 50, 128, 200, 500):
+        assert torch.equal(
+            gpu_linear.linear(x[7 : 7 + count], weight, gated=gated, float32=True), expected[7 : 7 + count]
+        )
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("size", [64, 576, 4096])
+def test_rms_norm(dtype, size):
+    x, weight = torch.randn(5, size).to(dtype) * 3, torch.randn(size).to(dtype)
+    (actual, _), (expected, _) = both(kernels.rms_norm, x, weight, 0.1)
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("query_heads", "size", "normed"), [(6, 80, True), (8, 128, False), (0, 32, True)])
+def test_rope_rotates_and_stores(query_heads, size, normed):
+    tables, slots, num_pages = filled_slots([[1] * 3, [1] * (70000 if ON_GPU else 700)], 16)
+    rows = tree_rows(random.Random(0), tables, slots, [4, 5])
+    rope = Rope(1 / 10000 ** (torch.arange(0, size, 2) / size), 1.2)
+    projected, cache = torch.randn(9, (query_heads + 4) * size), torch.zeros(2, num_pages * 64, 2 * size)
+    norms = HeadNorms(torch.randn(size), torch.randn(size), 0.1) if normed else None
+
+    their_cache = copied(cache)
+    queries = twin(kernels.prepare_rope)(*copied((rows, rope)))(copied(projected), their_cache, copied(norms))
+    torch.testing.assert_close(queries.cpu(), kernels.prepare_rope(rows, rope)(projected, cache, norms))
+    torch.testing.assert_close(their_cache.cpu(), cache)
+    assert cache[:, rows.addresses].all()

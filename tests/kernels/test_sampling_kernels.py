@@ -1,0 +1,115 @@
+import random
+
+import pytest
+import scipy.stats
+import torch
+from twins import CPU, assert_close, assert_twins_agree, both, copied, filled_slots, tree_rows, twin
+
+from support import ON_GPU
+from treedraft import SamplingParams, kernels
+from treedraft.kernels.plain.scores import gumbel_noise
+from treedraft.kernels.rows import root_rows
+from treedraft.kernels.tables import Candidates, Frontier
+
+VOCAB = 128256 if ON_GPU else 4500
+SETTINGS = [
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=0, repetition_penalty=3, frequency_penalty=2, presence_penalty=-1),
+    SamplingParams(seed=-5),
+    SamplingParams(seed=2**64 - 1, temperature=2, top_k=3),
+    SamplingParams(seed=2, temperature=3, top_p=0.2),
+    SamplingParams(seed=3, temperature=3, min_p=0.3),
+    SamplingParams(seed=4, temperature=4, top_k=50, top_p=0.5, min_p=0.01, frequency_penalty=-0.5),
+    SamplingParams(seed=5, logit_bias={0: 100, 1: 99, 2: -100}, stop_token_ids=[0], min_tokens=6),
+]
+
+
+@pytest.fixture
+def batch():
+    rng = random.Random(0)
+    tables, slots, _ = filled_slots([[rng.randrange(6) for _ in range(8)] for _ in SETTINGS], VOCAB, SETTINGS)
+    return rng, tables, slots
+
+
+def peaked_logits(rows, columns=VOCAB):
+    logits = torch.randn(rows, columns) * 2
+    logits[:, :6] += 8  # the tokens that the texts and trees hold, so that penalties matter
+    return logits
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_sample(batch, ties):
+    rng, tables, slots = batch
+    rows = tree_rows(rng, tables, slots, [40 if ON_GPU else 4] * len(slots), padding=1)
+    logits = peaked_logits(len(rows.tokens))
+    draws, _ = assert_twins_agree(
+        kernels.sample, logits.round() if ties else logits, rows, tables.sequences, tables.sampling
+    )
+    assert len(draws.unique()) > 4
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_broken_logits_still_draw_a_token(batch, value):
+    _, tables, slots = batch
+    logits = torch.full((len(slots), VOCAB), value)
+    for draws, _ in both(kernels.sample, logits, root_rows(tables.sequences, slots), tables.sequences, tables.sampling):
+        assert ((draws >= 0) & (draws < VOCAB)).all()
+
+
+def test_noise_is_gumbel_into_its_upper_tail():
+    noise = torch.stack([gumbel_noise(seed, position, 100_000) for seed in range(5) for position in range(8)]).double()
+    assert scipy.stats.kstest(noise.flatten(), "gumbel_r").pvalue > 0.01
+    tail = noise[noise > 9] - 9  # about 500 values, exponentially distributed
+    assert scipy.stats.kstest(tail, "expon").pvalue > 0.01
+    assert len(tail.unique()) == len(tail)  # 24-bit uniforms would collide here
+    assert (torch.corrcoef(noise) - torch.eye(40)).abs().max() < 0.02
+
+
+def test_top_logprobs():
+    logits, wanted = peaked_logits(4).round(decimals=1), torch.tensor([3, -1, 0, 20], dtype=torch.int32)
+    tokens = torch.tensor([9, 0, VOCAB - 1, 2], dtype=torch.int32)
+    for (ids, values), _ in both(kernels.top_logprobs, logits, tokens, wanted):
+        for row in (0, 2, 3):
+            expected = [int(tokens[row]), *logits[row].argsort(descending=True, stable=True)[: wanted[row]].tolist()]
+            assert ids[row, : len(expected)].tolist() == expected
+            assert_close(values[row, : len(expected)], logits[row].double().log_softmax(0)[expected].float())
+
+
+@pytest.mark.parametrize("vocabulary", ["mapped", "padded larger", "padded smaller"])
+@pytest.mark.parametrize("chosen", [3, torch.tensor([2, 0], dtype=torch.int32)])
+def test_two_levels_of_drafting(batch, vocabulary, chosen):
+    _, tables, slots = batch
+    columns = {"mapped": 3000, "padded larger": VOCAB + 64, "padded smaller": VOCAB - 64}[vocabulary]
+    vocab_map = (
+        torch.cat([torch.arange(6), 6 + torch.randperm(VOCAB - 6)[:2994]]).int() if vocabulary == "mapped" else None
+    )
+    roots = root_rows(tables.sequences, slots)
+    frontier, sequences = Frontier(roots, roots.parents, torch.ones(len(slots))), tables.sequences
+    candidates = Candidates(*(table.zero_() for table in Candidates.empty(len(slots), 12, CPU)))
+    for first in (0, 3):
+        logits = peaked_logits(len(frontier.candidates), columns)
+        logits[:, VOCAB:] = 100
+        arguments = logits, vocab_map, frontier, sequences, tables.sampling, candidates, first, 3
+        assert_twins_agree(kernels.add_children, *arguments)
+        kernels.add_children(*arguments)
+        assert candidates.tokens.max() < VOCAB
+        arguments = frontier, candidates, sequences, first, 3, chosen, 1 + first
+        assert_twins_agree(kernels.next_frontier, *arguments)
+        frontier = kernels.next_frontier(*arguments)
+
+
+def test_a_drafter_with_the_targets_logits_guesses_its_draw(batch):
+    _, tables, slots = batch
+    unfiltered = slots[[0, 1, 2, 7]]
+    roots = root_rows(tables.sequences, unfiltered)
+    logits, frontier, sequences, sampling, candidates = copied(
+        (
+            torch.randn(4, VOCAB),
+            Frontier(roots, roots.parents, torch.ones(4)),
+            tables.sequences,
+            tables.sampling,
+            Candidates.empty(4, 1, CPU),
+        )
+    )
+    twin(kernels.add_children)(logits, None, frontier, sequences, sampling, candidates, 0, 1)
+    assert torch.equal(candidates.tokens[:, 0], twin(kernels.sample)(logits, frontier.rows, sequences, sampling))

@@ -1,0 +1,95 @@
+"""Runs an operation's Triton kernel beside its definition: on the GPU, or in Triton's interpreter."""
+
+import importlib
+import random
+
+import pytest
+import torch
+
+from support import ON_GPU
+from treedraft import SamplingParams
+from treedraft.engine.request import Request, Residence
+from treedraft.engine.scheduler import Seat
+from treedraft.engine.slots import Slots
+from treedraft.kernels import allot_nodes, lay_out, rank_candidates
+from treedraft.kernels.tables import Candidates, Trees
+from treedraft.limits import MAX_DEPTH, PAGE_SIZE
+
+pytest.importorskip("triton")
+
+CPU = torch.device("cpu")
+DEVICE = torch.device("cuda", 0) if ON_GPU else CPU
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
+
+
+def twin(operation):
+    return getattr(importlib.import_module(operation.__module__.replace(".plain.", ".gpu.")), operation.__name__)
+
+
+def copied(value, device=DEVICE):
+    if isinstance(value, torch.Tensor):
+        return value.to(device, copy=True)
+    if isinstance(value, tuple):
+        parts = [copied(part, device) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return value
+
+
+def both(operation, *args):
+    """(result, arguments afterwards) of the kernel, then of the definition, each run on its own copy."""
+    ours, theirs = copied(args), copied(args, CPU)
+    return copied((twin(operation)(*ours), ours), CPU), (operation(*theirs), theirs)
+
+
+def assert_twins_agree(operation, *args):
+    ours, theirs = both(operation, *args)
+    assert_close(ours, theirs)
+    return ours
+
+
+def assert_close(ours, theirs):
+    if isinstance(ours, tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_close(*pair)
+    elif isinstance(ours, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-6)
+
+
+def filled_slots(texts, vocab_size, params=None, room=320):
+    """Tables for these texts, half prompt and half output, on shuffled pages. Returns them, the slots and a page count."""
+    tables = Slots(len(texts), max(map(len, texts)) + room, vocab_size, CPU)
+    tables.sampling.marks.zero_()
+    tables.sampling.bias.zero_()
+    counts = [(len(text) + room) // PAGE_SIZE + 1 for text in texts]
+    pages = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
+    slots = list(range(len(texts), 0, -1))
+    for index, (text, slot, count) in enumerate(zip(texts, slots, counts, strict=True)):
+        settings = params[index] if params else SamplingParams(temperature=0)
+        stop_ids = frozenset(settings.stop_token_ids or ())
+        request = Request(list(text), (len(text) + 1) // 2, len(text) + room, settings, settings.seed or 0, stop_ids)
+        tables.admit(Seat(request, Residence(slot, [pages.pop() for _ in range(count)], 0, 0, 0)))
+    return tables, torch.tensor(slots, dtype=torch.int32), sum(counts) + 1
+
+
+def random_candidates(rng, num_requests, count, vocab_size):
+    """Trees with long paths, and with chances that often tie."""
+
+    def table(cell, dtype):
+        return torch.tensor([[cell(index) for index in range(count)] for _ in range(num_requests)], dtype=dtype)
+
+    return Candidates(
+        table(lambda _: rng.randrange(vocab_size), torch.int32),
+        table(lambda index: rng.choice([index - 1, index - 1, rng.randint(-1, index - 1)]), torch.int32),
+        table(lambda _: rng.choice([1, 1, 0.5, rng.random()]), torch.float32),
+    )
+
+
+def tree_rows(rng, tables, slots, sizes, padding=0):
+    """Rows of a random tree of each size."""
+    vocab_size = tables.sampling.vocab_size
+    trees = Trees.roots(len(sizes), max(sizes), CPU)
+    rank_candidates(
+        random_candidates(rng, len(sizes), 2 * max(sizes), min(vocab_size, 6)), trees, MAX_DEPTH, max(sizes), vocab_size
+    )
+    starts = allot_nodes(trees, torch.tensor(sizes, dtype=torch.int32), torch.tensor([sum(sizes)]), 0.0)
+    return lay_out(trees, starts, slots, tables.sequences, int(starts[-1]) + padding)
