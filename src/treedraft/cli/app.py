@@ -1,0 +1,64 @@
+"""The list of commands, and how their failures end the process."""
+
+import functools
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from treedraft.cli.chat import chat
+from treedraft.cli.flags import with_flags
+from treedraft.cli.generate import generate
+from treedraft.cli.output import OutputError
+from treedraft.cli.status import Status
+from treedraft.errors import TreedraftError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # at 80 columns, the boxed help cuts off long words such as the shapes of trees
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"treedraft {metadata.version('treedraft')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """LLM inference by tree speculation."""
+
+
+def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
+    """Only for what a user can cause: a bug keeps its traceback."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except (TreedraftError, OutputError) as error:
+            Status().error(error)
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            Status().note("Interrupted.")
+            raise typer.Exit(130) from None
+
+    return run
+
+
+for _command in (generate, chat):
+    app.command()(_without_tracebacks(with_flags(_command)))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends in `SystemExit`."""
+    app(arguments, prog_name="treedraft")

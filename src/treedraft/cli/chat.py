@@ -1,0 +1,62 @@
+import re
+
+from treedraft.cli import stdin
+from treedraft.cli.flags import AsJson, Model, System
+from treedraft.cli.loading import has_chat_template, load
+from treedraft.cli.replies import Messages, Printer, opening
+from treedraft.cli.status import Status
+from treedraft.errors import TreedraftError
+from treedraft.options import Options
+from treedraft.params import SamplingParams
+
+_COMMANDS = "/clear forgets the conversation, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
+
+
+def chat(
+    model: Model, *, system: System = None, as_json: AsJson = False, params: SamplingParams, options: Options
+) -> None:
+    """Hold a conversation, a line for each turn. /clear forgets it, /exit leaves, and Ctrl-C stops a reply."""
+    if params.n > 1:
+        raise TreedraftError("A chat has one reply to each turn, and --n is above 1. Use `treedraft generate`.")
+    with Status() as status:
+        if not has_chat_template(model, status):
+            raise TreedraftError(
+                f"{model} has no chat template. Use `treedraft generate`, or an instruction-tuned model."
+            )
+        with load(model, options, status) as llm:
+            _converse(Printer(llm, params, status, as_json), opening(system), status)
+
+
+def _converse(printer: Printer, start: Messages, status: Status) -> None:
+    is_typed, history = stdin.is_terminal(), start
+    if is_typed:
+        status.note(_COMMANDS)
+    for line in stdin.typed_lines(">>> ") if is_typed else stdin.piped_lines():
+        match line.strip():
+            case "":
+                pass
+            case "/exit":
+                return
+            case "/clear":
+                history = start
+                status.note("The conversation is cleared.")
+            case word if re.fullmatch("/[a-z]+", word):
+                status.error(f"There is no command {word}. {_COMMANDS}")
+            case _:
+                try:
+                    history = _turn(printer, history, line.removesuffix("\n"), status)
+                except TreedraftError as error:
+                    status.error(f"{error} /clear forgets the earlier turns." if history != start else error)
+                except KeyboardInterrupt:  # just before or after the reply
+                    status.note("Stopped.")
+
+
+def _turn(printer: Printer, history: Messages, text: str, status: Status) -> Messages:
+    """Returns the new history. A stopped reply stays in it as far as it got."""
+    asked = [*history, {"role": "user", "content": text}]
+    reply = printer.stream(asked)
+    if reply.finish_reason == "abort":
+        status.note("Stopped.")
+        if not reply.text:
+            return history
+    return [*asked, {"role": "assistant", "content": reply.text}]

@@ -1,0 +1,125 @@
+"""Flags derived from dataclasses, so that a new option or sampling parameter needs no edit to a command."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, fields
+from types import GenericAlias, NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+import typer
+
+from treedraft.errors import TreedraftError
+from treedraft.options import Options
+from treedraft.params import SamplingParams
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
+System = Annotated[str | None, typer.Option("--system", help="The system message.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print each completion as a line of JSON.")]
+
+_GROUPS = (SamplingParams, Options)
+
+_HELP = {  # for fields with none in their metadata
+    "max_tokens": "Most tokens to generate. Default: the room left.",
+    "min_tokens": "Do not stop within this many tokens.",
+    "temperature": "0 is greedy.",
+    "top_k": "Keep this many likeliest tokens; 0 keeps all.",
+    "top_p": "Keep the likeliest tokens that add up to this probability.",
+    "min_p": "Drop tokens below this share of the likeliest one's probability.",
+    "seed": "Default: a random one, which is reported.",
+    "presence_penalty": "Subtracted from the logit of a token already in the output.",
+    "frequency_penalty": "Subtracted once for each time the token is in the output.",
+    "repetition_penalty": "Above 1, discourages tokens in the prompt or the output.",
+    "logit_bias": 'Added to logits, by token id: {"42": -5}.',
+    "stop": "End the text before this string.",
+    "stop_token_ids": "End the text at this token.",
+    "ignore_eos": "Go on past the end-of-sequence token.",
+    "logprobs": "Report each token's logprob, and this many likeliest tokens'. Implies --json.",
+    "prompt_logprobs": "The same for the prompt's tokens. Implies --json.",
+    "n": "Samples to draw; sample i uses seed + i.",
+    "prediction": "Text that the output is expected to resemble. It changes only the speed.",
+    "speculate": "Verify drafts. It changes only the speed.",
+}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's `Options` and `SamplingParams` parameters by a flag for each of their fields."""
+    signature = inspect.signature(command)
+    groups = {name: each.annotation for name, each in signature.parameters.items() if each.annotation in _GROUPS}
+    flags = {name: _flags_of(group) for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(
+                **{flag.field.name: flag.value(arguments.pop(flag.field.name)) for flag in flags[name]}
+            )
+        command(**arguments)
+
+    parameters = [each for name, each in signature.parameters.items() if name not in groups]
+    parameters += [flag.parameter() for name in groups for flag in flags[name]]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+@dataclass(frozen=True)
+class _Flag:
+    field: Field[Any]
+    scalar: type | None  # what the field takes as one plain value
+    item: type | None  # what it takes a list of, by repeating the flag; with neither, the value is JSON
+
+    @property
+    def name(self) -> str:
+        return "--" + self.field.name.replace("_", "-")
+
+    def parameter(self) -> inspect.Parameter:
+        name, default = self.name, self.field.default
+        description = self.field.metadata.get("help") or _HELP.get(self.field.name, "")
+        settings: dict[str, Any] = {}
+        kind: Any = self.scalar
+        if self.item is not None:
+            settings["show_default"] = default if isinstance(default, str) else False
+            kind, default, description = GenericAlias(list, self.item), None, f"{description} May be repeated."
+        elif self.scalar is None:
+            kind, default, settings["metavar"] = str, None, "JSON"
+        elif self.scalar is bool and default is not False:
+            name = f"{name}/--no-{name[2:]}"
+        option = typer.Option(name, help=description, **settings)
+        return inspect.Parameter(
+            self.field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option]
+        )
+
+    def value(self, given: Any) -> Any:
+        if given is None or given == []:
+            return self.field.default
+        if self.item is not None:
+            return given[0] if len(given) == 1 and self.scalar is not None else list(given)
+        if self.scalar is not None:
+            return given
+        try:
+            return json.loads(given)
+        except (ValueError, RecursionError) as error:
+            raise TreedraftError(
+                f"{self.name} is not valid JSON ({error}). Put keys in double quotes, and the whole in single quotes."
+            ) from None
+
+
+def _flags_of(group: Any) -> list[_Flag]:
+    hints = get_type_hints(group)
+    return [_Flag(field, _scalar(hints[field.name]), _item(hints[field.name])) for field in fields(group)]
+
+
+def _alternatives(hint: Any) -> list[Any]:
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return [member for member in members if member is not NoneType]
+
+
+def _scalar(hint: Any) -> type | None:
+    return next((kind for kind in (str, float, int, bool) if kind in _alternatives(hint)), None)
+
+
+def _item(hint: Any) -> type | None:
+    lists = [member for member in _alternatives(hint) if get_origin(member) in (Sequence, list)]
+    return _scalar(get_args(lists[0])[0]) if lists else None

@@ -1,0 +1,66 @@
+"""Standard input, typed or piped."""
+
+import codecs
+import contextlib
+import io
+import sys
+from collections.abc import Iterator
+
+from treedraft.errors import TreedraftError
+
+_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def is_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def piped_lines() -> Iterator[str]:
+    """Lines as they arrive, with any byte-order mark dropped and every line ending as a newline."""
+    stdin = sys.stdin
+    if stdin is None:
+        return
+    try:
+        if isinstance(stdin, io.TextIOWrapper) and isinstance(stdin.buffer, io.BufferedReader):
+            stdin.reconfigure(encoding=_encoding(stdin.buffer.peek(4)), errors="strict", newline=None)
+        yield from stdin
+    except UnicodeError:
+        raise TreedraftError("Standard input is neither UTF-8 nor UTF-16 text. Convert it to UTF-8.") from None
+    except OSError as error:
+        raise TreedraftError(f"Standard input cannot be read ({error.strerror}). Pipe text to it.") from None
+
+
+def typed_lines(prompt: str) -> Iterator[str]:
+    """Lines until Ctrl-D. Ctrl-C drops the line being typed, as in a shell."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` line editing and history
+
+    while True:
+        try:
+            if sys.stdout.isatty():
+                line = input(prompt)
+            else:  # `input` would put the prompt among the replies
+                print(prompt, end="", file=sys.stderr, flush=True)
+                line = input()
+        except KeyboardInterrupt:
+            print("\nType /exit or press Ctrl-D to leave.", file=sys.stderr)
+        except UnicodeError:
+            print(f"That line is not valid {sys.stdin.encoding}. Check the terminal's encoding.", file=sys.stderr)
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        else:
+            yield line
+
+
+def _encoding(start: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows by the zero byte in a Latin character.
+    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
