@@ -1,0 +1,108 @@
+"""Answers one prompt twice with the same model, plainly and by speculation, and compares the speed and the tokens."""
+
+import argparse
+import sys
+import time
+from dataclasses import dataclass, replace
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import treedraft
+from treedraft import Completion, SamplingParams, TreedraftError
+from treedraft.cli.output import OutputError, printable, write
+from treedraft.cli.status import Status
+
+PROMPT = "Write a Python function that returns the n-th Fibonacci number, with a docstring."
+
+
+@dataclass
+class Run:
+    completion: Completion
+    decode_seconds: float
+
+    @property
+    def num_decoded(self) -> int:
+        """The first token comes from prefill, which is the same work both ways."""
+        return len(self.completion.token_ids) - 1
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.num_decoded / self.decode_seconds
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.num_decoded / len(self.completion.speculation.accepted_per_round)
+
+
+def answer(llm: "treedraft.LLM", prompt: str, params: SamplingParams, status: Status) -> Run:
+    with llm.stream([{"role": "user", "content": prompt}], params) as stream:
+        with status.working("Reading the prompt"):
+            first = next(stream, "")
+        start = time.perf_counter()
+        write(first)
+        for piece in stream:
+            write(piece)
+        seconds = time.perf_counter() - start
+    write("\n")
+    if len(stream.completion.token_ids) < 2:
+        raise TreedraftError("The reply has one token, so there is no decoding to compare. Ask for a longer one.")
+    return Run(stream.completion, seconds)
+
+
+def compare(plain: Run, speculative: Run) -> bool:
+    """Prints the two runs side by side, and returns whether their tokens are the same."""
+    runs = (plain, speculative)
+    table = Table("", "Plain", "Speculative", show_lines=True)
+    table.add_row("Text", *(Text(printable(run.completion.text), overflow="fold") for run in runs))
+    table.add_row("Tokens", *(str(len(run.completion.token_ids)) for run in runs))
+    table.add_row("Tokens/s", *(f"{run.tokens_per_second:.1f}" for run in runs))
+    table.add_row("Tokens per round", *(f"{run.tokens_per_round:.2f}" for run in runs))
+    write("\n")
+    Console().print(table)
+    is_same = plain.completion.token_ids == speculative.completion.token_ids
+    write(f"Speed-up in decoding: {speculative.tokens_per_second / plain.tokens_per_second:.2f}x\n")
+    write(f"Token ids: {'identical' if is_same else 'DIFFERENT'}\n")
+    return is_same
+
+
+def demonstrate(arguments: argparse.Namespace, status: Status) -> bool:
+    speculative = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
+    modes = {"Plain": replace(speculative, speculate=False), "Speculative": speculative}
+    with status.working(f"Loading {arguments.model}"):
+        # Without the prefix cache, the second run gains nothing from the first.
+        llm = treedraft.LLM(arguments.model, draft=arguments.draft, tree=arguments.tree, prefix_cache=False)
+    with llm:
+        with status.working("Warming up"):
+            for params in modes.values():
+                llm.generate("def main():", replace(params, max_tokens=8, ignore_eos=True))
+        write(f"Model: {arguments.model}\nDraft: {arguments.draft}\nPrompt: {arguments.prompt}\n")
+        runs = []
+        for name, params in modes.items():
+            write(f"\n--- {name} ---\n")
+            runs.append(answer(llm, arguments.prompt, params, status))
+    return compare(*runs)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a hub name or a folder")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="ngram, a hub name or a folder")
+    parser.add_argument("--tree", default="auto", help="auto, chain:K or dynamic:DEPTH,TOPK,NODES")
+    parser.add_argument("--prompt", default=PROMPT, help="the user's message")
+    parser.add_argument("--max-tokens", type=int, default=128, help="most tokens in each reply")
+    arguments = parser.parse_args()
+    with Status() as status:
+        try:
+            return 0 if demonstrate(arguments, status) else 1
+        except (TreedraftError, OutputError) as error:
+            status.error(error)
+            return 1
+        except KeyboardInterrupt:
+            status.note("Interrupted.")
+            return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
