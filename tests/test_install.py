@@ -1,0 +1,56 @@
+"""The package works once installed, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import TARGET, reference
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd, env=None):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def wheel(project):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ".", cwd=project)
+    [built] = (project / "dist").glob("*.whl")
+    return built
+
+
+def git_url(project):
+    """Of a new repository, so that uncommitted work is tested too."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Snapshot"]):
+        run(*git, *arguments, cwd=project, env=env)
+    return f"git+{project.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_installed_command_generates(package, tmp_path):
+    project, site, elsewhere = tmp_path / "project", tmp_path / "site", tmp_path / "elsewhere"
+    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    elsewhere.mkdir()
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site]
+    run(*install, package(project), cwd=elsewhere)
+    shutil.rmtree(project)
+    assert (site / "treedraft" / "py.typed").is_file()
+    assert not list(site.rglob("*.pyc"))
+
+    case = reference("qwen3")["cases"][0]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    command = [site / "bin" / "treedraft", "generate", TARGET, case["messages"][0]["content"]]
+    flags = ["--temperature=0", "--dtype=float32", "--max-requests=2", "--kv-cache-tokens=2048"]
+    assert run(*command, *flags, cwd=elsewhere, env=env | {"PYTHONPATH": str(site)}) == case["text"] + "\n"
+    # Python leaves bytecode beside what it imports, so this shows which copy ran.
+    assert {"app", "llm", "engine"} <= {path.name.split(".")[0] for path in (site / "treedraft").rglob("*.pyc")}
