@@ -2,6 +2,10 @@
 
 import json
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,12 @@ from huggingface_hub import errors as hub_errors
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
+from treedraft.models.config import ARCHITECTURES
+
+_TOKENIZER_TEXTS = (
+    *("added_tokens.json", "chat_template.jinja", "config.json", "merges.txt", "special_tokens_map.json"),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json"),
+)
 
 
 class Source:
@@ -39,8 +49,9 @@ class Source:
             raise self._unavailable("it is gated: accept its terms on the hub and run `hf auth login`") from error
         except hub_errors.RepositoryNotFoundError as error:
             raise self._unavailable("the hub has no such model, or it is private") from error
-        except (OSError, httpx.HTTPError) as error:
-            raise self._unavailable(f"downloading {filename} failed ({str(error).splitlines()[0]})") from error
+        except (OSError, httpx.HTTPError, RuntimeError) as error:  # the last from the Xet downloader
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            raise self._unavailable(f"downloading {filename} failed ({reason})") from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)
@@ -64,13 +75,17 @@ class Source:
         """The model's transformers tokenizer, or None if it has none."""
         if not any(self.find(filename) for filename in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             return None
-        from transformers import AutoTokenizer, PreTrainedConfig  # slow to import
+        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig  # slow to import
 
+        # Given a config, transformers does not parse config.json, which overrides may be there to repair.
+        # It chooses the tokenizer's class by the config's class, the model's name and `tokenizer_class`.
+        raw = self.read_config()
+        model_type = str(raw.get("model_type"))
+        config = CONFIG_MAPPING[model_type]() if model_type in ARCHITECTURES.values() else PreTrainedConfig()
+        config.name_or_path, config.tokenizer_class = self.name, raw.get("tokenizer_class")
         try:
-            # Given a config, transformers does not parse config.json, which overrides may be there to repair.
-            config = PreTrainedConfig()
-            config.model_type = self.read_config().get("model_type", "")
-            return AutoTokenizer.from_pretrained(self._folder or self.name, config=config, trust_remote_code=False)
+            with _in_utf8(self._folder) as folder:
+                return AutoTokenizer.from_pretrained(folder or self.name, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise TreedraftError(
                 f"The tokenizer of {self.name} cannot be loaded ({error}). Download it again."
@@ -78,3 +93,18 @@ class Source:
 
     def _unavailable(self, reason: str) -> TreedraftError:
         return TreedraftError(f"{self.name} is not a folder, and {reason}. Check the name and your connection.")
+
+
+@contextmanager
+def _in_utf8(folder: Path | None) -> Iterator[Path | None]:
+    """The folder, or a copy of its tokenizer without the byte-order marks and UTF-16 that transformers misreads."""
+    texts = {name: (folder / name).read_bytes() for name in _TOKENIZER_TEXTS if folder and (folder / name).is_file()}
+    if folder is None or all(json.detect_encoding(content) == "utf-8" for content in texts.values()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name, content in texts.items():
+            Path(copy, name).write_bytes(content.decode(json.detect_encoding(content)).encode())
+        if (folder / "tokenizer.model").is_file():
+            shutil.copy(folder / "tokenizer.model", copy)
+        yield Path(copy)
