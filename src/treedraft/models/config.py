@@ -9,7 +9,7 @@ import torch
 from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import AttentionSpec, Rope
-from treedraft.models.rope import ROPE_KEYS, make_rope, rope_settings
+from treedraft.models.rope import ROPE_KEYS, check_rope_overrides, make_rope, rope_settings
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 ARCHITECTURES = {
@@ -28,7 +28,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _OPTIONAL_KEYS = {
     *("attention_bias", "dtype", "eos_token_id", "head_dim", "layer_types", "max_position_embeddings"),
     *("max_window_layers", "mlp_bias", "num_key_value_heads", "rms_norm_eps", "sliding_window"),
-    *("architectures", "model_type", "tie_word_embeddings", "use_sliding_window", *ROPE_KEYS),
+    *("architectures", "model_type", "tie_word_embeddings", "torch_dtype", "use_sliding_window", *ROPE_KEYS),
 }
 
 
@@ -66,7 +66,11 @@ def with_overrides(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None, 
     for key in overrides.keys() - raw.keys() - _OPTIONAL_KEYS:
         raise TreedraftError(f"{option} sets {key!r}, which this model does not use. Check the spelling.")
     merged = {key: value for key, value in {**raw, **overrides}.items() if key not in ROPE_KEYS}
-    return merged | {"rope_parameters": rope_settings(overrides, rope_settings(raw))}
+    if "torch_dtype" in overrides:  # the older spelling, which a saved `dtype` would hide
+        merged["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
+    rope = rope_settings(overrides, rope_settings(raw))
+    check_rope_overrides(overrides, rope, option)
+    return merged | {"rope_parameters": rope}
 
 
 def architecture_of(raw: Mapping[str, Any]) -> str | None:
@@ -112,7 +116,7 @@ def _parse(raw: Mapping[str, Any], family: str) -> ModelConfig:
     if head_size % 2 or head_size > 128:
         checks.refuse("head_dim", head_size, "even and at most 128")
     rope, max_positions = make_rope(rope_settings(raw), head_size, size("max_position_embeddings"))
-    attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
+    attention_bias = family in ("llama", "qwen3") and _is_on(raw, "attention_bias")
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -126,15 +130,19 @@ def _parse(raw: Mapping[str, Any], family: str) -> ModelConfig:
         eps=checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(raw.get("mlp_bias")),
+        mlp_bias=family == "llama" and _is_on(raw, "mlp_bias"),
         head_norms=family == "qwen3",
-        tied_head=bool(raw.get("tie_word_embeddings")),
+        tied_head=_is_on(raw, "tie_word_embeddings"),
         stored_dtype=DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32),
     )
 
 
+def _is_on(raw: Mapping[str, Any], key: str) -> bool:
+    return raw.get(key) is not None and checks.flag(key, raw[key])
+
+
 def _windows(raw: Mapping[str, Any], family: str, num_layers: int) -> tuple[int | None, ...]:
-    enabled = family == "mistral" or (family != "llama" and raw.get("use_sliding_window"))
+    enabled = family == "mistral" or (family != "llama" and _is_on(raw, "use_sliding_window"))
     if not enabled or raw["sliding_window"] is None:
         return (None,) * num_layers
     window = checks.integer("sliding_window", raw["sliding_window"], 1)

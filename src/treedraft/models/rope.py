@@ -8,9 +8,20 @@ import torch
 from torch import Tensor
 
 from treedraft import checks
+from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import Rope
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+_COMMON_SETTINGS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_SETTINGS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *("factor", "original_max_position_embeddings", "attention_factor"),
+        *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    ),
+}
 
 
 def rope_settings(raw: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -32,6 +43,15 @@ def rope_settings(raw: Mapping[str, Any], base: Mapping[str, Any] | None = None)
     return settings | {name: value for name, value in given.items() if value is not None}
 
 
+def check_rope_overrides(overrides: Mapping[str, Any], settings: Mapping[str, Any], option: str) -> None:
+    """Refuses an override that the resulting `settings` would ignore. Published configs may have such keys."""
+    for key in rope_settings(overrides):
+        if key not in _COMMON_SETTINGS and key not in _SETTINGS[kind := _kind(settings)]:
+            raise TreedraftError(
+                f"{option} sets {key!r}, which {kind} RoPE does not use. Check the spelling and the rope_type."
+            )
+
+
 def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> tuple[Rope, int]:
     """The rotation, and the longest context that it serves."""
 
@@ -40,8 +60,8 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
 
     if number("partial_rotary_factor", 1) != 1:
         checks.refuse("partial_rotary_factor", settings["partial_rotary_factor"], "1")
-    kind = checks.choice("The RoPE type", settings.get("rope_type", "default"), ("default", "linear", "llama3", "yarn"))
-    theta = number("rope_theta", 10000)
+    kind = _kind(settings)
+    theta = checks.number("rope_theta", settings.get("rope_theta", 10000), 1, 1e30, above=True)
     frequencies = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     if kind == "default":
         return Rope(frequencies, 1.0), max_positions
@@ -69,6 +89,10 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
         gain = _yarn_gain(factor, number("mscale")) / _yarn_gain(factor, number("mscale_all_dim"))
     rope = Rope(_blend(frequencies, factor, slowed), number("attention_factor", gain))
     return rope, max(max_positions, int(trained * factor))
+
+
+def _kind(settings: Mapping[str, Any]) -> str:
+    return checks.choice("The RoPE type", settings.get("rope_type", "default"), _SETTINGS)
 
 
 def _blend(frequencies: Tensor, factor: float, slowed: Tensor) -> Tensor:
