@@ -11,6 +11,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import Weight
 
 logger = logging.getLogger(__name__)
@@ -32,10 +33,16 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Weig
     bias = None if bias is None else bias.to(dtype)
     if matrix.is_cpu and dtype == torch.float32 and matrix.itemsize == 2 and can_pack():
         wide = matrix.float()
-        low, high = wide.aminmax()
-        if max(-low, high) <= torch.finfo(torch.float16).max:
+        if _fits_float16(wide):
             return Weight(torch.ops.quantized.linear_prepack_fp16(wide, bias))
+    if dtype == torch.float16 and matrix.dtype != dtype and not _fits_float16(matrix):
+        raise TreedraftError('The checkpoint has weights too large for float16. Use dtype="bfloat16" or "float32".')
     return Weight(matrix.to(dtype).contiguous(), bias)
+
+
+def _fits_float16(matrix: Tensor) -> bool:
+    low, high = matrix.aminmax()
+    return max(-low.item(), high.item()) <= torch.finfo(torch.float16).max
 
 
 def multiply_packed(x: Tensor, packed: torch.ScriptObject) -> Tensor:

@@ -20,6 +20,8 @@ from treedraft.models.source import Source
 
 progress = logging.getLogger("treedraft.progress")
 
+_LFS_POINTER = b"version https://git-lfs"
+
 
 class Checkpoint(ABC):
     """Hands out tensors on `device`, for arithmetic in `dtype`."""
@@ -131,6 +133,9 @@ def _shard(source: Source, filename: str) -> Path:
 def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
     """A reader for each tensor in the file."""
     try:
+        with path.open("rb") as start:
+            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise TreedraftError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, "pt") as file:
                 return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
