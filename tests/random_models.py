@@ -1,0 +1,107 @@
+"""Tiny models with random weights, saved as transformers saves them, and transformers as the judge of their logits."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from support import DATA, make_llm
+from treedraft import SamplingParams
+
+SMALL = DATA / "llama-small"
+EMBEDDING = "model.embed_tokens.weight"
+# The widths of the trained target, so that a GPU reuses its kernels.
+SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+}
+SCORED = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=20, prompt_logprobs=20)
+
+
+def write_config(folder, family="Llama", **settings):
+    config = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower(), **SIZES, **settings}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def save_random_model(folder, family="Llama", stored=torch.float32, shard_size="1GB", **settings):
+    """Every layer keeps its input's scale, so attention is sharp and a misplaced key or norm moves the logits."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(write_config(folder, family, **settings)))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 2:
+            parameter.data = noise * 1.3 / parameter.shape[1] ** 0.5
+        else:
+            parameter.data = 0.3 * noise + ("norm" in name)
+    model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    # transformers has respelt the config and filled in its defaults.
+    return write_config(folder, family, torch_dtype=str(stored).removeprefix("torch."), **settings)
+
+
+def copy_model(folder, source=SMALL, **settings):
+    """A writable copy of a trained model, with `settings` in its config."""
+    shutil.copytree(source, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    folder.chmod(0o755)
+    edit_json(folder / "config.json", **settings)
+    return folder
+
+
+def edit_json(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def edit_tensors(folder, change):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+def remove_tokenizer(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    return folder
+
+
+def random_prompt(length, vocab_size=SIZES["vocab_size"]):
+    return torch.randint(vocab_size, (length,), generator=torch.Generator().manual_seed(length)).tolist()
+
+
+def eager_llm(model, **options):
+    return make_llm(model, **({"dtype": "float32", "draft": "none", "cuda_graphs": False} | options))
+
+
+def complete(model, prompts, params=SCORED, **options):
+    with eager_llm(model, **options) as llm:
+        return llm.generate(prompts, params)
+
+
+def load_oracle(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+
+
+def oracle_logprobs(oracle, tokens):
+    with torch.inference_mode():
+        return oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def logprob_error(oracle, prompt, completion):
+    """How far from transformers' any logprob is, over the prompt and the output, by token and by rank."""
+    tokens = prompt + completion.token_ids
+    entries = completion.prompt_logprobs[1:] + completion.logprobs
+    errors = []
+    for token, entry, row in zip(tokens[1:], entries, oracle_logprobs(oracle, tokens[:-1]), strict=True):
+        assert token in entry
+        values = torch.tensor(list(entry.values()))
+        errors += [values - row[list(entry)], values.topk(SCORED.logprobs).values - row.topk(SCORED.logprobs).values]
+    return torch.cat(errors).abs().max().item()
