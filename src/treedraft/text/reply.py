@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _CONTEXT = 4  # prompt tokens decoded with the first output token, whose leading space can depend on them
-_MOST_PENDING = 32  # tokens to wait for a character to be completed
+_MOST_PENDING = 32  # bounds the tokens decoded again while each ends inside a character
 _UNFINISHED = "\ufffd"
 
 
@@ -17,20 +17,26 @@ class Reply:
         self._longest_stop = max(map(len, stops), default=0)
         self._num_tokens = self._num_taken = 0
         self._is_finished = False
-        context = list(prompt[-_CONTEXT:])
-        self._restart([] if self._decode(context).endswith(_UNFINISHED) else context)
+        # A byte-fallback decoder spoils a whole run of bytes if it starts inside a character.
+        endings = (list(prompt[-count:]) for count in range(_CONTEXT, 0, -1))
+        self._restart(next((ending for ending in endings if not self._decode(ending).endswith(_UNFINISHED)), []))
 
     def add(self, token: int) -> bool:
         """Returns whether the token completes a stop string."""
         self._num_tokens += 1
         self._pending.append(token)
         decoded = self._decode(self._context + self._pending)
-        is_whole = not decoded.endswith(_UNFINISHED) or len(self._pending) >= _MOST_PENDING
-        piece = (decoded if is_whole else decoded.rstrip(_UNFINISHED))[self._num_decoded :]
-        self._num_decoded += len(piece)
-        if is_whole:
+        if not decoded.endswith(_UNFINISHED):
+            piece = decoded[self._num_decoded :]
             # A special token decodes to nothing, and is no context for the next.
             self._restart(self._pending if piece else self._context)
+        elif len(self._pending) < _MOST_PENDING:
+            piece = decoded.rstrip(_UNFINISHED)[self._num_decoded :]
+            self._num_decoded += len(piece)
+        else:
+            piece = decoded[self._num_decoded : -1]  # only the last character can still be completed
+            self._restart(self._pending[-_CONTEXT:])
+            self._num_decoded -= 1
 
         known, self.text = len(self.text), self.text + piece
         if self._num_tokens > self._min_tokens:
