@@ -37,7 +37,7 @@ class Simulation:
         self.stems = [self.rng.choices(range(3), k=200) for _ in range(3)]
 
     def submit(self):
-        prompt = self.rng.choice(self.stems)[: self.rng.choice([1, 63, 64, 65, 128, 190])]
+        prompt = self.rng.choice([*self.stems, *self.texts.values()])[: self.rng.choice([1, 63, 64, 65, 128, 190])]
         prompt += self.rng.choices(range(3), k=self.rng.choice([0, 0, 30]))
         request = make_request(prompt, self.rng.choice([1, 2, 40, 150, 150]))
         text, keys = list(prompt), [0]
@@ -105,6 +105,10 @@ class Simulation:
         holders = Counter(page for residence in residences for page in residence.pages)
         assert len(holders) + pool.num_free == pool.size
         assert SCRATCH_PAGE not in holders
+        for request, _ in self.scheduler.running:
+            for index, key in enumerate(request.page_keys):
+                if (page := pool.find(key)) is not None:
+                    assert self.cache[page] == self.keys[request][index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
         for residence in residences:
             writable = residence.pages[max(residence.length, residence.shared) // PAGE_SIZE :]
             assert all(holders[page] == 1 for page in writable)
