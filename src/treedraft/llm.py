@@ -206,15 +206,25 @@ class Stream(Iterator[str]):
 
     def __init__(self, llm: LLM, job: _Job) -> None:
         self._llm, self._job = llm, job
-        self.completion: Completion | None = None
+        self._completion: Completion | None = None
+        self._is_closed = False
+
+    @property
+    def completion(self) -> Completion | None:
         """Set once the stream has ended or been closed."""
+        if self._completion is None and self._is_closed:
+            with self._llm._lock:
+                if self._llm._engine is not None:
+                    self._llm._open_engine()  # carries out the abort
+                self._completion = self._job.completion()
+        return self._completion
 
     def __next__(self) -> str:
         request, reply = self._job
         while self.completion is None:
             with self._llm._lock:  # another thread's step may be writing the reply
                 if request.finish_reason is not None:
-                    self.completion = self._job.completion()
+                    self._completion = self._job.completion()
                 piece = "" if reply is None else reply.take()
             if piece:
                 return piece
@@ -223,11 +233,8 @@ class Stream(Iterator[str]):
         raise StopIteration
 
     def close(self) -> None:
-        if self.completion is None:
-            with self._llm._lock:
-                if self._llm._engine is not None:
-                    self._llm._engine.abort(self._job.request)
-                self.completion = self._job.completion()
+        self._is_closed = True
+        self._llm._abandon([self._job])
 
     def __del__(self) -> None:
         self._llm._abandon([self._job])
