@@ -39,9 +39,7 @@ def print_profile(llm):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         llm.generate([random_prompt(1024)], stream)
     for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:16]:
-        print(
-            f"    {kernel.device_time_total / 100:8.1f} us a round in {kernel.count / 100:6.1f} calls: {kernel.key[:70]}"
-        )
+        print(f"    {kernel.device_time_total / 100:8.1f} us a round, {kernel.count / 100:6.1f} x {kernel.key[:70]}")
 
 
 def main():
@@ -57,7 +55,7 @@ def main():
             plain.setdefault(model, greedy)
             print(
                 f"{model}, draft {draft}, tree {tree}: {greedy * 1e3:.3f} ms a round, {1 / greedy:.1f} a second, "
-                f"{greedy / plain[model]:.3f} plain steps; sampled with top-p and penalties {sampled / greedy:.3f} of that",
+                f"{greedy / plain[model]:.3f} plain steps; with top-p and penalties {sampled / greedy:.3f} of that",
                 flush=True,
             )
             if arguments.profile:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from treedraft import LLM
+from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
 
 DATA = Path(__file__).parent / "data"
 TARGET = DATA / "qwen3"
@@ -19,6 +20,30 @@ def make_llm(model=TARGET, **options):
     if "memory_fraction" not in options:
         defaults["kv_cache_tokens"] = 16384
     return LLM(model, **(defaults | options))
+
+
+class FixedCosts(Costs):
+    def learn(self, plan, timing):
+        pass
+
+
+def with_costs(llm, free_rows=32, level=0.03):
+    """Makes `tree="auto"` independent of the clock.
+
+    A pass of up to `free_rows` rows takes about a second, and longer ones in proportion. `level` is the time of one
+    level of a neural drafter.
+    """
+    planner, nothing = llm._engine.planner, Curve({1: 0})
+
+    def flat(seconds):
+        return Curve({1: seconds, 1024: seconds})
+
+    sources = [
+        SourceCosts(flat(level), flat(level)) if each.is_neural else SourceCosts(flat(0.002), nothing)
+        for each in planner.sources
+    ]
+    planner.costs = FixedCosts(Curve({1: 1, free_rows: 1.05}), nothing, nothing, nothing, flat(0.002), sources)
+    return llm
 
 
 def reference(name):

@@ -214,7 +214,6 @@ def test_bad_option(name, value):
         ({"tree": "dynamic:4,2,1"}, "NODES .* must be"),
         ({"tree": "dynamic:2,2,8"}, "cannot have 8 nodes.*at most 7"),
         ({"tree": "dynamic:31,16,64"}, "candidates.*Lower DEPTH or TOPK"),
-        ({"tree": "chain:2", "draft": "none"}, "needs a drafter"),
         ({"device": "cpu", "cuda_graphs": True}, "cuda_graphs needs a GPU"),
         ({"memory_fraction": 0.5, "kv_cache_tokens": 1024}, "left out when kv_cache_tokens"),
         ({"kv_cache_tokens": 64, "max_model_len": 65, "device": "cpu"}, "cannot hold max_model_len=65"),

@@ -353,7 +353,7 @@ def test_close_frees_weights_and_cache_at_once(draft):
     llm = make_llm(draft=draft, tree="chain:2", max_requests=1)
     stream = llm.stream(CASE["messages"], SamplingParams(temperature=0, ignore_eos=True))
     next(stream)
-    stacks = [llm._engine.target.stack, *llm._engine.drafter.stacks]
+    stacks = [llm._engine.target.stack, *llm._engine.planner.sources[0].stacks]
     held = [weakref.ref(each) for each in (llm._engine.target.embed.table, *stacks, *(one.cache for one in stacks))]
     del stacks
     gc.disable()  # what is left to the collector may stay for a long time

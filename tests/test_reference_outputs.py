@@ -22,7 +22,7 @@ MAX_TOKENS = 32
 def test_tiny_models_give_the_recorded_output(name, draft):
     expected = reference(name)
     params = SamplingParams(temperature=0, max_tokens=expected["max_new_tokens"], prompt_logprobs=0)
-    with make_llm(DATA / name, draft=draft, dtype="float32", cuda_graphs=False) as llm:
+    with make_llm(DATA / name, draft=draft, tree="dynamic:4,2,6", dtype="float32", cuda_graphs=False) as llm:
         completions = llm.chat([case["messages"] for case in expected["cases"]], params)
     for completion, case in zip(completions, expected["cases"], strict=True):
         assert _prompt_ids(completion) == case["prompt_ids"][1:]
@@ -49,7 +49,9 @@ def smol_cases():
 @pytest.mark.parametrize("draft", ["none", "ngram"])
 def test_a_published_model_gives_transformers_output(smol_cases, draft):
     params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS, prompt_logprobs=0)
-    with make_llm(SMOL, draft=draft, dtype="float32", cuda_graphs=False, kv_cache_tokens=1024) as llm:
+    with make_llm(
+        SMOL, draft=draft, tree="dynamic:4,2,6", dtype="float32", cuda_graphs=False, kv_cache_tokens=1024
+    ) as llm:
         completions = llm.chat([messages for messages, *_ in smol_cases], params)
     for completion, (_, prompt, output, text) in zip(completions, smol_cases, strict=True):
         assert _prompt_ids(completion) == prompt[1:]

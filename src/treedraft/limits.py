@@ -7,6 +7,7 @@ MAX_DEPTH = MAX_PATH - 1
 MAX_NODES = 256  # in one request's tree, with its root
 MAX_CHILDREN = 16  # of one node
 MAX_CANDIDATES = 4095  # drafts scored for one request, of which the best become its tree
+MAX_SOURCES = 4  # of drafts in one tree; predictions are always one of them
 
 MAX_ROUND_ROWS = 1024  # in any pass of a round; bounds the scratch for logits and attention
 MAX_LOGPROBS = 20

@@ -51,14 +51,13 @@ class LLM:
     """A model, loaded and ready to generate. Calls from several threads, and open streams, are batched together.
 
     `model` is a hub name or a folder. The options are listed in docs/usage.md; the main ones are `draft` ("ngram",
-    "none", or a drafter's hub name or folder) and `tree` ("auto", "chain:K" or "dynamic:DEPTH,TOPK,NODES").
+    "none", a drafter's hub name or folder, or a list of drafters) and `tree` ("auto", "chain:K",
+    "dynamic:DEPTH,TOPK,NODES", or a list of child-rank paths).
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings = Options.from_keywords(options)
-        files = ModelFiles.open(
-            Source(model), settings.config_overrides, "config_overrides", settings.load_format == "dummy"
-        )
+        files = ModelFiles.open(Source(model), settings.config_overrides, settings.load_format == "dummy")
         self._eos_ids, self._tokenizer = files.eos_token_ids(), files.tokenizer
         self._engine: Engine | None = start_engine(files, settings)
         self.max_model_len: int = self._engine.max_model_len
@@ -164,12 +163,12 @@ class LLM:
         tokenizer = self._encoder.tokenizer if params.stop else self._tokenizer
         end = min(len(prompt) + (params.max_tokens or self.max_model_len), self.max_model_len)
         seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
+        prediction = self._encoder.prediction(params.prediction or ())
         for index in range(params.n):
             reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)
-            yield _Job(
-                Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, reply.add if reply else None),
-                reply,
-            )
+            on_token = reply.add if reply else None
+            request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
+            yield _Job(request, reply)
 
     def _submit(self, jobs: Sequence[_Job]) -> None:
         with self._lock:

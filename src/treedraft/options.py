@@ -2,12 +2,14 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from treedraft import checks
-from treedraft.limits import MAX_ROUND_ROWS, PAGE_SIZE
+from treedraft.limits import MAX_NODES, MAX_ROUND_ROWS, MAX_SOURCES, PAGE_SIZE
+
+Name = str | os.PathLike[str]
 
 
 def _option(default: Any, description: str) -> Any:
@@ -16,8 +18,10 @@ def _option(default: Any, description: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    draft: str | os.PathLike[str] = _option("ngram", "The drafter: ngram, none, or a hub name or folder.")
-    tree: str = _option("auto", "The trees' shape: auto, chain:K or dynamic:DEPTH,TOPK,NODES.")
+    draft: Name | Sequence[Name] = _option("ngram", "The drafter: ngram, none, or a hub name or folder.")
+    tree: str | Sequence[Sequence[int]] = _option(
+        "auto", "The trees' shape: auto, chain:K, dynamic:DEPTH,TOPK,NODES, or paths such as [[0],[1],[0,0]]."
+    )
     dtype: str = _option("auto", "Arithmetic: auto, bfloat16, float16 or float32.")
     device: str = _option("auto", "auto, cpu, cuda or cuda:N.")
     max_model_len: int | None = _option(None, "Most tokens in a prompt and its output. Default: the model's limit.")
@@ -29,6 +33,23 @@ class Options:
     cuda_graphs: bool | None = _option(None, "Replay rounds from CUDA graphs. Default: on, with a GPU.")
     config_overrides: Mapping[str, Any] | None = _option(None, "Values that replace those in the model's config.json.")
     load_format: str = _option("auto", "auto, or dummy for random weights.")
+    draft_window: int | None = _option(None, "Recent tokens that a neural drafter sees. Default: its own window.")
+    draft_config_overrides: Mapping[str, Any] | None = _option(
+        None, "Values that replace those in the drafter's config."
+    )
+    verify_budget: int | None = _option(None, "Drafts to verify in each round, over the whole batch. Default: planned.")
+    min_verify_len: int = _option(1, "Fewest nodes to verify for a request, with its root.")
+    max_verify_len: int | None = _option(None, "Most nodes to verify for a request, with its root.")
+    survival_eps: float | None = _option(
+        None, "Drafts less likely than this win no budget. Default: 1e-6; 0 if pinned."
+    )
+    accept_threshold_single: float = _option(1.0, "Below 1, accept a draft this likely. Changes sampled output.")
+    accept_threshold_acc: float = _option(1.0, "Below 1, divides the chance of accepting. Changes sampled output.")
+
+    @property
+    def drafters(self) -> list[Name]:
+        names = [self.draft] if isinstance(self.draft, str | os.PathLike) else list(self.draft)
+        return [] if names == ["none"] else names
 
     @staticmethod
     def from_keywords(keywords: Mapping[str, Any]) -> "Options":
@@ -42,22 +63,42 @@ class Options:
         checks.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
         checks.choice("load_format", self.load_format, ("auto", "dummy"))
         checks.flag("prefix_cache", self.prefix_cache)
-        if not isinstance(self.draft, str | os.PathLike):
-            checks.refuse("draft", self.draft, '"ngram", "none", a hub name or a folder')
+        self._check_draft()
         if self.cuda_graphs is not None:
             checks.flag("cuda_graphs", self.cuda_graphs)
-        if self.config_overrides is not None and not isinstance(self.config_overrides, Mapping):
-            checks.refuse("config_overrides", self.config_overrides, "a mapping of config keys to values")
+        for name in ("config_overrides", "draft_config_overrides"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                checks.refuse(name, getattr(self, name), "a mapping of config keys to values")
+        for name in ("accept_threshold_single", "accept_threshold_acc"):
+            checks.number(name, getattr(self, name), 0, 1)
+        if self.survival_eps is not None:
+            checks.number("survival_eps", self.survival_eps, 0, 1)
         bounds = {
             "max_model_len": (2, 2**24),
             "max_requests": (1, MAX_ROUND_ROWS),
             "max_batch_tokens": (1, 2**16),
             "kv_cache_tokens": (PAGE_SIZE, 2**30),
+            "draft_window": (1, 2**30),
+            "verify_budget": (0, 2**30),
+            "max_verify_len": (1, 2**30),
         }
         for name, (least, most) in bounds.items():
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), least, most)
+        checks.integer("min_verify_len", self.min_verify_len, 0, min(self.max_verify_len or MAX_NODES, MAX_NODES))
         if self.memory_fraction is not None:
             checks.number("memory_fraction", self.memory_fraction, 0, 1, above=True)
             if self.kv_cache_tokens is not None:
                 checks.refuse("memory_fraction", self.memory_fraction, "left out when kv_cache_tokens sizes the cache")
+
+    def _check_draft(self) -> None:
+        is_list = isinstance(self.draft, list | tuple) and all(
+            isinstance(name, str | os.PathLike) for name in self.draft
+        )
+        if not (is_list and self.draft) and not isinstance(self.draft, str | os.PathLike):
+            checks.refuse("draft", self.draft, '"ngram", "none", a hub name, a folder, or a list of drafters')
+        names = [os.fspath(name) for name in self.drafters]
+        if "none" in names or len(set(names)) < len(names) or len(names) >= MAX_SOURCES:
+            checks.refuse(
+                "draft", self.draft, f'a list of at most {MAX_SOURCES - 1} different drafters, without "none"'
+            )

@@ -39,7 +39,10 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     n: int = 1
     """Samples for each prompt; sample i uses seed + i."""
+    prediction: str | Sequence[int] | None = None
+    """Text, or token ids, that the output is expected to resemble. It changes only the speed."""
     speculate: bool = True
+    """False verifies no drafts for this request, not even its prediction."""
 
     def __post_init__(self) -> None:
         clean: dict[str, Any] = {
@@ -68,6 +71,8 @@ class SamplingParams:
             clean["stop"] = _stop_strings(self.stop)
         if self.stop_token_ids is not None:
             clean["stop_token_ids"] = _stop_token_ids(self.stop_token_ids)
+        if not isinstance(self.prediction, str | list | tuple | None):
+            checks.refuse("prediction", self.prediction, "a string or a list of token ids")
         for name, value in clean.items():
             object.__setattr__(self, name, value)
 

@@ -142,7 +142,7 @@ def test_preempted_streams_lose_and_repeat_nothing(overlap):
 )
 def test_batches_that_shrink_through_every_size(options, monkeypatch):
     with small_oracle("chain:1", max_requests=32, **options) as llm:
-        llm._engine.planner._is_padded = True  # as on a GPU
+        llm._engine.planner.limits = replace(llm._engine.planner.limits, is_padded=True)  # as on a GPU
         rounds = record_rounds(llm, monkeypatch)
         for size in 16, 3, 9, 5, 17, 1:
             rounds.clear()

@@ -59,10 +59,10 @@ def compile_then_define(kernel, definition, *args, **keywords):
 
 def main(capability, shared_kib, dtype="bfloat16"):
     needs = compile_instead_of_launching(int(capability), int(shared_kib) * 1024)
-    for outputs in (4096, 28672):
+    for outputs in (4096, 6144, 28672):
         weight = Weight(torch.empty(outputs, 4096, dtype=getattr(torch, dtype)))
         for rows in (16, 32, 64, 128, 256, 512, 1024):
-            twin(kernels.linear)(weight.matrix[:rows], weight, gated=outputs > 4096, float32=True)
+            twin(kernels.linear)(weight.matrix[:rows], weight, gated=outputs > 8192, float32=True)
 
     dispatch.uses_triton = lambda tensor: True
     for operation in (getattr(kernels, name) for name in kernels.__all__):

@@ -37,7 +37,7 @@ def test_linear(dtype, rows, inputs, outputs, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("outputs", "gated"), [(4096, False), (28672, True)])
+@pytest.mark.parametrize(("outputs", "gated"), [(4096, False), (6144, False), (28672, True)])
 @pytest.mark.parametrize("shared_memory", [None, 99 * 1024])
 def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, shared_memory):
     x = torch.randn(1100, 4096, device=DEVICE, dtype=HALF)

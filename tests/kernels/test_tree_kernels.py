@@ -7,7 +7,7 @@ from twins import CPU, assert_twins_agree, filled_slots, random_candidates, tree
 
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
-from treedraft.kernels.tables import Trees
+from treedraft.kernels.tables import BudgetRule, Trees
 
 SEEDS = range(30 if ON_GPU else 4)
 
@@ -45,7 +45,7 @@ def test_ranking_keeps_the_best_sound_candidates(seed):
         kernels.rank_candidates, candidates, Trees.roots(2, width, CPU), max_depth, max_nodes, 50
     )
     for request in range(2):
-        tokens, parents, depths, survivals = (table[request].tolist() for table in trees)
+        tokens, parents, depths, survivals, _ = (table[request].tolist() for table in trees)
         paths = [()]
         for token, parent in zip(tokens[1:], parents[1:], strict=True):
             if token >= 0:
@@ -68,7 +68,9 @@ def test_the_budget_goes_to_the_highest_survivals(seed):
         if trees.survivals[request, node] >= 0.125
     )
     for budget in (0, rng.randint(1, len(entrants) + 1), 10**6):
-        starts, _ = assert_twins_agree(kernels.allot_nodes, trees, ints(rooms), ints([budget]), 0.125)
+        starts, _ = assert_twins_agree(
+            kernels.allot_nodes, trees, ints(rooms), ints([budget]), BudgetRule(min_survival=0.125)
+        )
         winners = [request for *_, request in entrants[:budget]]
         assert starts.diff().tolist() == [min(room, 1 + winners.count(request)) for request, room in enumerate(rooms)]
 
@@ -79,7 +81,7 @@ def test_lay_out(seed):
     tables, slots, _ = filled_slots([[rng.randrange(50) for _ in range(length)] for length in (1, 60, 130)], 50)
     trees = Trees.roots(4, 40, CPU)
     kernels.rank_candidates(random_candidates(rng, 4, 60, 50), trees, 31, 40, 50)
-    starts = kernels.allot_nodes(trees, ints([40, rng.randint(1, 40), 1, 0]), ints([1000]), 0.0)
+    starts = kernels.allot_nodes(trees, ints([40, rng.randint(1, 40), 1, 0]), ints([1000]), BudgetRule())
     assert_twins_agree(kernels.lay_out, trees, starts, ints([*slots, 0]), tables.sequences, int(starts[-1]) + 3)
 
 
@@ -118,12 +120,12 @@ def test_ngram_matching(seed):
     rng = random.Random(seed)
     texts = [[rng.randrange(rng.choice([2, 6])) for _ in range(length)] for length in (1, 2, 30, 5000)] + [[3] * 40]
     tables, slots, _ = filled_slots(texts, 6)
-    assert_twins_agree(kernels.match_ngrams, slots, tables.sequences, rng.randint(1, 8), rng.choice([1, 4, 16]))
+    assert_twins_agree(kernels.match_ngrams, slots, tables.sequences, None, rng.randint(1, 8), rng.choice([1, 4, 16]))
 
 
 def test_ngrams_branch_where_matches_disagree():
     tables, slots, _ = filled_slots([[1, 2, 3, 4, 9, 7, 2, 3, 5, 9, 1, 2]], 10)
-    candidates, _ = assert_twins_agree(kernels.match_ngrams, slots, tables.sequences, 2, 2)
+    candidates, _ = assert_twins_agree(kernels.match_ngrams, slots, tables.sequences, None, 2, 2)
     assert candidates.tokens.tolist() == [[3, -1, 4, 5]]
     assert candidates.parents.tolist() == [[-1, -1, 0, 0]]
     assert candidates.chances[0, 2] > candidates.chances[0, 3] > 0  # the longer match is likelier

@@ -12,7 +12,7 @@ from treedraft.engine.request import Request, Residence
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
 from treedraft.kernels import allot_nodes, lay_out, rank_candidates
-from treedraft.kernels.tables import Candidates, Trees
+from treedraft.kernels.tables import BudgetRule, Candidates, Trees
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
 
 pytest.importorskip("triton")
@@ -56,7 +56,7 @@ def assert_close(ours, theirs):
 
 
 def filled_slots(texts, vocab_size, params=None, room=320):
-    """Tables for these texts, half prompt and half output, on shuffled pages. Returns them, the slots and a page count."""
+    """Tables for these texts, half prompt and half output, on shuffled pages. Also the slots, and a page count."""
     tables = Slots(len(texts), max(map(len, texts)) + room, vocab_size, CPU)
     tables.sampling.marks.zero_()
     tables.sampling.bias.zero_()
@@ -91,5 +91,5 @@ def tree_rows(rng, tables, slots, sizes, padding=0):
     rank_candidates(
         random_candidates(rng, len(sizes), 2 * max(sizes), min(vocab_size, 6)), trees, MAX_DEPTH, max(sizes), vocab_size
     )
-    starts = allot_nodes(trees, torch.tensor(sizes, dtype=torch.int32), torch.tensor([sum(sizes)]), 0.0)
+    starts = allot_nodes(trees, torch.tensor(sizes, dtype=torch.int32), torch.tensor([sum(sizes)]), BudgetRule())
     return lay_out(trees, starts, slots, tables.sequences, int(starts[-1]) + padding)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treedraft.drafters.shape import Shape
 from treedraft.kernels.tables import Candidates, Rows, Sampling, Sequences
+from treedraft.limits import MAX_DEPTH
 from treedraft.models.decoder import Decoder
 from treedraft.models.layers import Stack
 
@@ -34,6 +35,13 @@ class Drafter(ABC):
     """Layers whose caches the engine must allocate."""
     reads_text: bool = False
     """Whether its caches are filled from tokens alone, and so can wait until it is asked to propose."""
+    is_neural: bool = True
+    """If not, it costs next to nothing at any depth."""
+    max_depth: int = MAX_DEPTH
+
+    def room(self, shape: Shape) -> int:
+        """Places past a request's committed length where `propose` writes keys."""
+        return shape.num_expanded if self.stacks else 0
 
     @abstractmethod
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:

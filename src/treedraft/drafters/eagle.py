@@ -1,4 +1,11 @@
-from dataclasses import dataclass
+"""EAGLE: one layer that reads each token beside a state for the token before it.
+
+For committed text that state comes from the target's features; within a tree it is the parent's output. A row is
+stored at its token's position, so position 0 has none, and a page depends on no token after it.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,39 +23,41 @@ from treedraft.models.layers import Layer, Stack
 
 
 @dataclass(frozen=True)
-class Eagle3Config:
+class EagleConfig:
     layers: ModelConfig
-    taps: tuple[int, ...]
     draft_vocab_size: int
+    taps: tuple[int, ...] = ()  # none for the target's last state, after its norm
+    # The rest is for EAGLE-3.
+    norm_before_fc: bool = False  # over all taps together
+    fc_norm: bool = False  # over each tap
+    norm_before_residual: bool = False
+    norm_output: bool = False
 
 
-class Eagle3(Drafter):
-    """One layer that reads each token beside a state for the token before it.
-
-    For committed text that state comes from the target's features; within a tree it is the parent's output. The row
-    is stored at its token's position, so position 0 has none, and a page depends on no token after it.
-    """
-
-    def __init__(self, context: Context, checkpoint: Checkpoint, config: Eagle3Config) -> None:
-        size = config.layers.hidden_size
-        self._context, self._eps, self.taps = context, config.layers.eps, config.taps
-        self._fc = checkpoint.linear({"fc": size}, len(config.taps) * context.target.config.hidden_size)
-        layer = Layer.load(
-            checkpoint, "midlayer", config.layers, input_size=2 * size, input_norm=False, separate_kv=True
-        )
+class Eagle(Drafter):
+    def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig, layer: Layer) -> None:
+        size, target = config.layers.hidden_size, context.target
+        self._context, self._config = context, config
         self._stack = Stack([layer], config.layers, context.sequences.pages, first_key=1)
-        self._token_norm = checkpoint.norm("midlayer.input_layernorm", size)
-        self._state_norm = checkpoint.norm("midlayer.hidden_norm", size)
-        self._norm = checkpoint.norm("norm", size)
-        self._vocabulary = load_vocabulary(checkpoint, context.target, size, config.draft_vocab_size)
-        checkpoint.finish()
-        self.stacks = [self._stack]
-        self._states = self._norm.new_zeros(len(context.sequences.lengths), size)  # of each slot's last committed token
+        self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size)
+        self._states = layer.mlp_norm.new_zeros(len(context.sequences.lengths), size)  # of each slot's last token
+        self.taps, self.stacks = config.taps or (target.config.num_layers,), [self._stack]
+
+    @abstractmethod
+    def _states_of(self, features: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        """The residual stream, and attention's input."""
+
+    @abstractmethod
+    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The state for the children, and the head's input."""
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
-        states = kernels.linear(features, self._fc)
+        states = self._states_of(features if self._config.taps else self._context.target.normalise(features))
         before = torch.where(rows.parents[:, None] < 0, self._states[rows.slots], states[rows.parents])
-        self._stack.store(rows, self._attention_input(rows, before))
+        self._stack.store(rows, self._inputs(rows.tokens, before)[1])
         self._states[slots] = states[last_rows]
 
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
@@ -56,14 +65,67 @@ class Eagle3(Drafter):
 
         def logits_of(rows: Rows, depth: int) -> Tensor:
             nonlocal states
-            before = states.index_select(0, rows.parents if depth else slots)
-            states = self._stack.run(rows, before, self._attention_input(rows, before))
-            return kernels.linear(kernels.rms_norm(states, self._norm, self._eps), self._vocabulary.head, float32=True)
+            inputs = self._inputs(rows.tokens, states.index_select(0, rows.parents if depth else slots))
+            states, hidden = self._outputs(self._stack.run(rows, *inputs))
+            return kernels.linear(hidden, self._vocabulary.head, float32=True)
 
-        return grow(
-            self._context, root_rows(self._context.sequences, slots), shape, logits_of, self._vocabulary.target_ids
-        )
+        roots = root_rows(self._context.sequences, slots)
+        return grow(self._context, roots, shape, logits_of, self._vocabulary.target_ids)
 
-    def _attention_input(self, rows: Rows, states: Tensor) -> Tensor:
-        tokens = kernels.rms_norm(self._vocabulary.embed(rows.tokens), self._token_norm, self._eps)
-        return torch.cat([tokens, kernels.rms_norm(states, self._state_norm, self._eps)], 1)
+
+class Eagle1(Eagle):
+    """EAGLE-1 and 2, which have the same weights. Biases are known by their tensors: the configs are unreliable."""
+
+    def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
+        size = config.layers.hidden_size
+        self._fc = checkpoint.linear({"fc": size}, 2 * size, checkpoint.has("fc.bias", usually=False))
+        layers = replace(config.layers, qkv_bias=checkpoint.has("layers.0.self_attn.q_proj.bias", usually=False))
+        layer = Layer.load(checkpoint, "layers.0", layers, input_norm=False, separate_kv=True)
+        super().__init__(context, checkpoint, config, layer)
+
+    def _states_of(self, features: Tensor) -> Tensor:
+        return features
+
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        x = kernels.linear(torch.cat([self._vocabulary.embed(tokens), states], 1), self._fc)
+        return x, x
+
+    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden, hidden
+
+
+class Eagle3(Eagle):
+    def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
+        size, tap_size, num_taps = config.layers.hidden_size, context.target.config.hidden_size, len(config.taps)
+        self._fc = checkpoint.linear({"fc": size}, num_taps * tap_size) if num_taps else None
+        self._taps_norm = checkpoint.norm("input_norm", num_taps * tap_size) if config.norm_before_fc else None
+        names = [f"fc_norm.{tap}" for tap in range(num_taps)]
+        if checkpoint.has("aux_norm_low.weight", usually=False):
+            names = ["aux_norm_low", "aux_norm_mid", "aux_norm_high"]
+        self._tap_norms = [checkpoint.norm(name, tap_size) for name in names if config.fc_norm]
+
+        prefix = "layers.0" if checkpoint.has("layers.0.hidden_norm.weight", usually=False) else "midlayer"
+        self._token_norm = checkpoint.norm(f"{prefix}.input_layernorm", size)
+        self._state_norm = checkpoint.norm(f"{prefix}.hidden_norm", size)
+        self._output_norm = checkpoint.norm("norm", size)
+        layer = Layer.load(checkpoint, prefix, config.layers, input_size=2 * size, input_norm=False, separate_kv=True)
+        super().__init__(context, checkpoint, config, layer)
+
+    def _states_of(self, features: Tensor) -> Tensor:
+        if self._taps_norm is not None:
+            features = self._norm(features, self._taps_norm)
+        if self._tap_norms:
+            features = torch.cat(list(map(self._norm, features.chunk(len(self._tap_norms), 1), self._tap_norms)), 1)
+        return features if self._fc is None else kernels.linear(features, self._fc)
+
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self._norm(states, self._state_norm)
+        x = torch.cat([self._norm(self._vocabulary.embed(tokens), self._token_norm), normed], 1)
+        return normed if self._config.norm_before_residual else states, x
+
+    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self._norm(hidden, self._output_norm)
+        return normed if self._config.norm_output else hidden, normed
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return kernels.rms_norm(x, weight, self._config.layers.eps)

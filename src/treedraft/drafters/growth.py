@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,6 +8,9 @@ from treedraft import kernels
 from treedraft.drafters.base import Context
 from treedraft.drafters.shape import Shape
 from treedraft.kernels.tables import Candidates, Frontier, Rows
+from treedraft.kernels.transfer import upload
+
+_constant = functools.cache(upload)  # made before a graph is captured, and alive for as long as it is replayed
 
 
 def grow(
@@ -19,16 +23,20 @@ def grow(
     """The drafting loop of every neural drafter.
 
     `logits_of(rows, depth)` gives the draft logits after each row of a level. It is called once for each depth, from
-    the roots at 0; a row's parent is an index into the rows of the call before.
+    the roots at 0; a row's parent is an index into the rows of the call before. Each row's children are
+    `shape.topk` consecutive candidates, best first.
     """
-    sequences, sampling = context.sequences, context.sampling
+    sequences, sampling, topk = context.sequences, context.sampling, shape.topk
     candidates = Candidates.empty(len(roots.tokens), shape.num_candidates, context.device)
     frontier = Frontier(roots, roots.parents, torch.ones_like(roots.tokens, dtype=torch.float32))
-    first, offset, width = 0, 1, 1
-    for depth in range(shape.depth):
+    first = expanded = 0
+    for depth, (width, picks) in enumerate(shape.levels):
+        if depth:
+            chosen = width if picks is None else _constant(picks, context.device)
+            frontier = kernels.next_frontier(frontier, candidates, sequences, first, topk, chosen, expanded)
+        first, expanded = expanded * topk, expanded + width
         logits = logits_of(frontier.rows, depth)
-        kernels.add_children(logits, vocab_map, frontier, sequences, sampling, candidates, first, shape.topk)
-        if depth + 1 < shape.depth:
-            frontier = kernels.next_frontier(frontier, candidates, sequences, first, shape.topk, shape.topk, offset)
-            first, offset, width = first + width * shape.topk, offset + shape.topk, shape.topk
-    return candidates
+        kernels.add_children(logits, vocab_map, frontier, sequences, sampling, candidates, first, topk)
+    if shape.named is None:
+        return candidates
+    return candidates._replace(tokens=candidates.tokens.where(_constant(shape.named, context.device, torch.bool), -1))

@@ -1,40 +1,93 @@
-from collections.abc import Callable
+"""From the `draft` option to drafters."""
 
-from treedraft import checks
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
 from treedraft.drafters.base import Context, Drafter
+from treedraft.drafters.block import BlockConfig, BlockDrafter
 from treedraft.drafters.draft_model import DraftModel
-from treedraft.drafters.eagle import Eagle3, Eagle3Config
+from treedraft.drafters.eagle import Eagle1, Eagle3
+from treedraft.drafters.formats import block, detection, eagle
 from treedraft.drafters.ngram import Ngram
+from treedraft.drafters.shape import Shape
 from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.errors import TreedraftError
-from treedraft.models.config import parse_layers
+from treedraft.limits import MAX_DEPTH
+from treedraft.models.config import with_overrides
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.options import Options
 
+Loader = Callable[[Context], Drafter]
+_SPARE = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators keeps these for training
 
-def open_drafter(options: Options, target: ModelFiles) -> Callable[[Context], Drafter] | None:
-    """Checks the drafter against the target before any weights are read, and returns the function that loads it."""
-    if options.draft == "none":
-        return None
-    if options.draft == "ngram":
-        return Ngram
-    files = ModelFiles.open(Source(options.draft), None, "draft_config_overrides", target.random_weights)
-    if "draft_vocab_size" not in files.raw:
-        check_same_tokenizer(files, target)
-        return lambda context: DraftModel(
-            context,
-            Decoder(
-                files.checkpoint(context.device, context.dtype, files.config.stored_dtype),
-                files.config,
-                context.sequences.pages,
-            ),
+
+class _Opened(NamedTuple):
+    load: Loader
+    max_depth: int = MAX_DEPTH
+
+
+def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Loader]:
+    """Checks the drafters against the target and the tree before any weights are loaded, and returns their loaders."""
+    names = options.drafters
+    if all(name == "ngram" for name in names):
+        for option in ("draft_window", "draft_config_overrides"):
+            if getattr(options, option) is not None:
+                raise TreedraftError(f"{option} needs a neural drafter, and draft is {options.draft!r}. Leave it out.")
+        if shape and shape.paths:
+            raise TreedraftError(
+                f"A static tree needs a neural drafter, and draft is {options.draft!r}. Use a dynamic tree."
+            )
+    opened = [_Opened(Ngram) if name == "ngram" else _open(name, options, target) for name in names]
+    if shape and opened and shape.depth > (deepest := max(each.max_depth for each in opened)):
+        raise TreedraftError(
+            f"The tree has depth {shape.depth}, and the drafter's block holds {deepest} drafts. Lower the depth."
         )
-    layers, depth = parse_layers(files.raw, "llama", files.name), target.config.num_layers
-    if layers.vocab_size != target.config.vocab_size or layers.hidden_size != target.config.hidden_size:
-        raise TreedraftError(f"{files.name} was trained for another model than {target.name}.")
-    config = Eagle3Config(
-        layers, (2, depth // 2, depth - 3), checks.integer("draft_vocab_size", files.raw["draft_vocab_size"], 1)
-    )
-    return lambda context: Eagle3(context, files.checkpoint(context.device, context.dtype, layers.stored_dtype), config)
+    return [each.load for each in opened]
+
+
+def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> _Opened:
+    source = Source(name)
+    saved = ModelFiles(source, source.read_config(), target.random_weights)
+    tensors = saved.tensor_names()
+    try:
+        raw = with_overrides(
+            detection.flattened(saved.raw),
+            options.draft_config_overrides,
+            "draft_config_overrides",
+            detection.OPTIONAL_KEYS,
+        )
+        files, family = replace(saved, raw=raw), detection.detect(raw, tensors)
+        if family == "eagle1":
+            return _trained_on_features(Eagle1, eagle.eagle1(raw, target.config), files, options.draft_window)
+        if family == "eagle3":
+            return _trained_on_features(Eagle3, eagle.eagle3(raw, target.config, tensors), files, options.draft_window)
+        if family == "block":
+            return _trained_on_features(BlockDrafter, block.block(raw, target.config), files, options.draft_window)
+    except TreedraftError as error:
+        raise TreedraftError(f"{source.name} cannot draft for {target.name}: {error}") from None
+    return _draft_model(files, target, options.draft_window)
+
+
+def _trained_on_features(family: Callable[..., Drafter], config: Any, files: ModelFiles, window: int | None) -> _Opened:
+    def load(context: Context) -> Drafter:
+        checkpoint = files.checkpoint(context.device, context.dtype, config.layers.stored_dtype)
+        drafter = family(context, checkpoint, replace(config, layers=config.layers.with_window(window)))
+        checkpoint.finish(*_SPARE)
+        return drafter
+
+    return _Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
+
+
+def _draft_model(files: ModelFiles, target: ModelFiles, window: int | None) -> _Opened:
+    config = files.config.with_window(window)
+    check_same_tokenizer(files, target)
+
+    def load(context: Context) -> Drafter:
+        checkpoint = files.checkpoint(context.device, context.dtype, config.stored_dtype)
+        return DraftModel(context, Decoder(checkpoint, config, context.sequences.pages))
+
+    return _Opened(load)

@@ -3,14 +3,16 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.drafters.base import Context, Drafter
 from treedraft.drafters.shape import Shape
-from treedraft.kernels.tables import Candidates
+from treedraft.kernels.tables import Candidates, Predictions
 
 
 class Ngram(Drafter):
-    """Guesses that the text goes on as it did before, from its `topk` best matches within itself."""
+    """Guesses that the text goes on as it did before, or as its prediction does, from the `topk` best matches."""
 
-    def __init__(self, context: Context) -> None:
-        self._sequences = context.sequences
+    is_neural = False
+
+    def __init__(self, context: Context, predictions: Predictions | None = None) -> None:
+        self._sequences, self._predictions = context.sequences, predictions
 
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
-        return kernels.match_ngrams(slots, self._sequences, shape.depth, shape.topk)
+        return kernels.match_ngrams(slots, self._sequences, self._predictions, shape.depth, shape.topk)

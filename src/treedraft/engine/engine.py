@@ -3,13 +3,15 @@ from dataclasses import dataclass
 
 import torch
 
-from treedraft.drafters.base import Drafter
 from treedraft.engine.backlog import in_passes, note_drafted, plan_catch_up
+from treedraft.engine.drafting import sample_stride
 from treedraft.engine.outcome import Gain, Outcome
-from treedraft.engine.planner import Plan, Planner
+from treedraft.engine.planning.calibration import kind_of
+from treedraft.engine.planning.evidence import Evidence
+from treedraft.engine.planning.plan import Load, Plan, Planner, Timing
 from treedraft.engine.prefill import Prefill, PromptScores
 from treedraft.engine.request import Request
-from treedraft.engine.round import Round
+from treedraft.engine.round import Launched, Round
 from treedraft.engine.scheduler import Scheduler, Seat
 from treedraft.engine.slots import Slots
 from treedraft.kernels.rows import run_rows
@@ -22,9 +24,13 @@ class _Step:
 
     seats: Sequence[Seat]  # those that gain tokens, in the outcome's order
     outcome: Outcome | None
-    plan: Plan | None = None  # None for a prefill
-    prompt_scores: Sequence[PromptScores] = ()
     done: torch.cuda.Event | None = None
+    # Of a prefill:
+    prompt_scores: Sequence[PromptScores] = ()
+    # Of a round:
+    plan: Plan | None = None
+    masks: Sequence[int] = ()
+    launched: Launched | None = None
 
 
 @dataclass(eq=False)
@@ -32,7 +38,6 @@ class Engine:
     """Runs requests a step at a time. On a GPU it launches each step before it reads the one before."""
 
     target: Decoder
-    drafter: Drafter | None
     slots: Slots
     scheduler: Scheduler
     planner: Planner
@@ -91,26 +96,36 @@ class Engine:
     def _launch_round(self) -> _Step | None:
         if not (seats := self.scheduler.next_round()):
             return None
-        speculating = [seat for seat in seats if seat.request.params.speculate]
-        plan = self.planner.plan(len(seats), bool(speculating))
-        for seat in speculating if plan.shape else ():
-            self.scheduler.reserve(seat, plan.room)
-        for seat in seats:
+        seats.sort(key=lambda seat: not seat.request.params.speculate)  # the planner's sample starts at the front
+        drafting, plan = self.round.drafting, self.planner.plan(self._load(seats))
+        masks, room = drafting.masks(seats, plan), drafting.room(plan)
+        for seat, mask in zip(seats, masks, strict=True):
+            if mask:
+                self.scheduler.reserve(seat, room)
             self.slots.list_pages(seat)
-        outcome = self.round.launch(seats, plan, self._catch_up(speculating, plan))
-        for request, residence in seats:
-            residence.is_drafting = plan.shape is not None and request.params.speculate
-            residence.unread += _most_gained(request, plan)
-        return _Step(seats, outcome.downloaded(_want_logprobs(seats)), plan)
 
-    def _catch_up(self, seats: Sequence[Seat], plan: Plan) -> int:
-        """Returns how many tokens of a request the drafter may still not have read."""
-        if not (plan.shape and self.drafter and self.drafter.reads_text):
-            return 1
-        runs, num_fresh = plan_catch_up(seats, self.scheduler.pool, plan.shape.depth + 1)
+        readers = [seat for seat, mask in zip(seats, masks, strict=True) if mask & drafting.reading]
+        runs, num_fresh = plan_catch_up(readers, self.scheduler.pool, plan.depth + 1)
         for batch in in_passes(runs, self.max_batch_tokens):
-            self.drafter.catch_up(run_rows(self.slots.sequences, batch))
-        return num_fresh
+            drafting.catch_up(run_rows(self.slots.sequences, batch))
+
+        launched = self.round.launch(seats, masks, plan, num_fresh)
+        for seat, mask in zip(seats, masks, strict=True):
+            seat.residence.is_drafting = bool(mask & drafting.reading)
+            seat.residence.unread += _most_gained(mask, plan)
+        return _Step(
+            seats, launched.outcome.downloaded(_want_logprobs(seats)), plan=plan, masks=masks, launched=launched
+        )
+
+    def _load(self, seats: Sequence[Seat]) -> Load:
+        speculating = [seat for seat in seats if seat.request.params.speculate]
+        return Load(
+            num_requests=len(seats),
+            num_speculating=len(speculating),
+            has_predictions=any(seat.request.prediction for seat in speculating),
+            context=sum(seat.residence.length for seat in seats),
+            matching=self.round.drafting.matching(speculating) if speculating and self.planner.wants_matching else 0,
+        )
 
     def _read(self, step: _Step) -> None:
         if step.done is not None:
@@ -119,32 +134,54 @@ class Engine:
             if seat.is_current:
                 count = seat.request.params.prompt_logprobs or 0
                 seat.request.prompt_logprobs[first:] = [scores.at(row, count) for row in range(len(scores.ids))]
-        if step.outcome is not None:
-            for seat, gain in zip(step.seats, step.outcome.gains(), strict=False):  # the rest is padding
-                if seat.is_current:
-                    self._deliver(seat, gain, step.outcome, step.plan)
+        if step.outcome is None:
+            return
+        gains = step.outcome.gains()[: len(step.seats)]  # the rest is padding
+        for index, (seat, gain) in enumerate(zip(step.seats, gains, strict=True)):
+            if seat.is_current:
+                num_delivered = _deliver(seat.request, gain, step.outcome)
+                if step.plan:
+                    self._advance(seat, gain, num_delivered, step.masks[index], step.plan)
+                if seat.request.finish_reason:
+                    self.scheduler.remove(seat.request)
+        if step.plan and step.launched and self.planner.curves is not None:
+            self._report(step, step.plan, step.launched, gains)
 
-    def _deliver(self, seat: Seat, gain: Gain, outcome: Outcome, plan: Plan | None) -> None:
+    def _advance(self, seat: Seat, gain: Gain, num_delivered: int, mask: int, plan: Plan) -> None:
+        """Brings the host's view of a request up to the end of a round."""
         request, residence = seat
-        before, wanted = len(request.tokens), request.params.logprobs
-        for token, row in zip(gain.tokens, gain.rows, strict=True):
-            request.append(token, outcome.scores.at(row, wanted) if outcome.scores and wanted is not None else None)
-            if request.finish_reason:
-                break
-        if plan is not None:
-            request.speculation.drafted += gain.num_drafts
-            request.speculation.accepted_per_round.append(min(len(gain.tokens) - 1, len(request.tokens) - before))
-            if plan.shape and request.params.speculate:
-                note_drafted(residence, self.scheduler.pool, residence.length + 1)
-            residence.length = min(residence.length + len(gain.tokens), request.end - 1)
-            residence.unread -= _most_gained(request, plan)
-            self.scheduler.publish(seat)
+        request.speculation.drafted += gain.num_drafts
+        request.speculation.accepted_per_round.append(min(len(gain.tokens) - 1, num_delivered))
+        if mask & self.round.drafting.reading:
+            note_drafted(residence, self.scheduler.pool, residence.length + 1)
+        residence.length = min(residence.length + len(gain.tokens), request.end - 1)
+        residence.unread -= _most_gained(mask, plan)
+        self.scheduler.publish(seat)
+
+    def _report(self, step: _Step, plan: Plan, launched: Launched, gains: Sequence[Gain]) -> None:
+        evidence, sample = None, slice(None, None, sample_stride(plan.num_requests))
+        if launched.candidates is not None:
+            kinds = [kind_of(seat.request.params.temperature) for seat in step.seats[sample]]
+            gained = [gain.tokens for gain in gains[sample]]
+            evidence = Evidence.gather(launched.candidates, step.masks[sample], kinds, gained)
+        num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
+        self.planner.observe(
+            plan, Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows), evidence
+        )
+
+
+def _deliver(request: Request, gain: Gain, outcome: Outcome) -> int:
+    """Appends the gained tokens until the request ends, and returns how many that was."""
+    before, wanted = len(request.tokens), request.params.logprobs
+    for token, row in zip(gain.tokens, gain.rows, strict=True):
+        request.append(token, outcome.scores.at(row, wanted) if outcome.scores and wanted is not None else None)
         if request.finish_reason:
-            self.scheduler.remove(request)
+            break
+    return len(request.tokens) - before
 
 
-def _most_gained(request: Request, plan: Plan) -> int:
-    return plan.shape.depth + 1 if plan.shape and request.params.speculate else 1
+def _most_gained(mask: int, plan: Plan) -> int:
+    return plan.depth + 1 if mask else 1
 
 
 def _want_logprobs(seats: Sequence[Seat]) -> bool:

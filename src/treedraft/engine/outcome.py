@@ -1,6 +1,5 @@
 """What a step sends back to the host."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,6 +37,8 @@ class Outcome(NamedTuple):
     def downloaded(self, with_scores: bool) -> "Outcome":
         return Outcome(download(self.report), self.scores.downloaded() if with_scores and self.scores else None)
 
-    def gains(self) -> Iterator[Gain]:
-        for count, num_nodes, *cells in self.report.tolist():
-            yield Gain(cells[:count], cells[MAX_PATH : MAX_PATH + count], num_nodes - 1)
+    def gains(self) -> list[Gain]:
+        return [
+            Gain(cells[:count], cells[MAX_PATH : MAX_PATH + count], num_nodes - 1)
+            for count, num_nodes, *cells in self.report.tolist()
+        ]

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.drafters.base import Drafter
 from treedraft.engine.outcome import Outcome, Scores
 from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Chunk, Seat
@@ -28,8 +27,8 @@ class PromptScores(NamedTuple):
 
 
 class Prefill:
-    def __init__(self, target: Decoder, drafter: Drafter | None, slots: Slots, round_: Round) -> None:
-        self._target, self._drafter, self._slots, self._round = target, drafter, slots, round_
+    def __init__(self, target: Decoder, slots: Slots, round_: Round) -> None:
+        self._target, self._slots, self._round = target, slots, round_
 
     def launch(self, chunks: Sequence[Chunk]) -> tuple[Outcome | None, list[PromptScores]]:
         """Returns the outcome of the chunks that draw a token, and any prompt logprobs."""
@@ -49,9 +48,8 @@ class Prefill:
     def read(self, runs: Sequence[Run]) -> Tensor:
         """Fills the caches for these runs, and returns the target's last hidden states."""
         rows = run_rows(self._slots.sequences, runs)
-        hidden, features = self._target.forward(rows, self._drafter.taps if self._drafter else ())
-        if self._drafter and features is not None:
-            self._drafter.ingest(rows, features, rows.slots[rows.starts[:-1]], rows.starts[1:] - 1)
+        hidden, streams = self._target.forward(rows, self._round.drafting.taps)
+        self._round.drafting.ingest(rows, streams, rows.slots[rows.starts[:-1]], rows.starts[1:] - 1)
         return hidden
 
     def draw(self, hidden: Tensor, drawing: Sequence[tuple[int, int]]) -> Outcome:

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from treedraft.completion import FinishReason, Logprobs, Speculation
@@ -39,6 +39,7 @@ class Request:
     seed: int
     stop_ids: frozenset[int]
     on_token: Callable[[int], bool] | None = None  # hears each output token but a stop token; True ends the request
+    prediction: Sequence[int] = ()
 
     finish_reason: FinishReason | None = None
     logprobs: list[Logprobs] = field(default_factory=list)

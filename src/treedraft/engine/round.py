@@ -1,93 +1,112 @@
 """One round: draft, select, verify, sample, accept, commit. Plain decoding is the round whose trees are roots."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.drafters.base import Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.engine.drafting import Drafting
 from treedraft.engine.graphs import Graphs
+from treedraft.engine.inputs import Inputs
 from treedraft.engine.outcome import Outcome, Scores
-from treedraft.engine.planner import Plan
+from treedraft.engine.planning.plan import Plan, Planner
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
-from treedraft.kernels.tables import Accepted, Committed, Rows, Trees
-from treedraft.kernels.transfer import upload
-from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
+from treedraft.engine.stopwatch import Stopwatch
+from treedraft.kernels.tables import Accepted, Committed, Rows, Thresholds
+from treedraft.kernels.transfer import download
 from treedraft.models.decoder import Decoder
+
+
+class Launched(NamedTuple):
+    outcome: Outcome  # on the device
+    candidates: Tensor | None  # `Merged` cells on their way to the host, if the planner learns from them
+    stopwatch: Stopwatch  # drafting, then verifying
 
 
 class Round:
     def __init__(
-        self,
-        target: Decoder,
-        drafter: Drafter | None,
-        slots: Slots,
-        max_requests: int,
-        max_nodes: int,
-        max_model_len: int,
+        self, target: Decoder, planner: Planner, slots: Slots, max_model_len: int, thresholds: Thresholds | None
     ) -> None:
         self.graphs: Graphs | None = None
-        self._target, self._drafter, self._max_model_len = target, drafter, max_model_len
+        self._target, self._planner, self._thresholds = target, planner, thresholds
         self._sequences, self._sampling, self._device = slots.sequences, slots.sampling, slots.device
-        # Graphs read these fixed buffers, and the host fills all inputs with one copy.
-        self._trees = Trees.roots(max_requests, max_nodes, slots.device)
-        self._inputs = torch.zeros(-(-max_requests // 4) * 4 * 5, dtype=torch.int32, device=slots.device).view(5, -1)
-        self._slots, self._drafting_slots, self._capacities, self._node_limits, self._budget = self._inputs
+        self.inputs = Inputs(planner.limits.max_requests, max_model_len, slots.device)
+        self.drafting = Drafting(planner, self.inputs, slots.sampling.vocab_size)
 
-    def launch(self, seats: Sequence[Seat], plan: Plan, num_fresh: int) -> Outcome:
-        self._write_inputs(seats, plan)
-        if self.graphs is None:
-            if plan.shape:
-                self._draft(plan.num_requests, plan.shape, num_fresh)
-            return self._verify(plan.num_requests, plan.num_rows)
-        if plan.shape:
-            self.graphs.replay(self._draft, plan.num_requests, plan.shape, plan.shape.depth + 1)
-        return self.graphs.replay(self._verify, plan.num_requests, plan.num_rows)
+    def launch(self, seats: Sequence[Seat], masks: Sequence[int], plan: Plan, num_fresh: int) -> Launched:
+        self.inputs.write(seats, masks, plan)
+        stopwatch, candidates = Stopwatch(self._device), None
+        if plan.depth:
+            self.drafting.refresh_curves()
+            for sizes in self.proposals(plan, num_fresh):
+                self.run(self.drafting.propose, *sizes)
+            cells = self.run(self.drafting.select, plan.num_requests)
+            candidates = None if self._planner.curves is None else download(cells)
+            if plan.seconds is not None:
+                self.inputs.budget.fill_(self._best_budget(plan, plan.seconds))
+        stopwatch.lap()
+        outcome = self.run(self.verify, plan.num_requests, plan.num_rows)
+        stopwatch.lap()
+        return Launched(outcome, candidates, stopwatch)
 
     def capture(self, graphs: Graphs, plan: Plan) -> None:
-        self._write_inputs([], plan)
-        graphs.capture(self._verify, plan.num_requests, plan.num_rows)
-        if plan.shape:
-            graphs.capture(self._draft, plan.num_requests, plan.shape, plan.shape.depth + 1)
+        """Captures those of the plan's graphs that are new."""
+        self.inputs.write([], [], plan)
+        graphs.capture(self.verify, plan.num_requests, plan.num_rows)
+        for sizes in self.proposals(plan, None):
+            graphs.capture(self.drafting.propose, *sizes)
+            graphs.capture(self.drafting.select, plan.num_requests)
 
-    def _draft(self, num_requests: int, shape: Shape, num_fresh: int) -> None:
-        assert self._drafter is not None
-        candidates = self._drafter.propose(self._drafting_slots[:num_requests], shape, num_fresh)
-        kernels.rank_candidates(
-            candidates, self._trees.first(num_requests), shape.depth, shape.nodes, self._sampling.vocab_size
-        )
+    def run(self, function: Callable[..., Any], *sizes: Hashable) -> Any:
+        return function(*sizes) if self.graphs is None else self.graphs.replay(function, *sizes)
 
-    def _verify(self, num_requests: int, num_rows: int | None) -> Outcome:
-        slots, trees = self._slots[:num_requests], self._trees.first(num_requests)
-        rooms = (self._capacities[:num_requests] - self._sequences.lengths[slots]).minimum(
-            self._node_limits[:num_requests]
-        )
-        starts = kernels.allot_nodes(trees, rooms, self._budget[:1], 0.0)
+    def verify(self, num_requests: int, num_rows: int | None) -> Outcome:
+        slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
+        rule = self._planner.limits.rule_for(num_requests)
+        starts = kernels.allot_nodes(trees, self._rooms(num_requests), self.inputs.budget, rule)
         rows = kernels.lay_out(trees, starts, slots, self._sequences, num_rows or int(starts[-1]))
-        hidden, features = self._target.forward(rows, self._drafter.taps if self._drafter else ())
+        hidden, streams = self._target.forward(rows, self.drafting.taps)
         accepted, committed, outcome = self.conclude(hidden, rows)
         kernels.move_keys(self._target.stack.cache, accepted, rows)
-        if self._drafter and features is not None:
-            self._drafter.ingest(rows._replace(addresses=committed.addresses), features, slots, committed.last_rows)
+        self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
         return outcome
 
     def conclude(self, hidden: Tensor, rows: Rows) -> tuple[Accepted, Committed, Outcome]:
         """Sample, accept and commit, from the target's last hidden states. Prefill ends with this too."""
         logits = self._target.logits(hidden)
         draws = kernels.sample(logits, rows, self._sequences, self._sampling)
+        if self._thresholds:
+            kernels.relax_draws(logits, draws, rows, self._sequences, self._sampling, self._thresholds)
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, draws)
         committed = kernels.commit(draws, accepted, rows, self._sequences, self._sampling)
         scores = Scores(*kernels.top_logprobs(logits, draws, committed.logprobs_wanted))
         return accepted, committed, Outcome(committed.report, scores)
 
-    def _write_inputs(self, seats: Sequence[Seat], plan: Plan) -> None:
-        columns = [(SCRATCH_SLOT, SCRATCH_SLOT, 0, 0, plan.budget)] * plan.num_requests
-        for index, (request, residence) in enumerate(seats):
-            shape = plan.shape if request.params.speculate else None
-            capacity = min(len(residence.pages) * PAGE_SIZE, self._max_model_len)
-            drafting_slot, node_limit = (residence.slot, shape.nodes) if shape else (SCRATCH_SLOT, 1)
-            columns[index] = residence.slot, drafting_slot, capacity, node_limit, plan.budget
-        self._inputs[:, : plan.num_requests] = upload(columns, self._device).T
+    def _rooms(self, num_requests: int) -> Tensor:
+        inputs = self.inputs
+        lengths = self._sequences.lengths[inputs.slots[:num_requests]]
+        return (inputs.capacities[:num_requests] - lengths).minimum(inputs.node_limits[:num_requests])
+
+    def proposals(self, plan: Plan, num_fresh: int | None) -> list[tuple[Hashable, ...]]:
+        """Arguments of `Drafting.propose`. A graph reads as many fresh tokens as a round of its depth can gain."""
+        if num_fresh is None or self.graphs is not None:
+            num_fresh = plan.depth + 1
+        return [
+            (index, plan.num_requests, shape, num_fresh if source.reads_text else 1)
+            for index, (source, shape) in enumerate(zip(self.drafting.sources, plan.shapes, strict=True))
+            if shape
+        ]
+
+    def _best_budget(self, plan: Plan, seconds: np.ndarray) -> int:
+        """From this round's survivals, which only a CPU can read without waiting."""
+        rule, size = self._planner.limits.rule_for(plan.num_requests), plan.num_requests
+        survivals = self.drafting.trees.survivals[:size].numpy().clip(min=0)
+        nodes = np.arange(survivals.shape[1])
+        survivals[nodes >= self._rooms(size).numpy().clip(max=rule.max_len)[:, None]] = 0
+        given = max(rule.min_len, 1)
+        best = np.sort(survivals[:, given:], None)[::-1][: plan.budget]
+        tokens = survivals[:, :given].sum() + np.append(0, best.cumsum())
+        return int((tokens / seconds[: len(tokens)]).argmax())

@@ -6,7 +6,8 @@ import torch
 
 from treedraft.engine.pages import pages_for
 from treedraft.engine.scheduler import Seat
-from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Sampling, Sequences
+from treedraft.kernels.plain.ngram import LONGEST_MATCH
+from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Predictions, Sampling, Sequences
 from treedraft.kernels.transfer import upload
 from treedraft.limits import MAX_CHILDREN, MAX_PATH, PAGE_SIZE, SCRATCH_PAGE
 
@@ -18,13 +19,14 @@ class Slots:
         self.device = device
         count = (max_requests // 4 + 1) * 4  # with the scratch slot, and so that each field starts 16-byte aligned
         width = (pages_for(max_model_len + MAX_PATH * MAX_CHILDREN) + 1) * PAGE_SIZE  # drafts go past the last token
-        self._integers = torch.zeros(6, count, dtype=torch.int32, device=device)
+        self._integers = torch.zeros(8, count, dtype=torch.int32, device=device)
         self._floats = torch.zeros(6, count, device=device)
-        lengths, ends, top_k, first_stop, logprobs, adjusted = self._integers
+        lengths, ends, top_k, first_stop, logprobs, adjusted, predicted, shifts = self._integers
         temperature, top_p, log_min_p, presence, frequency, repetition = self._floats
         self.sequences = Sequences(
             lengths.new_zeros(count, width), lengths.new_zeros(count, width // PAGE_SIZE), lengths, ends, width
         )
+        self.predictions = Predictions(lengths.new_empty(count, width), predicted, shifts)
         self.sampling = Sampling(
             *(
                 lengths.new_zeros(count, dtype=torch.int64),
@@ -45,6 +47,8 @@ class Slots:
         params, slot = request.params, residence.slot
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
         is_adjusted = bool(params.logit_bias or params.min_tokens or penalties != (0, 0, 1))
+        lead = request.tokens[: request.num_prompt][-LONGEST_MATCH:]
+        predicted = [*lead, *request.prediction] if request.prediction else []
         integers = (
             len(request.tokens) - 1,  # so that prefill's last row is a root like any other
             request.end,
@@ -52,6 +56,8 @@ class Slots:
             min(request.num_prompt + params.min_tokens, request.end),
             -1 if params.logprobs is None else params.logprobs,
             is_adjusted,
+            len(predicted),
+            request.num_prompt - len(lead),
         )
         temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0
         floats = temperature, params.top_p, math.log(params.min_p) if params.min_p else -math.inf, *penalties
@@ -61,6 +67,8 @@ class Slots:
         self.sequences.tokens[slot, : len(request.tokens)] = upload(request.tokens, self.device)
         self.sequences.pages[slot].fill_(SCRATCH_PAGE)
         self.list_pages(seat)
+        if predicted:
+            self.predictions.tokens[slot, : len(predicted)] = upload(predicted, self.device)
         if is_adjusted:
             self._write_adjustments(seat)
 

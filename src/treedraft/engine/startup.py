@@ -1,32 +1,37 @@
 """From options to a running engine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from treedraft import checks
-from treedraft.drafters.base import Context, Drafter
-from treedraft.drafters.loading import open_drafter
+from treedraft.drafters.base import Context
+from treedraft.drafters.loading import Loader, open_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.engine.engine import Engine
 from treedraft.engine.graphs import Graphs
 from treedraft.engine.memory import MemoryUse, check_weights_fit, free_memory, size_cache
-from treedraft.engine.planner import Planner
+from treedraft.engine.planning.auto import AutoPlanner
+from treedraft.engine.planning.pinned import PinnedPlanner
+from treedraft.engine.planning.plan import Limits, Plan
 from treedraft.engine.prefill import Prefill
+from treedraft.engine.rehearsal import Rehearsal
 from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Scheduler
 from treedraft.engine.slots import Slots
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import can_pack
 from treedraft.kernels.rows import Run, run_rows
-from treedraft.limits import MAX_ROUND_ROWS, SCRATCH_SLOT
+from treedraft.kernels.tables import BudgetRule, Thresholds
+from treedraft.limits import MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
 from treedraft.models.config import DTYPES
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options
 
+logger = logging.getLogger(__name__)
 progress = logging.getLogger("treedraft.progress")
 
 
@@ -37,14 +42,12 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
             f"max_model_len is {options.max_model_len:,}, but {files.name} has {files.config.max_positions:,} "
             "positions. Lower it, or extend the model with rope_scaling in config_overrides."
         )
-    load_drafter = open_drafter(options, files)
-    if shape and load_drafter is None:
-        raise TreedraftError(
-            f'The tree {options.tree!r} needs a drafter, and draft is "none". Leave out one of the two.'
-        )
+    loaders = open_drafters(options, files, shape)
+    if shape and not loaders:
+        logger.info('With draft="none", the tree applies only to requests that bring a prediction.')
     try:
         with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
-            return _assemble(files, options, device, load_drafter, shape)
+            return _assemble(files, options, device, loaders, shape)
     except torch.OutOfMemoryError:
         pass  # leaves the block, so that the tensors in the traceback are freed
     raise TreedraftError(
@@ -73,11 +76,7 @@ def _choose_device(options: Options) -> torch.device:
 
 
 def _assemble(
-    files: ModelFiles,
-    options: Options,
-    device: torch.device,
-    load_drafter: Callable[[Context], Drafter] | None,
-    shape: Shape | None,
+    files: ModelFiles, options: Options, device: torch.device, loaders: Sequence[Loader], shape: Shape | None
 ) -> Engine:
     config, on_gpu = files.config, device.type == "cuda"
     dtype = DTYPES.get(options.dtype, config.stored_dtype if on_gpu else torch.float32)
@@ -88,53 +87,57 @@ def _assemble(
     free_at_start = free_memory(device)
     is_packed = not on_gpu and config.stored_dtype.itemsize == 2 and can_pack()
     check_weights_fit(files.name, config, 2 if is_packed else dtype.itemsize, free_at_start)
-    allocated_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
+    reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype), config, slots.sequences.pages)
-    drafter = load_drafter(Context(target, slots.sequences, slots.sampling, device, dtype)) if load_drafter else None
-    is_auto = shape is None
-    if drafter and is_auto:
-        shape = _default_shape(drafter, on_gpu)
-    planner = Planner(shape, is_auto, max_requests, min(max_batch_tokens, MAX_ROUND_ROWS), on_gpu)
-    round_ = Round(target, drafter, slots, max_requests, planner.max_nodes, max_len)
-    prefill = Prefill(target, drafter, slots, round_)
+    context = Context(target, slots.sequences, slots.sampling, device, dtype)
+    sources = [*(load(context) for load in loaders), Ngram(context, slots.predictions)]
+    limits = Limits(
+        max_requests, min(max_batch_tokens, MAX_ROUND_ROWS), on_gpu, _budget_rule(options, shape), options.verify_budget
+    )
+    planner = PinnedPlanner(sources, limits, shape) if shape else AutoPlanner(sources, limits)
+    round_ = Round(target, planner, slots, max_len, _thresholds(options))
+    prefill = Prefill(target, slots, round_)
 
-    stacks = [target.stack, *(drafter.stacks if drafter else ())]
+    stacks = [target.stack, *(stack for source in sources for stack in source.stacks)]
     taken = free_at_start - free_memory(device)
     if on_gpu:
         for stack in stacks:
             stack.allocate(1)
-        settled = torch.cuda.memory_reserved(device)
-        taken = (
-            settled - allocated_at_start + _warm_up(prefill, round_, planner, drafter, slots, max_batch_tokens, max_len)
-        )
+        taken = torch.cuda.memory_reserved(device) - reserved_at_start
+        taken += _warm_up(prefill, round_, planner.all_plans[0], slots, max_batch_tokens, max_len, max_requests)
     use = MemoryUse(free_at_start, taken, sum(stack.page_bytes for stack in stacks))
     num_pages, max_len = size_cache(options, device, use, max_requests, max_len)
     for stack in stacks:
         stack.allocate(1 + num_pages)
+
     if on_gpu and options.cuda_graphs is not False:
-        round_.graphs, plans = Graphs(), planner.all_plans()
-        for index, plan in enumerate(plans):
-            progress.info("Compiling kernels and capturing graphs: %d of %d", index + 1, len(plans))
+        round_.graphs = Graphs()
+        for index, plan in enumerate(planner.all_plans):
+            progress.info("Compiling kernels and capturing graphs: %d%%", 100 * index // len(planner.all_plans))
             round_.capture(round_.graphs, plan)
+    if isinstance(planner, AutoPlanner):
+        planner.costs = Rehearsal(planner, round_, slots, num_pages, max_len).measure()
     scheduler = Scheduler(num_pages, max_requests, max_batch_tokens, options.prefix_cache)
-    return Engine(target, drafter, slots, scheduler, planner, prefill, round_, max_len, max_batch_tokens, on_gpu)
+    return Engine(target, slots, scheduler, planner, prefill, round_, max_len, max_batch_tokens, overlap=on_gpu)
 
 
-def _default_shape(drafter: Drafter, on_gpu: bool) -> Shape:
-    if on_gpu:
-        return Shape(8, 4, 32) if isinstance(drafter, Ngram) else Shape(6, 8, 32)
-    return Shape(5, 2, 6) if isinstance(drafter, Ngram) else Shape(4, 2, 6)
+def _budget_rule(options: Options, shape: Shape | None) -> BudgetRule:
+    default_eps = 0.0 if shape else 1e-6  # a pinned tree is verified whole
+    eps = default_eps if options.survival_eps is None else float(options.survival_eps)
+    return BudgetRule(options.min_verify_len, min(options.max_verify_len or MAX_NODES, MAX_NODES), eps)
+
+
+def _thresholds(options: Options) -> Thresholds | None:
+    thresholds = Thresholds(options.accept_threshold_single, options.accept_threshold_acc)
+    if thresholds == (1, 1):
+        return None
+    logger.warning("An accept threshold is below 1: sampled output will change, and will depend on the drafts.")
+    return thresholds
 
 
 def _warm_up(
-    prefill: Prefill,
-    round_: Round,
-    planner: Planner,
-    drafter: Drafter | None,
-    slots: Slots,
-    num_tokens: int,
-    max_len: int,
+    prefill: Prefill, round_: Round, largest: Plan, slots: Slots, num_tokens: int, max_len: int, max_requests: int
 ) -> int:
     """Runs the largest steps on the scratch slot, and returns the GPU memory to keep for their scratch."""
 
@@ -146,17 +149,12 @@ def _warm_up(
 
     def read_prompts() -> None:
         runs = [Run(SCRATCH_SLOT, 0, min(max_len, num_tokens - done)) for done in range(0, num_tokens, max_len)]
-        prefill.draw(prefill.read(runs), [(SCRATCH_SLOT, 0)] * max(plan.num_requests for plan in plans))
+        prefill.draw(prefill.read(runs), [(SCRATCH_SLOT, 0)] * max_requests)
         slots.sequences.lengths[SCRATCH_SLOT].zero_()
-        if drafter and drafter.reads_text:
-            drafter.catch_up(run_rows(slots.sequences, runs))
+        round_.drafting.catch_up(run_rows(slots.sequences, runs))
 
     progress.info("Compiling kernels and measuring memory")
-    plans = planner.all_plans()
-    largest = plans[0]
     # Graphs keep a pool of their own, so the two peaks add up.
-    scratch = peak_of(read_prompts) + peak_of(
-        lambda: round_.launch([], largest, largest.shape.depth + 1 if largest.shape else 1)
-    )
+    scratch = peak_of(read_prompts) + peak_of(lambda: round_.launch([], [], largest, largest.depth + 1))
     torch.cuda.empty_cache()
     return scratch

@@ -5,6 +5,8 @@ from treedraft.kernels.plain.commit import accept, commit, move_keys
 from treedraft.kernels.plain.drafting import add_children, next_frontier
 from treedraft.kernels.plain.linear import linear
 from treedraft.kernels.plain.logprobs import top_logprobs
+from treedraft.kernels.plain.lossy import relax_draws
+from treedraft.kernels.plain.merging import merge_trees
 from treedraft.kernels.plain.ngram import match_ngrams
 from treedraft.kernels.plain.norm import rms_norm
 from treedraft.kernels.plain.rope import prepare_rope
@@ -19,11 +21,13 @@ __all__ = [
     "lay_out",
     "linear",
     "match_ngrams",
+    "merge_trees",
     "move_keys",
     "next_frontier",
     "prepare_attention",
     "prepare_rope",
     "rank_candidates",
+    "relax_draws",
     "rms_norm",
     "sample",
     "top_logprobs",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treedraft.limits import MAX_PATH, PAGE_SIZE
+from treedraft.limits import MAX_NODES, MAX_PATH, PAGE_SIZE
 
 # Sampling.marks holds two flags and, above them, how often the token occurs in the output.
 IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4
@@ -102,16 +102,56 @@ class Trees(NamedTuple):
     parents: Tensor  # -1 likewise
     depths: Tensor
     survivals: Tensor  # float32: the product of the chances on the node's path; -1 for unused nodes
+    chances: Tensor  # float32
 
     @staticmethod
     def roots(num_requests: int, width: int, device: torch.device) -> "Trees":
         tokens = torch.full((num_requests, width), -1, dtype=torch.int32, device=device)
         survivals = tokens.float()
         survivals[:, 0].fill_(1.0)
-        return Trees(tokens, tokens.clone(), torch.zeros_like(tokens), survivals)
+        return Trees(tokens, tokens.clone(), torch.zeros_like(tokens), survivals, torch.zeros_like(survivals))
 
-    def first(self, num_requests: int) -> "Trees":
-        return Trees(*(table[:num_requests] for table in self))
+    def part(self, start: int, stop: int) -> "Trees":
+        return Trees(*(table[start:stop] for table in self))
+
+
+class Merged(NamedTuple):
+    """The nodes of several sources' trees as one set of candidates, [B, sources * M]."""
+
+    tokens: Tensor  # -1 for roots, unused nodes and repeats, whose other fields are 0
+    parents: Tensor  # as in `Candidates`
+    chances: Tensor  # calibrated
+    raw_chances: Tensor
+    depths: Tensor
+    sources: Tensor  # a bit for each source that proposed the node
+
+    @staticmethod
+    def of(cells: Tensor) -> "Merged":
+        """Views of one int32 tensor [6, B, sources * M], which can go to the host in one copy."""
+        return Merged(cells[0], cells[1], cells[2].view(torch.float32), cells[3].view(torch.float32), *cells[4:])
+
+
+class BudgetRule(NamedTuple):
+    """A request enters its best `max_len` drafts. With w winners it verifies `min_len + w` nodes, 1 to `max_len`."""
+
+    min_len: int = 1
+    max_len: int = MAX_NODES
+    min_survival: float = 0.0
+
+
+class Thresholds(NamedTuple):
+    """Of lossy acceptance; (1, 1) is exact."""
+
+    single: float
+    cumulative: float
+
+
+class Predictions(NamedTuple):
+    """Text that each slot's output is expected to resemble, led by the end of its prompt."""
+
+    tokens: Tensor  # [S, width], as wide as Sequences.tokens
+    lengths: Tensor  # [S]
+    shifts: Tensor  # [S] how much later a token would stand in the slot's text, if nothing were edited
 
 
 class Accepted(NamedTuple):

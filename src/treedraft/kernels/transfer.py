@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
+def upload(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
     # PyTorch reuses a pinned block only after the copy that reads it has run.
-    return torch.tensor(values, dtype=dtype, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    host = torch.tensor(values, dtype=dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def download(tensor: Tensor) -> Tensor:

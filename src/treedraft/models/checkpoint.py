@@ -57,7 +57,7 @@ class Checkpoint(ABC):
 class StoredCheckpoint(Checkpoint):
     def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(source.name, device, dtype)
-        self._readers = {name: reader for path in _weight_files(source) for name, reader in _open(path).items()}
+        self._readers = tensor_readers(source)
         self._unused = set(self._readers)
 
     def has(self, name: str, *, usually: bool) -> bool:
@@ -108,6 +108,10 @@ class RandomCheckpoint(Checkpoint):
 
     def finish(self, *spare: str) -> None:
         """Nothing can be left over."""
+
+
+def tensor_readers(source: Source) -> dict[str, Callable[[], Tensor]]:
+    return {name: reader for path in _weight_files(source) for name, reader in _open(path).items()}
 
 
 def _weight_files(source: Source) -> list[Path]:

@@ -1,7 +1,7 @@
 """From config.json to the numbers that define a decoder."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -55,15 +55,21 @@ class ModelConfig:
     def num_layers(self) -> int:
         return len(self.windows)
 
+    def with_window(self, window: int | None) -> "ModelConfig":
+        """With this window in every layer, if one is given."""
+        return self if window is None else replace(self, windows=(window,) * self.num_layers)
+
     def attention_spec(self, layer: int, first_key: int = 0) -> AttentionSpec:
         size, group = self.head_size, self.num_heads // self.num_kv_heads
         return AttentionSpec(self.num_kv_heads, group, size, size, size, size**-0.5, self.windows[layer], first_key)
 
 
-def with_overrides(raw: Mapping[str, Any], overrides: Mapping[str, Any] | None, option: str) -> dict[str, Any]:
+def with_overrides(
+    raw: Mapping[str, Any], overrides: Mapping[str, Any] | None, option: str, optional: Collection[str] = ()
+) -> dict[str, Any]:
     """The config with overrides applied, whichever way each of the two spells RoPE."""
     overrides = overrides or {}
-    for key in overrides.keys() - raw.keys() - _OPTIONAL_KEYS:
+    for key in overrides.keys() - raw.keys() - _OPTIONAL_KEYS - set(optional):
         raise TreedraftError(f"{option} sets {key!r}, which this model does not use. Check the spelling.")
     merged = {key: value for key, value in {**raw, **overrides}.items() if key not in ROPE_KEYS}
     if "torch_dtype" in overrides:  # the older spelling, which a saved `dtype` would hide
@@ -87,18 +93,15 @@ def parse_decoder(raw: Mapping[str, Any], name: str) -> ModelConfig:
         raise TreedraftError(
             f"{name} has the architecture {found}, which is not supported. Use {', '.join(ARCHITECTURES)}."
         )
-    return parse_layers(raw, str(family), name)
-
-
-def parse_layers(raw: Mapping[str, Any], family: str, name: str) -> ModelConfig:
-    """The config of a stack of layers of one of the known families."""
     try:
-        return _parse(_DEFAULTS[family] | dict(raw), family)
+        return parse_layers(raw, str(family))
     except TreedraftError as error:
         raise TreedraftError(f"The config of {name} cannot be used: {error}") from None
 
 
-def _parse(raw: Mapping[str, Any], family: str) -> ModelConfig:
+def parse_layers(raw: Mapping[str, Any], family: str) -> ModelConfig:
+    """The config of a stack of layers of one of the known families."""
+    raw = _DEFAULTS[family] | dict(raw)
     if quantization := raw.get("quantization_config"):
         method = (
             quantization.get("quant_method", "an unnamed method") if isinstance(quantization, dict) else quantization
@@ -116,7 +119,7 @@ def _parse(raw: Mapping[str, Any], family: str) -> ModelConfig:
     if head_size % 2 or head_size > 128:
         checks.refuse("head_dim", head_size, "even and at most 128")
     rope, max_positions = make_rope(rope_settings(raw), head_size, size("max_position_embeddings"))
-    attention_bias = family in ("llama", "qwen3") and _is_on(raw, "attention_bias")
+    attention_bias = family in ("llama", "qwen3") and is_on(raw, "attention_bias")
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
@@ -130,19 +133,19 @@ def _parse(raw: Mapping[str, Any], family: str) -> ModelConfig:
         eps=checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
-        mlp_bias=family == "llama" and _is_on(raw, "mlp_bias"),
+        mlp_bias=family == "llama" and is_on(raw, "mlp_bias"),
         head_norms=family == "qwen3",
-        tied_head=_is_on(raw, "tie_word_embeddings"),
+        tied_head=is_on(raw, "tie_word_embeddings"),
         stored_dtype=DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32),
     )
 
 
-def _is_on(raw: Mapping[str, Any], key: str) -> bool:
+def is_on(raw: Mapping[str, Any], key: str) -> bool:
     return raw.get(key) is not None and checks.flag(key, raw[key])
 
 
 def _windows(raw: Mapping[str, Any], family: str, num_layers: int) -> tuple[int | None, ...]:
-    enabled = family == "mistral" or (family != "llama" and _is_on(raw, "use_sliding_window"))
+    enabled = family == "mistral" or (family != "llama" and is_on(raw, "use_sliding_window"))
     if not enabled or raw["sliding_window"] is None:
         return (None,) * num_layers
     window = checks.integer("sliding_window", raw["sliding_window"], 1)

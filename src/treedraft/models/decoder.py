@@ -32,10 +32,10 @@ class Decoder:
         self.head = make_weight(head, None, checkpoint.dtype)
         checkpoint.finish()
 
-    def forward(self, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor | None]:
-        """The last residual stream [N, size], and side by side the streams after each count of layers in `taps`."""
+    def forward(self, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
+        """The last residual stream [N, size], and the streams after each count of layers in `taps`."""
         streams = self.stack.forward(rows, self.embed(rows.tokens), keep=taps)
-        return streams[self.config.num_layers], torch.cat([streams[tap] for tap in taps], 1) if taps else None
+        return streams[self.config.num_layers], [streams[tap] for tap in taps]
 
     def normalise(self, hidden: Tensor) -> Tensor:
         return kernels.rms_norm(hidden, self._norm, self.config.eps)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from treedraft import checks
-from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint, tensor_readers
 from treedraft.models.config import ModelConfig, parse_decoder, with_overrides
 from treedraft.models.source import Source
 
@@ -20,8 +20,8 @@ class ModelFiles:
     random_weights: bool
 
     @staticmethod
-    def open(source: Source, overrides: Mapping[str, Any] | None, option: str, random_weights: bool) -> "ModelFiles":
-        return ModelFiles(source, with_overrides(source.read_config(), overrides, option), random_weights)
+    def open(source: Source, overrides: Mapping[str, Any] | None, random_weights: bool) -> "ModelFiles":
+        return ModelFiles(source, with_overrides(source.read_config(), overrides, "config_overrides"), random_weights)
 
     @property
     def name(self) -> str:
@@ -40,6 +40,9 @@ class ModelFiles:
         if self.random_weights:
             return RandomCheckpoint(self.name, device, dtype, stored_dtype)
         return StoredCheckpoint(self.source, device, dtype)
+
+    def tensor_names(self) -> list[str] | None:
+        return None if self.random_weights else list(tensor_readers(self.source))
 
     def eos_token_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the config, the generation config or the tokenizer names."""

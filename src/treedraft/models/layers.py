@@ -1,6 +1,6 @@
 """Transformer layers, and the paged cache that a stack of them shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -58,10 +58,23 @@ class Layer:
         )
 
 
+def _as_they_are(rows: Rows) -> Rows:
+    return rows
+
+
 class Stack:
     """Layers with their keys and values. All stacks of an engine use one page table, each over a cache of its own."""
 
-    def __init__(self, layers: Sequence[Layer], config: ModelConfig, page_table: Tensor, first_key: int = 0) -> None:
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        config: ModelConfig,
+        page_table: Tensor,
+        first_key: int = 0,
+        views: Sequence[Callable[[Rows], Rows]] = (),
+    ) -> None:
+        """`views` has a function for each layer, if they attend as though the rows were otherwise."""
+        self._views = views or [_as_they_are] * len(layers)
         self._layers, self._eps, self._page_table = layers, config.eps, page_table
         self._specs: list[AttentionSpec] = [config.attention_spec(index, first_key) for index in range(len(layers))]
         self._rope = Rope(config.rope.frequencies.to(page_table.device), config.rope.gain)
@@ -89,15 +102,18 @@ class Stack:
         `first_input` is what attention reads in a layer without an input norm.
         """
         rotate_and_store = kernels.prepare_rope(rows, self._rope)
-        attend = {spec: kernels.prepare_attention(rows, self._page_table, spec) for spec in set(self._specs)}
+        kinds = list(zip(self._specs, self._views, strict=True))
+        attend = {
+            (spec, view): kernels.prepare_attention(view(rows), self._page_table, spec) for spec, view in set(kinds)
+        }
         streams = {}
-        for index, (layer, spec, cache) in enumerate(zip(self._layers, self._specs, self.cache, strict=True)):
+        for index, (layer, kind, cache) in enumerate(zip(self._layers, kinds, self.cache, strict=True)):
             if index in keep:
                 streams[index] = hidden
             x = first_input if layer.input_norm is None else kernels.rms_norm(hidden, layer.input_norm, self._eps)
             assert x is not None
             queries = rotate_and_store(kernels.linear(x, layer.qkv), cache, layer.head_norms)
-            hidden = kernels.linear(attend[spec](queries, cache), layer.output, residual=hidden)
+            hidden = kernels.linear(attend[kind](queries, cache), layer.output, residual=hidden)
             x = kernels.linear(kernels.rms_norm(hidden, layer.mlp_norm, self._eps), layer.gate_up, gated=True)
             hidden = kernels.linear(x, layer.down, residual=hidden)
         return streams | {len(self._layers): hidden}

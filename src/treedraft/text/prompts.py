@@ -28,10 +28,10 @@ class Encoder:
         if isinstance(prompt, str):
             if not prompt:
                 raise TreedraftError("The prompt is empty. Give at least one token.")
-            return self._encode(prompt, add_special_tokens=True)
+            return self._encode("prompt", prompt, add_special_tokens=True)
         if not isinstance(prompt, list | tuple):
             checks.refuse("A prompt", prompt, "a string or a list of token ids")
-        return self._checked(prompt)
+        return self._checked("prompt", prompt)
 
     def conversation(
         self, messages: Any, tools: Sequence[Any] | None, template_kwargs: Mapping[str, Any] | None
@@ -51,36 +51,41 @@ class Encoder:
                 raise ValueError("it has no place for tools")
         except Exception as error:  # a template can raise anything
             raise TreedraftError(f"The chat template of {self._name} refused the conversation: {error}") from error
-        return self._encode(text, add_special_tokens=False)  # the template has put them in
+        return self._encode("prompt", text, add_special_tokens=False)  # the template has put them in
+
+    def prediction(self, prediction: str | Sequence[int]) -> list[int]:
+        if isinstance(prediction, str):
+            return self._encode("prediction", prediction, add_special_tokens=False)
+        return self._checked("prediction", prediction) if prediction else []
 
     def token_id(self, name: str, token: Any) -> int:
         return checks.integer(name, token, 0, self._vocab_size - 1)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, what: str, text: str, add_special_tokens: bool) -> list[int]:
         tokenizer = self.tokenizer
         if len(text) > self._longest_token * self._max_model_len:
-            raise self._too_long(f"{len(text):,} characters")
+            raise self._too_long(what, f"{len(text):,} characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise TreedraftError(
-                f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
+                f"The {what} is not valid Unicode at character {error.start}. Save it as UTF-8."
             ) from None
-        return self._checked(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        return self._checked(what, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def _checked(self, tokens: Sequence[Any]) -> list[int]:
+    def _checked(self, what: str, tokens: Sequence[Any]) -> list[int]:
         if not tokens:
-            raise TreedraftError("The prompt is empty. Give at least one token.")
+            raise TreedraftError(f"The {what} is empty. Give at least one token.")
         if len(tokens) >= self._max_model_len:
-            raise self._too_long(f"{len(tokens):,} tokens")
+            raise self._too_long(what, f"{len(tokens):,} tokens")
         if all(type(token) is int and 0 <= token < self._vocab_size for token in tokens):
             return list(tokens)
-        return [self.token_id("A prompt's token id", token) for token in tokens]
+        return [self.token_id(f"A {what}'s token id", token) for token in tokens]
 
-    def _too_long(self, size: str) -> TreedraftError:
+    def _too_long(self, what: str, size: str) -> TreedraftError:
         return TreedraftError(
-            f"The prompt has {size}, which leaves no room for output within max_model_len={self._max_model_len:,} "
-            "tokens. Shorten it, or raise max_model_len."
+            f"The {what} has {size}, which leaves no room {'for output' if what == 'prompt' else 'for a prompt'} "
+            f"within max_model_len={self._max_model_len:,} tokens. Shorten it, or raise max_model_len."
         )
 
 

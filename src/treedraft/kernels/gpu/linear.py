@@ -1,5 +1,6 @@
 """Matrix products. K is never split, so a 16-bit product has the same bits under every tiling."""
 
+import bisect
 import functools
 from typing import NamedTuple
 
@@ -21,18 +22,19 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# Up to so many rows: the tiling for narrow weights, which need small tiles to occupy the GPU, and for wide ones.
+# For up to so many rows: tilings for narrow, middling and wide weights. Narrow ones need small tiles to occupy the GPU.
+# Found with benchmarks/tune_linear.py on an H100.
 _TILINGS = {
-    16: (Tiling(16, 32, 256, 4, 5), Tiling(16, 64, 256, 4, 4)),
-    32: (Tiling(32, 32, 256, 4, 5), Tiling(32, 64, 256, 4, 4)),
-    64: (Tiling(64, 32, 256, 4, 4), Tiling(64, 128, 128, 4, 4)),
-    128: (Tiling(64, 64, 128, 4, 6), Tiling(128, 256, 64, 8, 4)),
-    256: (Tiling(128, 64, 128, 4, 4), Tiling(128, 256, 64, 8, 4)),
-    512: (Tiling(128, 128, 64, 8, 5), Tiling(128, 256, 64, 8, 4)),
+    16: (Tiling(16, 32, 256, 4, 5), Tiling(16, 64, 256, 4, 4), Tiling(16, 64, 256, 4, 4)),
+    32: (Tiling(16, 64, 256, 4, 5), Tiling(64, 64, 128, 4, 6), Tiling(32, 128, 128, 4, 4)),
+    64: (Tiling(64, 32, 128, 4, 8), Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4)),
+    128: (Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 5)),
+    256: (Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 5), Tiling(128, 256, 64, 8, 4)),
+    512: (Tiling(128, 128, 64, 8, 5), Tiling(128, 128, 64, 8, 3), Tiling(128, 256, 64, 8, 4)),
 }
 _LARGE = Tiling(128, 256, 64, 8, 4)
 _FLOAT32 = Tiling(16, 64, 64, 4, 2)  # one for all sizes: without tensor cores, nothing promises equal bits
-_WIDE = 8192
+_WIDTHS = (4096, 8192)  # most outputs of a narrow weight, and of a middling one
 _ROW_TILES_TOGETHER = tl.constexpr(8)
 
 
@@ -41,7 +43,9 @@ def linear(
 ) -> Tensor:
     assert isinstance(weight.matrix, Tensor)
     size = next((size for size in _TILINGS if len(x) <= size), None)
-    tiling = _choose_tiling(size, len(weight.matrix) > _WIDE, x.itemsize, common.shared_memory(x.device))
+    tiling = _choose_tiling(
+        size, bisect.bisect_left(_WIDTHS, len(weight.matrix)), x.itemsize, common.shared_memory(x.device)
+    )
     return tiled_linear(x, weight, tiling, residual, gated, float32)
 
 
@@ -64,10 +68,10 @@ def tiled_linear(
 
 
 @functools.cache
-def _choose_tiling(size: int | None, wide: bool, itemsize: int, shared_memory: int) -> Tiling:
+def _choose_tiling(size: int | None, width: int, itemsize: int, shared_memory: int) -> Tiling:
     if itemsize == 4:
         return _FLOAT32
-    tiling = _LARGE if size is None else _TILINGS[size][wide]
+    tiling = _LARGE if size is None else _TILINGS[size][width]
     while tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * itemsize > shared_memory:
         if tiling.stages > 3:
             tiling = tiling._replace(stages=tiling.stages - 1)

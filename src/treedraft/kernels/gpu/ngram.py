@@ -4,28 +4,38 @@ from torch import Tensor
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.plain import ngram as plain
-from treedraft.kernels.tables import Candidates, Sequences
+from treedraft.kernels.tables import Candidates, Predictions, Sequences
 from treedraft.limits import MAX_CHILDREN
 
 _LONGEST_MATCH, _DOUBT = tl.constexpr(plain.LONGEST_MATCH), tl.constexpr(plain.DOUBT)
 _MATCHES = tl.constexpr(MAX_CHILDREN)
 _SWEEP = tl.constexpr(2048)
-_PLACES = tl.constexpr(2**26)  # a match's key is length * _PLACES + where it ends
+_PLACES = tl.constexpr(2**26)  # a match's key is length * _PLACES + a code of where it ends, higher for the nearer
 
 
-def match_ngrams(slots: Tensor, sequences: Sequences, depth: int, num_matches: int) -> Candidates:
-    candidates = Candidates.empty(len(slots), depth * num_matches, slots.device)
-    _match_ngrams[(len(slots),)](slots, sequences, candidates, depth, num_matches, num_warps=8)
+def match_ngrams(
+    slots: Tensor, sequences: Sequences, predictions: Predictions | None, depth: int, count: int
+) -> Candidates:
+    candidates = Candidates.empty(len(slots), depth * count, slots.device)
+    _match_ngrams[(len(slots),)](slots, sequences, predictions, candidates, depth, count, num_warps=8)
     return candidates
 
 
 @triton.jit(do_not_specialize=["depth", "count"])
-def _match_ngrams(slots: Pointer, sequences: Sequences, candidates: Candidates, depth: Scalar, count: Scalar) -> None:
+def _match_ngrams(
+    slots: Pointer, sequences: Sequences, predictions: Predictions, candidates: Candidates, depth: Scalar, count: Scalar
+) -> None:
     request = tl.program_id(0)
     slot = tl.load(slots + request)
     text, root = sequences.tokens + slot * sequences.width, tl.load(sequences.lengths + slot)
-    keys = _best_matches(text, root, count)
-    lengths, ends = keys // _PLACES, keys % _PLACES
+    if predictions is None:
+        source, last, expected = text, root, root
+    else:
+        source, last = predictions.tokens + slot * sequences.width, tl.load(predictions.lengths + slot) - 1
+        expected = root - tl.load(predictions.shifts + slot)
+    keys = _best_matches(text, root, source, last, expected, count)
+    lengths, code = keys // _PLACES, (keys % _PLACES) ^ (_PLACES - 1)
+    ends = expected + tl.where(code % 2 == 0, code // 2, -(code // 2))
     matches = tl.arange(0, _MATCHES)
     found = (matches < count) & (lengths > 0)
     votes = tl.where(found, 1 << lengths, 0).to(tl.float32)[None, :]
@@ -33,7 +43,8 @@ def _match_ngrams(slots: Pointer, sequences: Sequences, candidates: Candidates, 
     agree = found[:, None] & found[None, :]  # [m, n]: matches m and n have agreed so far
     parents, voters = tl.full((_MATCHES,), -1, tl.int32), tl.sum(tl.where(agree, votes, 0.0), 1)
     for level in range(depth):
-        tokens = tl.load(text + ends + 1 + level % tl.maximum(root - ends, 1), found, -1)
+        places = ends + 1 + (level % tl.maximum(last - ends, 1) if predictions is None else level)
+        tokens = tl.load(source + places, found & (places <= last), -1)
         agree &= tokens[:, None] == tokens[None, :]
         owners = tl.min(tl.where(agree, matches[None, :], _MATCHES), 1)
         agreeing = tl.sum(tl.where(agree, votes, 0.0), 1)
@@ -47,17 +58,18 @@ def _match_ngrams(slots: Pointer, sequences: Sequences, candidates: Candidates, 
 
 
 @triton.jit
-def _best_matches(text: Pointer, root: Scalar, count: Scalar) -> Block:
+def _best_matches(text: Pointer, root: Scalar, source: Pointer, last: Scalar, expected: Scalar, count: Scalar) -> Block:
     """Keys of the best `count` matches in order, [_MATCHES]; 0 where there are too few."""
     ranks = tl.arange(0, _MATCHES)
     best = tl.zeros((_MATCHES,), tl.int32)
-    for done in range(0, root, _SWEEP):  # from the end: earlier text then seldom displaces anything
-        ends = root - done - _SWEEP + tl.arange(0, _SWEEP)
+    for done in range(0, last, _SWEEP):  # from the end: earlier text then seldom displaces anything
+        ends = last - done - _SWEEP + tl.arange(0, _SWEEP)
         going, lengths = ends >= 0, tl.zeros((_SWEEP,), tl.int32)
         for back in tl.static_range(_LONGEST_MATCH):
-            going &= tl.load(text + ends - back, ends >= back, -1) == tl.load(text + root - back, root >= back, -2)
+            going &= tl.load(source + ends - back, ends >= back, -1) == tl.load(text + root - back, root >= back, -2)
             lengths += going.to(tl.int32)
-        keys = tl.where(lengths > 0, lengths * _PLACES + ends, 0)
+        code = 2 * tl.abs(ends - expected) + (ends < expected).to(tl.int32)
+        keys = tl.where(lengths > 0, lengths * _PLACES + (code ^ (_PLACES - 1)), 0)
         key = tl.max(keys)
         while key > tl.sum(tl.where(ranks == count - 1, best, 0)):
             above = tl.min(tl.where(ranks[None, :] < ranks[:, None], best[None, :], key), 1)

@@ -4,6 +4,8 @@ Every sum has one shape, so a row's draw does not depend on its batch.
 """
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,17 +20,32 @@ _ROWS_AT_ONCE = 256  # bounds the scratch for scores
 _SWEEP = tl.constexpr(4096)  # columns in one step of a pass over a whole row
 
 
+class Scored(NamedTuple):
+    """Some rows of a batch, scored a chunk at a time."""
+
+    scores: Tensor  # [rows, V]; written only where they will be needed
+    winners: Tensor  # [rows, chunks] the sort key of the highest noisy score
+    peaks: Tensor  # [rows, chunks] the highest score
+
+
 def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
     draws = torch.empty_like(rows.tokens)
-    chunks = triton.cdiv(sampling.vocab_size, CHUNK.value)
-    scores = torch.empty_like(logits[:_ROWS_AT_ONCE])
-    winners = logits.new_empty(len(scores), chunks, dtype=torch.int64)
-    peaks = logits.new_empty(len(scores), chunks)
-    for first in range(0, len(logits), _ROWS_AT_ONCE):
-        count = min(_ROWS_AT_ONCE, len(logits) - first)
-        _score[count, chunks](logits, first, rows, sequences, sampling, scores, winners, peaks, num_warps=4)
-        _draw[(count,)](draws, first, rows, sampling, scores, winners, peaks, block_size(chunks), num_warps=16)
+    for first, scored in score_rows(logits, rows, sequences, sampling, keep_all=False):
+        count, chunks = scored.peaks.shape
+        _draw[(count,)](draws, first, rows, sampling, scored, block_size(chunks), num_warps=16)
     return draws
+
+
+def score_rows(
+    logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, keep_all: bool
+) -> Iterator[tuple[int, Scored]]:
+    """Yields each group of rows with its first index. The groups share their memory."""
+    scores, chunks = torch.empty_like(logits[:_ROWS_AT_ONCE]), triton.cdiv(sampling.vocab_size, CHUNK.value)
+    scratch = scores, logits.new_empty(len(scores), chunks, dtype=torch.int64), logits.new_empty(len(scores), chunks)
+    for first in range(0, len(logits), _ROWS_AT_ONCE):
+        scored = Scored(*(table[: len(logits) - first] for table in scratch))
+        _score[len(scored.peaks), chunks](logits, first, rows, sequences, sampling, scored, keep_all, num_warps=4)
+        yield first, scored
 
 
 @triton.jit
@@ -44,9 +61,8 @@ def _score(
     rows: Rows,
     sequences: Sequences,
     sampling: Sampling,
-    scores: Pointer,
-    winners: Pointer,
-    peaks: Pointer,
+    scored: Scored,
+    KEEP_ALL: tl.constexpr,
 ) -> None:
     index, chunk = tl.program_id(0), tl.program_id(1)
     row, ids = first + index, chunk * CHUNK + tl.arange(0, CHUNK)
@@ -54,37 +70,22 @@ def _score(
     x = tl.load(logits + row.to(tl.int64) * sampling.vocab_size + ids, live, 0.0)
     x = adjusted_scores(x, ids, live, row, rows, sequences, sampling)
     cell = index * tl.num_programs(1) + chunk
-    tl.store(winners + cell, tl.max(sort_key(with_noise(x, ids, row, rows, sampling), ids)))
-    if _is_filtered(tl.load(rows.slots + row), sampling):
-        tl.store(scores + index * sampling.vocab_size + ids, x, live)
-        tl.store(peaks + cell, tl.max(x))
+    tl.store(scored.winners + cell, tl.max(sort_key(with_noise(x, ids, row, rows, sampling), ids)))
+    if _is_filtered(tl.load(rows.slots + row), sampling) | KEEP_ALL:
+        tl.store(scored.scores + index * sampling.vocab_size + ids, x, live)
+        tl.store(scored.peaks + cell, tl.max(x))
 
 
 @triton.jit(do_not_specialize=["first"])
-def _draw(
-    draws: Pointer,
-    first: Scalar,
-    rows: Rows,
-    sampling: Sampling,
-    scores: Pointer,
-    winners: Pointer,
-    peaks: Pointer,
-    CHUNKS: tl.constexpr,
-) -> None:
+def _draw(draws: Pointer, first: Scalar, rows: Rows, sampling: Sampling, scored: Scored, CHUNKS: tl.constexpr) -> None:
     index, size = tl.program_id(0), sampling.vocab_size
-    row, chunks = first + index, tl.arange(0, CHUNKS)
-    cells, live = index * tl.cdiv(size, CHUNK) + chunks, chunks < tl.cdiv(size, CHUNK)
-    token = key_index(tl.max(tl.load(winners + cells, live, NO_KEY)))
+    row, scores = first + index, scored.scores + index * size
+    token = key_index(best_of_chunks(scored.winners, size, NO_KEY, CHUNKS))
     slot = tl.load(rows.slots + row)
     if _is_filtered(slot, sampling):
-        scores += index * size
-        peak = tl.max(tl.load(peaks + cells, live, -math.inf))
-        top_k, top_p = tl.load(sampling.top_k + slot), tl.load(sampling.top_p + slot)
-        # Filters keep the tokens whose sort keys reach a floor. Top-p's floor is found only as far as the draw needs.
-        top_k_floor = sort_key(tl.full((), -math.inf, tl.float32), size - 1)
-        if top_k > 0:
-            top_k_floor = _kth_key(scores, size, top_k, top_k_floor, sort_key(peak, tl.zeros_like(token)))
-        floor = tl.maximum(top_k_floor, sort_key(peak + tl.load(sampling.log_min_p + slot), size - 1))
+        peak, top_p = best_of_chunks(scored.peaks, size, -math.inf, CHUNKS), tl.load(sampling.top_p + slot)
+        top_k_floor, floor = floors_but_top_p(scores, peak, slot, sampling)
+        # Top-p's floor is found only as far as the draw needs: if the winner fails, so does all that ranks behind it.
         rejected = tl.full((), True, tl.int1)
         while rejected:
             if sort_key(tl.load(scores + token), token) < floor:
@@ -92,9 +93,25 @@ def _draw(
             rejected = top_p < 1
             if rejected:
                 floor = sort_key(tl.load(scores + token), token) + 1
-                ahead, kept = _masses(scores, size, peak, floor, top_k_floor)
+                ahead, kept = masses_above(scores, size, peak, floor, top_k_floor)
                 rejected = (ahead > 0) & (ahead >= top_p * kept)
     tl.store(draws + row, token)
+
+
+@triton.jit
+def best_of_chunks(table: Pointer, size: Scalar, LEAST: tl.constexpr, CHUNKS: tl.constexpr) -> Scalar:
+    count, chunks = tl.cdiv(size, CHUNK), tl.arange(0, CHUNKS)
+    return tl.max(tl.load(table + tl.program_id(0) * count + chunks, chunks < count, LEAST))
+
+
+@triton.jit
+def floors_but_top_p(scores: Pointer, peak: Scalar, slot: Scalar, sampling: Sampling) -> tuple[Scalar, Scalar]:
+    """A filter keeps the tokens whose sort keys reach its floor. Returns that of top-k, and of min-p with it."""
+    last, top_k = sampling.vocab_size - 1, tl.load(sampling.top_k + slot)
+    floor = sort_key(tl.full((), -math.inf, tl.float32), last)
+    if top_k > 0:
+        floor = _kth_key(scores, sampling.vocab_size, top_k, floor, sort_key(peak, tl.zeros_like(slot)))
+    return floor, tl.maximum(floor, sort_key(peak + tl.load(sampling.log_min_p + slot), last))
 
 
 @triton.jit
@@ -120,7 +137,9 @@ def _kth_key(scores: Pointer, size: Scalar, k: Scalar, low: Scalar, high: Scalar
 
 
 @triton.jit
-def _masses(scores: Pointer, size: Scalar, peak: Scalar, floor: Scalar, other_floor: Scalar) -> tuple[Scalar, Scalar]:
+def masses_above(
+    scores: Pointer, size: Scalar, peak: Scalar, floor: Scalar, other_floor: Scalar
+) -> tuple[Scalar, Scalar]:
     """The unnormalised probability of the tokens that reach each of two floors."""
     mass, other_mass = tl.zeros((_SWEEP,), tl.float32), tl.zeros((_SWEEP,), tl.float32)
     for start in tl.range(0, size, _SWEEP, loop_unroll_factor=4):

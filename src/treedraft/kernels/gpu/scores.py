@@ -47,10 +47,7 @@ def adjusted_scores(
 def with_noise(scores: Block, ids: Block, row: Scalar, rows: Rows, sampling: Sampling) -> Block:
     slot = tl.load(rows.slots + row)
     if tl.load(sampling.temperature + slot) > 0:
-        seed = tl.load(sampling.seeds + slot).to(tl.uint64, bitcast=True)
-        stream = _mix(_mix(seed, tl.zeros_like(slot)), tl.load(rows.positions + row) + 1)
-        tail = ((_mix(stream, ids) >> 1).to(tl.float32) + 0.5) * 2.0**-63
-        tail = tl.minimum(tail, 1 - 2.0**-24)
+        tail = uniform(ids, row, rows, sampling)
         # -log(1 - tail), by its series where the subtraction would lose the tail
         series = tail * (1 + tail * (1 / 2 + tail * (1 / 3 + tail * (1 / 4 + tail * (1 / 5)))))
         scores -= tl.log(tl.where(tail < 2.0**-4, series, -tl.log(1 - tail)))
@@ -58,7 +55,15 @@ def with_noise(scores: Block, ids: Block, row: Scalar, rows: Rows, sampling: Sam
 
 
 @triton.jit
-def _mix(state: Block, counter: Block) -> Block:
+def uniform(counters: Block, row: Scalar, rows: Rows, sampling: Sampling) -> Block:
+    slot = tl.load(rows.slots + row)
+    seed = tl.load(sampling.seeds + slot).to(tl.uint64, bitcast=True)
+    stream = mix(mix(seed, tl.zeros_like(slot)), tl.load(rows.positions + row) + 1)
+    return tl.minimum(((mix(stream, counters) >> 1).to(tl.float32) + 0.5) * 2.0**-63, 1 - 2.0**-24)
+
+
+@triton.jit
+def mix(state: Block, counter: Block) -> Block:
     z = state + (counter + 1).to(tl.uint64) * _GOLDEN
     z = (z ^ (z >> 30)) * _MIX_1
     z = (z ^ (z >> 27)) * _MIX_2

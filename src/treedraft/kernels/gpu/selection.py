@@ -15,10 +15,10 @@ from treedraft.kernels.gpu.common import (
     midpoint,
     sort_key,
 )
-from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
+from treedraft.kernels.tables import BudgetRule, Candidates, Rows, Sequences, Trees
 
 _INDICES = tl.constexpr(2**23)  # the range of a draft key's lowest field
-_SWEEP = 4096
+_SWEEP = 8192
 
 
 def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_nodes: int, vocab_size: int) -> None:
@@ -30,15 +30,23 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     )
 
 
-def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, min_survival: float) -> Tensor:
+def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
     num_requests, width = trees.tokens.shape
-    starts = rooms.new_empty(num_requests + 1)
-    nodes = block_size(width)
-    requests = max(_SWEEP // nodes, 1) if num_requests * nodes > 512 else max(512 // nodes, 1)
-    keys = rooms.new_empty(triton.cdiv(num_requests, requests) * requests * nodes, dtype=torch.int64)
+    starts, drafts = rooms.new_empty(num_requests + 1), block_size(width - 1)
+    requests = (_SWEEP if num_requests * drafts > _SWEEP // 8 else _SWEEP // 8) // drafts
+    keys = rooms.new_empty(triton.cdiv(num_requests, requests) * requests * drafts, dtype=torch.int64)
     _allot_nodes[(1,)](
-        *(trees, rooms, budget, min_survival, keys, starts, num_requests, width, requests, nodes),
-        num_warps=max(requests * nodes // 256, 4),
+        trees,
+        rooms,
+        budget,
+        *rule,
+        keys,
+        starts,
+        num_requests,
+        width,
+        requests,
+        drafts,
+        num_warps=requests * drafts // 256,
     )
     return starts
 
@@ -47,6 +55,11 @@ def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, n
     rows, width = Rows.blank(num_rows, starts), trees.tokens.shape[1]
     _lay_out[(len(slots),)](trees, slots, sequences, rows, width, block_size(width), num_warps=2)
     return rows
+
+
+@triton.jit
+def _clamped(chances: Block) -> Block:
+    return tl.where(chances > 0, tl.minimum(chances, 1.0), 0.0)
 
 
 @triton.jit
@@ -72,8 +85,7 @@ def _rank_candidates(
     before, live = request * count - 1, (index > 0) & (index <= count)
     tokens = tl.load(candidates.tokens + before + index, live, -1)
     parents = tl.load(candidates.parents + before + index, live, -1) + 1
-    chances = tl.load(candidates.chances + before + index, live, 0.0)
-    chances = tl.where(chances > 0, tl.minimum(chances, 1.0), 0.0)
+    chances = _clamped(tl.load(candidates.chances + before + index, live, 0.0))
     sound = (tokens >= 0) & (tokens < vocab_size) & (parents >= 0) & (parents < index)
     parents = tl.where(sound, parents, 0)
     survivals, depths = tl.where(index == 0, 1.0, -1.0), tl.zeros((BLOCK,), tl.int32)
@@ -92,33 +104,38 @@ def _rank_candidates(
     tl.store(trees.parents + cells, tl.max(tl.where(above[:, None] == sources[None, :], nodes[None, :], -1), 1), inside)
     tl.store(trees.depths + cells, tl.where(used, key_index(best) // _INDICES, 0), inside)
     tl.store(trees.survivals + cells, tl.where(used, key_score(best), -1.0), inside)
+    tl.store(trees.chances + cells, _clamped(tl.load(candidates.chances + before + sources, drafts, 0.0)), inside)
 
 
-@triton.jit(do_not_specialize=["num_requests", "width"])
+@triton.jit(do_not_specialize=["min_len", "max_len", "num_requests", "width"])
 def _allot_nodes(
     trees: Trees,
     rooms: Pointer,
     budget: Pointer,
+    min_len: Scalar,
+    max_len: Scalar,
     min_survival: Scalar,
     keys: Pointer,
     starts: Pointer,
     num_requests: Scalar,
     width: Scalar,
     REQUESTS: tl.constexpr,
-    NODES: tl.constexpr,
+    DRAFTS: tl.constexpr,
 ) -> None:
-    """One program: writes every entrant's key, bisects for the key that the budget's worth reach, and counts."""
-    members, nodes = tl.arange(0, REQUESTS), tl.arange(0, NODES)[None, :]
-    keys += members[:, None] * NODES + nodes
-    entrants = tl.zeros((REQUESTS, NODES), tl.int32)
+    """One program: writes every draft's key, bisects for a key that the budget's worth reach, and counts.
+
+    A draft that fits but is not entered has the key 0, and any other that is not entered has -1.
+    """
+    members, nodes = tl.arange(0, REQUESTS), 1 + tl.arange(0, DRAFTS)[None, :]
+    keys += members[:, None] * DRAFTS + tl.arange(0, DRAFTS)[None, :]
+    entrants = tl.zeros((REQUESTS, DRAFTS), tl.int32)
     for first in range(0, num_requests, REQUESTS):
         requests = first + members[:, None]
-        room = tl.load(rooms + requests, requests < num_requests, 0)
-        cells, live = requests * width + nodes, (nodes > 0) & (nodes < tl.minimum(room, width))
-        survivals = tl.load(trees.survivals + cells, live, -1.0)
-        entered = survivals >= min_survival
-        key = _draft_key(survivals, tl.load(trees.depths + cells, live, 0), cells)
-        tl.store(keys + first * NODES, tl.where(entered, key, 0))
+        cells, present = requests * width + nodes, (requests < num_requests) & (nodes < width)
+        survivals, depths = tl.load(trees.survivals + cells, present, -1.0), tl.load(trees.depths + cells, present, 0)
+        fits = (nodes < tl.load(rooms + requests, requests < num_requests, 0)) & (survivals >= 0)
+        entered = fits & (nodes <= max_len) & (survivals >= min_survival)
+        tl.store(keys + first * DRAFTS, tl.where(entered, _draft_key(survivals, depths, cells), tl.where(fits, 0, -1)))
         entrants += entered.to(tl.int32)
     tl.debug_barrier()
 
@@ -128,9 +145,9 @@ def _allot_nodes(
     high = tl.where(tl.sum(entrants) <= k, low, high)
     while low < high:
         middle = midpoint(low, high)
-        reached = tl.zeros((REQUESTS, NODES), tl.int32)
+        reached = tl.zeros((REQUESTS, DRAFTS), tl.int32)
         for first in range(0, num_requests, REQUESTS):
-            reached += (tl.load(keys + first * NODES) >= middle).to(tl.int32)
+            reached += (tl.load(keys + first * DRAFTS) >= middle).to(tl.int32)
         count = tl.sum(reached)
         low = tl.where(count >= k, middle, low)
         high = tl.where(count > k, high, middle - (count < k))
@@ -138,10 +155,11 @@ def _allot_nodes(
     total = 0
     tl.store(starts, 0)
     for first in range(0, num_requests, REQUESTS):
-        present = first + members < num_requests
-        winners = tl.sum((tl.load(keys + first * NODES) >= low).to(tl.int32), 1)
-        counts = tl.minimum(1 + winners, tl.load(rooms + first + members, present, 0))
-        tl.store(starts + 1 + first + members, total + tl.cumsum(counts, 0), present)
+        listed, block = first + members < num_requests, tl.load(keys + first * DRAFTS)
+        most = tl.minimum(1 + tl.sum((block >= 0).to(tl.int32), 1), tl.load(rooms + first + members, listed, 0))
+        wanted = min_len + tl.sum((block >= low).to(tl.int32), 1)
+        counts = tl.minimum(tl.minimum(tl.maximum(wanted, 1), max_len), most)
+        tl.store(starts + 1 + first + members, total + tl.cumsum(counts, 0), listed)
         total += tl.sum(counts)
 
 

@@ -1,8 +1,10 @@
+import heapq
+
 import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.tables import Candidates, Sequences
+from treedraft.kernels.tables import Candidates, Predictions, Sequences
 
 LONGEST_MATCH = 16
 # A match of n tokens goes on for one more with odds of about n (n + 1) to DOUBT.
@@ -10,33 +12,39 @@ DOUBT = 8
 
 
 @operation
-def match_ngrams(slots: Tensor, sequences: Sequences, depth: int, num_matches: int) -> Candidates:
-    """Continues each slot's text as it went on at the places that end most like it, the latest among equals.
+def match_ngrams(
+    slots: Tensor, sequences: Sequences, predictions: Predictions | None, depth: int, count: int
+) -> Candidates:
+    """Continues each slot's text as it, or else its prediction, goes on at the `count` places that end most like it.
 
-    Candidate `level * num_matches + m` is match m's token at that level. Matches share a node for as long as they
-    agree, and vote with a weight that doubles with each matched token.
+    Among equally long matches, the one nearer to where the root should be wins, then the later one. Candidate
+    `level * count + m` is match m's token at that level. Matches share a node for as long as they agree, and vote
+    with a weight that doubles with each matched token.
     """
-    cells = [
-        _trie(
-            _continuations(sequences.tokens[slot, : int(sequences.lengths[slot]) + 1], depth, num_matches),
-            depth,
-            num_matches,
-        )
-        for slot in slots.tolist()
-    ]
+    cells = []
+    for slot in slots.tolist():
+        text = source = sequences.tokens[slot, : int(sequences.lengths[slot]) + 1]
+        expected = len(text) - 1
+        if predictions is not None:
+            source = predictions.tokens[slot, : int(predictions.lengths[slot])]
+            expected -= int(predictions.shifts[slot])
+        matches = []
+        for length, end in _best_matches(text, source, expected, count):
+            following = source[end + 1 : end + 1 + depth].tolist()
+            # Text that runs into its own root is taken to repeat. A prediction just ends.
+            matches.append((length, (following * depth if predictions is None else following + [-1] * depth)[:depth]))
+        cells.append(_trie(matches, depth, count))
     tokens, parents, chances = torch.tensor(cells, dtype=torch.float64, device=slots.device).unbind(2)
     return Candidates(tokens.int(), parents.int(), chances.float())
 
 
-def _continuations(text: Tensor, depth: int, count: int) -> list[tuple[int, list[int]]]:
-    """The best matches' lengths, and the `depth` tokens that follow each."""
-    root = len(text) - 1
-    ends = (text[:root] == text[root]).nonzero()
-    back = torch.arange(min(LONGEST_MATCH, root), device=text.device)
-    lengths = ((ends >= back) & (text[(ends - back).clamp(min=0)] == text[root - back])).cumprod(1).sum(1)
-    best = sorted(zip(lengths.tolist(), ends[:, 0].tolist(), strict=True), reverse=True)[:count]
-    # A continuation that reaches the root starts over: the text is then taken to repeat.
-    return [(length, text[end + 1 + torch.arange(depth) % (root - end)].tolist()) for length, end in best]
+def _best_matches(text: Tensor, source: Tensor, expected: int, count: int) -> list[tuple[int, int]]:
+    """The length of each, and where in the source it ends."""
+    ends = (source[:-1] == text[-1]).nonzero()
+    back = torch.arange(min(LONGEST_MATCH, len(text)), device=text.device)
+    lengths = ((ends >= back) & (source[(ends - back).clamp(min=0)] == text[-1 - back])).cumprod(1).sum(1)
+    matches = zip(lengths.tolist(), ends[:, 0].tolist(), strict=True)
+    return heapq.nlargest(count, matches, key=lambda match: (match[0], -abs(match[1] - expected), match[1]))
 
 
 def _trie(matches: list[tuple[int, list[int]]], depth: int, width: int) -> list[tuple[int, int, float]]:

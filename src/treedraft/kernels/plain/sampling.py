@@ -19,19 +19,24 @@ def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling)
     return rows.tokens.new_tensor(draws)
 
 
+def filter_but_top_p(scores: Tensor, slot: int, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """The unnormalised probabilities after top-k, which top-p works on, and the tokens that min-p also keeps."""
+    kept = torch.ones_like(scores, dtype=torch.bool)
+    if top_k := int(sampling.top_k[slot]):
+        kept = torch.zeros_like(kept).index_fill_(0, best_first(scores, top_k), True)
+    gaps = scores - scores.max()
+    return gaps.exp().where(kept, 0).double(), kept & (scores >= scores.max() + sampling.log_min_p[slot])
+
+
 def _draw(scores: Tensor, noisy: Tensor, slot: int, sampling: Sampling) -> int:
     """The highest noisy score among the tokens that top-k, then top-p, then min-p keep."""
-    top_k, top_p = int(sampling.top_k[slot]), float(sampling.top_p[slot])
-    kept = torch.ones_like(scores, dtype=torch.bool)
-    if top_k:
-        kept = torch.zeros_like(kept).index_fill_(0, best_first(scores, top_k), True)
-    allowed = kept & (scores >= scores.max() + sampling.log_min_p[slot])
+    masses, allowed = filter_but_top_p(scores, slot, sampling)
+    top_p = float(sampling.top_p[slot])
     token = int(noisy.where(allowed, -math.inf).argmax())
     if top_p == 1:
         return token
 
     # Sorting for top-p is slow. Test the winner instead; if it fails, so does every token that ranks behind it.
-    masses = (scores - scores.max()).exp().where(kept, 0).double()
     while True:
         ahead = scores > scores[token]
         ahead[:token] |= scores[:token] == scores[token]

@@ -48,11 +48,14 @@ def with_noise(scores: Tensor, ids: Tensor | slice, row: int, rows: Rows, sampli
 @functools.lru_cache(maxsize=64)  # the drafter and all nodes of a level ask for the same position
 def gumbel_noise(seed: int, position: int, vocab_size: int) -> Tensor:
     """Standard Gumbel noise [V], a pure function of seed, position and token id."""
-    stream = _mix(_mix(np.array([seed], np.int64).view(np.uint64), 0), position)
-    bits = _mix(stream, np.arange(vocab_size, dtype=np.uint64))
-    # The noise is large where `tail` is small, and small floats keep their precision.
-    tail = (torch.from_numpy((bits >> 1).view(np.int64)).float() + 0.5) * 2.0**-63
-    return -torch.log(-torch.log1p(-tail.clamp(max=1 - 2.0**-24)))
+    # The noise is large where the uniform is small, and small floats keep their precision.
+    return -torch.log(-torch.log1p(-uniform(seed, position, np.arange(vocab_size))))
+
+
+def uniform(seed: int, position: int, counters: np.ndarray | int) -> Tensor:
+    """Numbers strictly between 0 and 1. Counters below the vocabulary's size belong to its tokens."""
+    bits = _mix(_mix(_mix(np.array([seed], np.int64).view(np.uint64), 0), position), counters)
+    return ((torch.from_numpy((bits >> 1).view(np.int64)).float() + 0.5) * 2.0**-63).clamp(max=1 - 2.0**-24)
 
 
 def _mix(state: np.ndarray, counter: np.ndarray | int) -> np.ndarray:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
+from treedraft.kernels.tables import BudgetRule, Candidates, Rows, Sequences, Trees
 
 
 @operation
@@ -26,6 +26,8 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     for depth in range(1, max_depth + 1):
         inherited = survivals.gather(1, parents)
         reached = sound & (inherited >= 0) & (survivals < 0)
+        if not reached.any():
+            break
         survivals, depths = torch.where(reached, inherited * chances, survivals), depths.masked_fill(reached, depth)
 
     order = _best_first(survivals, depths)
@@ -33,27 +35,29 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     order = order[:, :max_nodes]
     used = survivals.gather(1, order) >= 0
     drafts = used & (order > 0)
-    for table, blank in zip(trees, (-1, -1, 0, -1), strict=True):
+    for table, blank in zip(trees, (-1, -1, 0, -1, 0), strict=True):
         table.fill_(blank)
     filled = slice(None), slice(order.shape[1])
     trees.tokens[filled] = tokens.gather(1, order).where(drafts, -1)
     trees.parents[filled] = nodes.gather(1, parents.gather(1, order)).where(drafts, -1)
     trees.depths[filled] = depths.gather(1, order)
     trees.survivals[filled] = survivals.gather(1, order)
+    trees.chances[filled] = chances.gather(1, order).where(drafts, 0)
 
 
 @operation
-def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, min_survival: float) -> Tensor:
+def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
     """Shares `budget` [1] drafts out over the batch, and returns each request's first row, [B + 1].
 
-    The highest survivals of at least `min_survival` win; ties go to the shallower node, then the earlier request.
-    A request verifies its root and its winners, at most `rooms` [B] nodes in all: none if it is padding.
+    The highest survivals of at least `rule.min_survival` win; ties go to the shallower node, then the earlier
+    request. No request has more than `rooms` [B] nodes, which is 0 for padding.
     """
     nodes = torch.arange(trees.tokens.shape[1], device=rooms.device)
-    entered = (nodes > 0) & (nodes < rooms[:, None]) & (trees.survivals >= min_survival)
+    fits = (nodes < rooms[:, None]) & (trees.survivals >= 0)
+    entered = fits & (nodes > 0) & (nodes <= rule.max_len) & (trees.survivals >= rule.min_survival)
     order = _best_first(trees.survivals.where(entered, -1).view(1, -1), trees.depths.view(1, -1))
     winners = entered & (order.argsort(1).view_as(entered) < budget)
-    counts = (1 + winners.sum(1)).minimum(rooms)
+    counts = (rule.min_len + winners.sum(1)).clamp(1, rule.max_len).minimum(fits.sum(1))
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
 
 

@@ -1,0 +1,1 @@
+"""The published checkpoint layouts, as mappings from their configs onto the families of drafters."""

@@ -1,0 +1,47 @@
+from collections.abc import Mapping
+from typing import Any
+
+from treedraft import checks
+from treedraft.errors import TreedraftError
+from treedraft.models.config import ModelConfig
+
+
+def section(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
+    value = raw.get(key) or {}
+    if not isinstance(value, Mapping):
+        checks.refuse(key, value, "a mapping")
+    return dict(value)
+
+
+def check_made_for(target: ModelConfig, layers: ModelConfig, raw: Mapping[str, Any]) -> None:
+    expected = {
+        "vocabulary size": (layers.vocab_size, target.vocab_size),
+        "hidden size": (raw.get("target_hidden_size") or layers.hidden_size, target.hidden_size),
+        "layer count": (raw.get("num_target_layers") or target.num_layers, target.num_layers),
+    }
+    for what, (wanted, actual) in expected.items():
+        if wanted != actual:
+            raise _for_another_model(f"a {what} of {wanted}, and this one's is {actual}")
+
+
+def taps(target: ModelConfig, key: str, ids: Any, *, after_layer: bool) -> tuple[int, ...]:
+    """Counts of layers, from ids that name the layer whose input is tapped, or with `after_layer` its output."""
+    if not isinstance(ids, list | tuple) or not ids:
+        checks.refuse(key, ids, "a list of layer ids")
+    counts = tuple(checks.integer(f"An id in {key}", index, -(2**16)) + after_layer for index in ids)
+    if not all(0 <= count <= target.num_layers for count in counts):
+        raise _for_another_model(f"the layers {list(ids)} ({key}), and this one has {target.num_layers} layers")
+    return counts
+
+
+def default_taps(target: ModelConfig) -> tuple[int, ...]:
+    return taps(target, "the default taps", (2, target.num_layers // 2, target.num_layers - 3), after_layer=False)
+
+
+def draft_vocab_size(raw: Mapping[str, Any], target: ModelConfig) -> int:
+    size = raw.get("draft_vocab_size")
+    return target.vocab_size if size is None else checks.integer("draft_vocab_size", size, 1, target.vocab_size)
+
+
+def _for_another_model(detail: str) -> TreedraftError:
+    return TreedraftError(f"it was trained for another model, with {detail}. Use a drafter made for this target.")

@@ -1,0 +1,57 @@
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+from treedraft.drafters.formats.common import section
+from treedraft.errors import TreedraftError
+from treedraft.models.config import ARCHITECTURES, architecture_of
+
+Family = Literal["model", "eagle1", "eagle3", "block"]
+
+_SPECULATORS: dict[str, Family] = {"eagle3": "eagle3", "dflash": "block", "dspark": "block"}
+_ARCHITECTURES: dict[str, Family] = {
+    "Qwen3DSparkModel": "block",
+    "DSparkDraftModel": "block",
+    "DFlashDraftModel": "block",
+    "Qwen3Eagle3Model": "eagle3",
+    "LlamaForCausalLMEagle3": "eagle3",
+    "Eagle3LlamaForCausalLM": "eagle3",
+    "LlamaForCausalLMEagle": "eagle1",
+    "Qwen2ForCausalLMEagle": "eagle1",
+}
+# Keys that `draft_config_overrides` may add to a config that leaves them out
+OPTIONAL_KEYS = (
+    *("draft_vocab_size", "target_hidden_size", "target_layer_ids", "eagle_aux_hidden_state_layer_ids", "eagle_config"),
+    *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
+    *("aux_hidden_state_layer_ids", "block_size", "mask_token_id", "sample_from_anchor", "is_causal"),
+    "sliding_window_non_causal",
+)
+
+
+def flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with its nested layer geometry and block settings on top, where overrides reach them."""
+    flat = dict(raw)
+    for key in ("transformer_layer_config", "dflash_config"):
+        flat.pop(key, None)
+        flat |= {name: value for name, value in section(raw, key).items() if value is not None or name not in flat}
+    return flat
+
+
+def detect(raw: Mapping[str, Any], tensors: Collection[str] | None) -> Family:
+    """`tensors` are the checkpoint's names, or None for random weights."""
+    if "speculators_model_type" in raw:
+        kind = str(raw["speculators_model_type"])
+        if kind not in _SPECULATORS:
+            raise TreedraftError(f"the speculators type {kind} is not supported. Use {', '.join(_SPECULATORS)}.")
+        return _SPECULATORS[kind]
+    architecture = architecture_of(raw)
+    if architecture in _ARCHITECTURES:
+        return _ARCHITECTURES[architecture]
+    if architecture is not None and architecture not in ARCHITECTURES:
+        raise TreedraftError(
+            f"its architecture {architecture} is not supported. Use EAGLE, EAGLE-3, DFlash, DSpark or a small model."
+        )
+    # EAGLE's authors give their drafters a plain language model's name.
+    if "draft_vocab_size" in raw or "midlayer.hidden_norm.weight" in (tensors or ()):
+        return "eagle3"
+    is_eagle = raw.get("num_hidden_layers") == 1 if tensors is None else "fc.weight" in tensors
+    return "eagle1" if is_eagle else "model"

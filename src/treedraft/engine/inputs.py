@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+
+import torch
+
+from treedraft.engine.planning.calibration import kind_of
+from treedraft.engine.planning.plan import Plan
+from treedraft.engine.scheduler import Seat
+from treedraft.kernels.transfer import upload
+from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
+
+
+class Inputs:
+    """All that the host tells the device about a round, by request. Graphs read this buffer; one copy fills it."""
+
+    def __init__(self, max_requests: int, max_model_len: int, device: torch.device) -> None:
+        self._max_model_len = max_model_len
+        self._cells = torch.zeros(6, -(-max_requests // 4) * 4, dtype=torch.int32, device=device)
+        self.slots, self.masks, self.kinds, self.capacities, self.node_limits, budgets = self._cells
+        self.budget = budgets[:1]
+
+    def write(self, seats: Sequence[Seat], masks: Sequence[int], plan: Plan) -> None:
+        columns, nodes = [(SCRATCH_SLOT, 0, 0, 0, 0, plan.budget)] * plan.num_requests, plan.nodes
+        for index, ((request, residence), mask) in enumerate(zip(seats, masks, strict=True)):
+            capacity = min(len(residence.pages) * PAGE_SIZE, self._max_model_len)
+            kind = kind_of(request.params.temperature)
+            columns[index] = residence.slot, mask, kind, capacity, nodes if mask else 1, plan.budget
+        self._cells[:, : plan.num_requests] = upload(columns, self._cells.device).T

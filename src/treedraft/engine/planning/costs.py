@@ -1,0 +1,91 @@
+"""The time of a round, as a sum of curves that are measured at start-up and corrected while running."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treedraft.drafters.shape import Shape
+from treedraft.engine.planning.plan import Load, Plan, Timing
+
+_PACE_RATE, _CURVE_RATE = 0.25, 0.1
+_LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
+
+
+class Curve:
+    """Seconds at some sizes: straight between them and from 0, and in proportion beyond the last."""
+
+    def __init__(self, seconds: Mapping[int, float]) -> None:
+        self._sizes = np.array([0, *sorted(seconds)])
+        self._seconds = np.array([0, *(max(seconds[size], 1e-15) for size in sorted(seconds))])
+
+    def __call__(self, size: Any) -> Any:
+        """Of one size, or of an array of them."""
+        return np.interp(size, self._sizes, self._seconds) * np.maximum(size / self._sizes[-1], 1)
+
+    def correct(self, size: float, error: float) -> None:
+        """Raises the curve at this size by about this share."""
+        place = np.interp(size, self._sizes, np.arange(len(self._sizes)))
+        self._seconds *= 1 + error * (1 - np.abs(np.arange(len(self._sizes)) - place)).clip(min=0)
+
+
+class SourceCosts(NamedTuple):
+    """By the number of requests."""
+
+    first: Curve  # of drafting one level, or any number if it is not neural
+    further: Curve
+
+
+_Work = list[tuple[Curve, Any, float]]  # a curve, the size to read it at, and a multiple
+
+
+@dataclass
+class Costs:
+    rows: Curve  # the target's pass, sampling and commit, at a short context
+    requests: Curve
+    context: Curve  # by the tokens in all contexts
+    row_context: Curve  # by the tokens that all rows beyond the roots attend to
+    select: Curve
+    sources: Sequence[SourceCosts]
+    pace: float = 1.0  # follows what slows everything alike, and so keeps it out of the curves
+
+    def drafting(self, num_requests: int, shapes: Sequence[Shape | None]) -> float:
+        return self._total(self._draft_work(num_requests, shapes))
+
+    def verifying(self, load: Load, num_rows: Any) -> Any:
+        """For one number of rows, or for an array of them."""
+        return self._total(self._verify_work(load, num_rows))
+
+    def learn(self, plan: Plan, timing: Timing) -> None:
+        phases = [(self._verify_work(plan.load, timing.num_rows), timing.verify_seconds)]
+        if plan.depth:
+            phases.append((self._draft_work(plan.num_requests, plan.shapes), timing.draft_seconds))
+        expected = [self._total(work) for work, _ in phases]
+        errors = [
+            np.clip(seconds / total - 1, -_LARGEST_ERROR, _LARGEST_ERROR)
+            for (_, seconds), total in zip(phases, expected, strict=True)
+        ]
+        for (work, _), total, error in zip(phases, expected, errors, strict=True):
+            for curve, size, multiple in work:
+                curve.correct(size, _CURVE_RATE * error * self.pace * multiple * curve(size) / total)
+        self.pace *= 1 + _PACE_RATE * float(np.average(errors, weights=expected))
+
+    def _draft_work(self, num_requests: int, shapes: Sequence[Shape | None]) -> _Work:
+        work: _Work = [(self.select, num_requests, 1)] if any(shapes) else []
+        for costs, shape in zip(self.sources, shapes, strict=True):
+            if shape:
+                work += [(costs.first, num_requests, 1), (costs.further, num_requests, shape.depth - 1)]
+        return work
+
+    def _verify_work(self, load: Load, num_rows: Any) -> _Work:
+        attended = load.context * (num_rows / load.num_requests - 1)
+        return [
+            (self.rows, num_rows, 1),
+            (self.requests, load.num_requests, 1),
+            (self.context, load.context, 1),
+            (self.row_context, attended, 1),
+        ]
+
+    def _total(self, work: _Work) -> Any:
+        return self.pace * sum(multiple * curve(size) for curve, size, multiple in work)

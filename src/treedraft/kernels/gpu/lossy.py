@@ -1,0 +1,80 @@
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu.common import NO_KEY, Pointer, Scalar, block_size, key_index, midpoint, sort_key
+from treedraft.kernels.gpu.sampling import Scored, best_of_chunks, floors_but_top_p, masses_above, score_rows
+from treedraft.kernels.gpu.scores import uniform, with_noise
+from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
+from treedraft.limits import MAX_NODES
+
+_MAX_NODES = tl.constexpr(MAX_NODES)
+
+
+def relax_draws(
+    logits: Tensor, draws: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, thresholds: Thresholds
+) -> None:
+    for first, scored in score_rows(logits, rows, sequences, sampling, keep_all=True):
+        count, chunks = scored.peaks.shape
+        _relax[(count,)](
+            draws,
+            first,
+            len(rows.starts) - 1,
+            rows,
+            sampling,
+            scored,
+            *map(float, thresholds),
+            block_size(chunks),
+            num_warps=16,
+        )
+
+
+@triton.jit(do_not_specialize=["first", "num_requests"])
+def _relax(
+    draws: Pointer,
+    first: Scalar,
+    num_requests: Scalar,
+    rows: Rows,
+    sampling: Sampling,
+    scored: Scored,
+    single: Scalar,
+    cumulative: Scalar,
+    CHUNKS: tl.constexpr,
+) -> None:
+    row, size = first + tl.program_id(0), sampling.vocab_size
+    later = row + 1 + tl.arange(0, _MAX_NODES)
+    is_child = tl.load(rows.parents + later, later < tl.load(rows.starts + num_requests), -1) == row
+    children, slot = tl.load(rows.tokens + later, is_child, -1), tl.load(rows.slots + row)
+    is_drawn = tl.max((children == tl.load(draws + row)).to(tl.int32)) > 0
+    if (tl.load(sampling.temperature + slot) == 0) | (tl.max(children) < 0) | is_drawn:
+        return
+    scores, peak = scored.scores + tl.program_id(0) * size, best_of_chunks(scored.peaks, size, -math.inf, CHUNKS)
+    top_k_floor, floor = floors_but_top_p(scores, peak, slot, sampling)
+    top_p = tl.load(sampling.top_p + slot)
+    if top_p < 1:
+        floor = tl.maximum(floor, _top_p_floor(scores, size, peak, top_k_floor, top_p))
+
+    x = tl.load(scores + children, is_child, -math.inf)
+    keys = sort_key(x, tl.maximum(children, 0))
+    chances = tl.where(keys >= floor, tl.exp(x - peak), 0.0) / masses_above(scores, size, peak, floor, floor)[0]
+    total = tl.sum(chances)
+    if total > 0:
+        if tl.max(chances) >= single:
+            tl.store(draws + row, key_index(tl.max(keys)))
+        elif uniform(size, row, rows, sampling) * (1 - total) < total / tl.maximum(total, cumulative) - total:
+            noisy = sort_key(with_noise(x, children, row, rows, sampling), tl.maximum(children, 0))
+            tl.store(draws + row, key_index(tl.max(tl.where(chances > 0, noisy, NO_KEY))))
+
+
+@triton.jit
+def _top_p_floor(scores: Pointer, size: Scalar, peak: Scalar, top_k_floor: Scalar, top_p: Scalar) -> Scalar:
+    """By bisection, the highest key such that the tokens that reach it hold `top_p` of the probability."""
+    low, high = top_k_floor, sort_key(peak, tl.zeros_like(size))
+    while low < high:
+        middle = midpoint(low, high)
+        mass, kept = masses_above(scores, size, peak, middle, top_k_floor)
+        is_enough = (mass > 0) & (mass >= top_p * kept)
+        low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle - 1)
+    return low

@@ -1,0 +1,95 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
+from treedraft.kernels.gpu.scores import mix
+from treedraft.kernels.plain import merging as plain
+from treedraft.kernels.tables import Merged, Trees
+
+_CURVE_DEPTHS, _CURVE_SIZE = tl.constexpr(plain.CURVE_DEPTHS), tl.constexpr(plain.CURVE_SIZE)
+_SUREST = tl.constexpr(plain.SUREST)
+_AT_ONCE = tl.constexpr(16)  # nodes that all others are compared with; divides the trees' width
+
+
+def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds: Tensor, num_sources: int) -> Tensor:
+    stride, width = len(shortlists.tokens) // num_sources, shortlists.tokens.shape[1]
+    assert width % _AT_ONCE.value == 0
+    cells, block = (
+        active.new_empty(len(Merged._fields), len(active), num_sources * width),
+        block_size(num_sources * width),
+    )
+    names = active.new_empty(len(active), block, dtype=torch.int64)
+    _merge_trees[(len(active),)](
+        shortlists,
+        stride,
+        active,
+        curves,
+        kinds,
+        names,
+        Merged.of(cells),
+        num_sources,
+        width,
+        block,
+        num_warps=max(block // 64, 4),
+    )
+    return cells
+
+
+@triton.jit(do_not_specialize=["stride"])
+def _merge_trees(
+    shortlists: Trees,
+    stride: Scalar,
+    active: Pointer,
+    curves: Pointer,
+    kinds: Pointer,
+    names: Pointer,
+    merged: Merged,
+    SOURCES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request, index = tl.program_id(0), tl.arange(0, BLOCK)
+    mask, source = tl.load(active + request), index // WIDTH
+    cells = (source * stride + request) * WIDTH + index % WIDTH
+    tokens = tl.load(shortlists.tokens + cells, (source < SOURCES) & ((mask >> source) & 1 != 0), -1)
+    live = tokens >= 0
+    parents = source * WIDTH + tl.load(shortlists.parents + cells, live, 0)
+    depths = tl.load(shortlists.depths + cells, live, 0)
+
+    # A node is named by a hash of its path's tokens. A collision could only make a poorer tree.
+    hashes = tl.zeros((BLOCK,), tl.uint64)
+    for depth in range(1, tl.max(depths) + 1):
+        hashes = tl.where(depths == depth, mix(tl.gather(hashes, parents, 0), tokens), hashes)
+    own_names = hashes.to(tl.int64, bitcast=True)
+    names += request * BLOCK
+    tl.store(names + index, own_names)
+    tl.debug_barrier()
+
+    firsts, sources, raw = index, tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, SOURCES * WIDTH, _AT_ONCE):
+        bit = 1 << (start // WIDTH)
+        if mask & bit != 0:
+            others = start + tl.arange(0, _AT_ONCE)[None, :]
+            same = live[:, None] & (own_names[:, None] == tl.load(names + others))
+            chances = tl.load(shortlists.chances + (start // WIDTH * stride + request) * WIDTH + others % WIDTH)
+            first = tl.min(tl.where(same, others, BLOCK), 1)
+            firsts, sources = tl.minimum(firsts, first), tl.where(first < BLOCK, sources | bit, sources)
+            raw += tl.max(tl.where(same, chances, 0.0), 1) * (1 - raw)
+
+    calibrated = raw
+    if curves is not None:
+        curve = curves + ((tl.load(kinds + request) << SOURCES) + sources) * _CURVE_SIZE
+        bounded = tl.minimum(tl.maximum(raw, _SUREST), 1 - _SUREST)
+        odds = tl.log(bounded / (1 - bounded))
+        shifts = tl.load(curve + 1 + tl.minimum(tl.maximum(depths, 1), _CURVE_DEPTHS))
+        calibrated = tl.sigmoid(odds * tl.load(curve + (odds >= 0).to(tl.int32)) + shifts)
+
+    kept, out, inside = live & (firsts == index), request * SOURCES * WIDTH + index, source < SOURCES
+    tl.store(merged.tokens + out, tl.where(kept, tokens, -1), inside)
+    tl.store(merged.parents + out, tl.where(kept, tl.where(depths > 1, tl.gather(firsts, parents, 0), -1), 0), inside)
+    tl.store(merged.chances + out, tl.where(kept, calibrated, 0.0), inside)
+    tl.store(merged.raw_chances + out, tl.where(kept, raw, 0.0), inside)
+    tl.store(merged.depths + out, tl.where(kept, depths, 0), inside)
+    tl.store(merged.sources + out, tl.where(kept, sources, 0), inside)

@@ -1,0 +1,50 @@
+import torch
+from torch import Tensor
+
+from treedraft.kernels.dispatch import operation
+from treedraft.kernels.tables import Merged, Trees
+
+# Raw chances become calibrated ones by a curve in log-odds: a slope below 0, one above, and a shift for each depth.
+CURVE_DEPTHS = 4  # deeper nodes share the last shift
+CURVE_SIZE = 2 + CURVE_DEPTHS
+SUREST = 1e-4  # raw chances are read as no closer to 0 or 1 than this
+
+
+@operation
+def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds: Tensor, num_sources: int) -> Tensor:
+    """Joins each request's trees from the sources whose bits are set in active [B]. Returns `Merged` cells.
+
+    `shortlists` has an equal part for each source. Nodes with the same tokens on their paths become one, with the
+    chance that any of its sources is right. curves [kinds, 2 ** sources, CURVE_SIZE] calibrate that chance, for the
+    request's kind [B] and the node's sources.
+    """
+    stride, width = len(shortlists.tokens) // num_sources, shortlists.tokens.shape[1]
+    cells = active.new_zeros(len(Merged._fields), len(active), num_sources * width)
+    merged = Merged.of(cells)
+    merged.tokens.fill_(-1)
+    for request, mask in enumerate(active.tolist()):
+        found: dict[tuple[int, int], list[float]] = {}  # by parent and token: index, chance, depth and sources
+        for source in (source for source in range(num_sources) if mask >> source & 1):
+            tokens, parents, depths, _, chances = (table[source * stride + request].tolist() for table in shortlists)
+            indices = {0: -1}
+            for node in (node for node in range(width) if tokens[node] >= 0):
+                entry = found.setdefault(
+                    (indices[parents[node]], tokens[node]), [source * width + node, 0, depths[node], 0]
+                )
+                indices[node] = int(entry[0])
+                entry[1] += chances[node] * (1 - entry[1])
+                entry[3] = int(entry[3]) | 1 << source
+        if found:
+            table = torch.tensor([(*key, *entry) for key, entry in found.items()], dtype=torch.float64).T
+            targets = merged.parents, merged.tokens, None, merged.raw_chances, merged.depths, merged.sources
+            for target, column in zip(targets, table, strict=True):
+                if target is not None:
+                    target[request, table[2].long()] = column.to(target)
+
+    calibrated = merged.raw_chances
+    if curves is not None:
+        curve, odds = curves[kinds[:, None], merged.sources], calibrated.logit(SUREST)
+        shifts = curve.gather(2, 1 + merged.depths.clamp(1, CURVE_DEPTHS)[..., None].long())[..., 0]
+        calibrated = (odds * curve[..., 0].where(odds < 0, curve[..., 1]) + shifts).sigmoid()
+    merged.chances.copy_(calibrated.where(merged.tokens >= 0, 0))
+    return cells
