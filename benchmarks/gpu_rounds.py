@@ -15,12 +15,14 @@ from treedraft import LLM, SamplingParams
 CASES = [
     ("llama-8b", "none", "auto"),
     ("llama-8b", "llama-8b-eagle3", "dynamic:6,8,32"),
+    ("qwen-8b", "none", "auto"),
+    ("qwen-8b", "qwen-8b-dspark", "dynamic:7,8,32"),
 ]
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1, "seed": 0}
 
 
 def round_seconds(llm, settings):
-    """The median over three runs of 256 tokens, less the time of their prefill."""
+    """The median over three runs of 128 tokens, less the time of their prefill."""
 
     def run(max_tokens):
         start = time.perf_counter()
@@ -30,7 +32,7 @@ def round_seconds(llm, settings):
 
     run(8)
     prefill = min(run(1)[0] for _ in range(3))
-    return statistics.median((seconds - prefill) / rounds for seconds, rounds in (run(256) for _ in range(3)))
+    return statistics.median((seconds - prefill) / rounds for seconds, rounds in (run(128) for _ in range(3)))
 
 
 def print_profile(llm):
@@ -38,7 +40,7 @@ def print_profile(llm):
     stream = SamplingParams(max_tokens=101, **SAMPLED)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         llm.generate([random_prompt(1024)], stream)
-    for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:16]:
+    for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:10]:
         print(f"    {kernel.device_time_total / 100:8.1f} us a round, {kernel.count / 100:6.1f} x {kernel.key[:70]}")
 
 

@@ -25,7 +25,27 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_QWEN = _LLAMA | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000.0,
+}
+_DSPARK = {
+    "architectures": ["Qwen3DSparkModel"],
+    "num_hidden_layers": 5,
+    "block_size": 7,
+    "mask_token_id": 151669,
+    "target_layer_ids": [1, 9, 17, 25, 33],
+    "markov_rank": 256,
+    "enable_confidence_head": True,
+    "confidence_head_with_markov": True,
+}
 CONFIGS = {
+    "qwen-8b": _QWEN,
+    "qwen-8b-dspark": _QWEN | _DSPARK,
     "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
     "llama-8b-eagle3": _LLAMA
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},

@@ -41,7 +41,7 @@ class Round:
         stopwatch, candidates = Stopwatch(self._device), None
         if plan.depth:
             self.drafting.refresh_curves()
-            for sizes in self.proposals(plan, num_fresh):
+            for sizes in self.proposals(plan, num_fresh).values():
                 self.run(self.drafting.propose, *sizes)
             cells = self.run(self.drafting.select, plan.num_requests)
             candidates = None if self._planner.curves is None else download(cells)
@@ -56,7 +56,7 @@ class Round:
         """Captures those of the plan's graphs that are new."""
         self.inputs.write([], [], plan)
         graphs.capture(self.verify, plan.num_requests, plan.num_rows)
-        for sizes in self.proposals(plan, None):
+        for sizes in self.proposals(plan, None).values():
             graphs.capture(self.drafting.propose, *sizes)
             graphs.capture(self.drafting.select, plan.num_requests)
 
@@ -90,15 +90,15 @@ class Round:
         lengths = self._sequences.lengths[inputs.slots[:num_requests]]
         return (inputs.capacities[:num_requests] - lengths).minimum(inputs.node_limits[:num_requests])
 
-    def proposals(self, plan: Plan, num_fresh: int | None) -> list[tuple[Hashable, ...]]:
-        """Arguments of `Drafting.propose`. A graph reads as many fresh tokens as a round of its depth can gain."""
+    def proposals(self, plan: Plan, num_fresh: int | None) -> dict[int, tuple[Hashable, ...]]:
+        """Each source's arguments for `Drafting.propose`. A graph reads as many fresh tokens as a round gains."""
         if num_fresh is None or self.graphs is not None:
             num_fresh = plan.depth + 1
-        return [
-            (index, plan.num_requests, shape, num_fresh if source.reads_text else 1)
+        return {
+            index: (index, plan.num_requests, shape, num_fresh if source.reads_text else 1)
             for index, (source, shape) in enumerate(zip(self.drafting.sources, plan.shapes, strict=True))
             if shape
-        ]
+        }
 
     def _best_budget(self, plan: Plan, seconds: np.ndarray) -> int:
         """From this round's survivals, which only a CPU can read without waiting."""

@@ -1,0 +1,66 @@
+"""Tokens per round, which depends on no clock: trees against chains, long contexts, and the worth of shared noise."""
+
+import argparse
+import json
+from pathlib import Path
+from unittest import mock
+
+from workloads import DRAFT, MIXED, TARGET, conversations, tokens_per_round
+
+from treedraft import LLM, SamplingParams
+
+DATA = Path(__file__).parent.parent / "tests" / "data"
+DRAFTERS = {
+    **dict.fromkeys(["ngram", "llama-small", "eagle1", "eagle3", "eagle3-speculators", "eagle3-deepspec"], 4),
+    **dict.fromkeys(["dflash-zlab", "dflash-deepspec", "dspark-deepspec"], 7),
+}
+CASES = json.loads((DATA / "qwen3" / "expected.json").read_text())["cases"]
+
+
+def tiny(name, prompts, params, **options):
+    with LLM(DATA / "qwen3", draft=name if name == "ngram" else DATA / name, max_requests=8, **options) as llm:
+        return [tokens_per_round(llm.generate(prompts, each)) for each in params]
+
+
+def trees():
+    print("| Drafter | Depth | Chain, T = 0 | Tree, T = 0 | Chain, T = 1 | Tree, T = 1 |")
+    prompts = [case["prompt_ids"] for case in CASES]
+    params = [SamplingParams(temperature=0, max_tokens=64), SamplingParams(seed=0, n=8, max_tokens=64)]
+    for name, depth in DRAFTERS.items():
+        chain, tree = (tiny(name, prompts, params, tree=tree) for tree in (f"chain:{depth}", f"dynamic:{depth},4,32"))
+        print(f"| {name} | {depth} | {chain[0]:.2f} | {tree[0]:.2f} | {chain[1]:.2f} | {tree[1]:.2f} |", flush=True)
+
+
+def windows():
+    """Each question follows earlier conversations, to far past the 256 tokens that the models were trained on."""
+    history = [token for case in CASES for token in [*case["prompt_ids"], *case["output_ids"], 198]] * 3
+    sizes, lengths = (2048, 256, 64), (0, 512, 1536)
+    print("| Drafter | History |", *(f"Window {size} |" for size in sizes))
+    for name in ("eagle3", "eagle3-deepspec", "dspark-deepspec"):
+        for length in lengths:
+            start = history.index(509, len(history) - length) if length else len(history)
+            prompts, params = (
+                [history[start:] + case["prompt_ids"] for case in CASES],
+                [SamplingParams(temperature=0, max_tokens=64)],
+            )
+            rates = [
+                tiny(name, prompts, params, tree=f"chain:{DRAFTERS[name]}", draft_window=size)[0] for size in sizes
+            ]
+            print(f"| {name} | {len(history) - start} |", *(f"{rate:.2f} |" for rate in rates), flush=True)
+
+
+def noise():
+    """At temperature 1 on the SmolLM2 pair. Without the noise, the drafter proposes its plain top-k."""
+    with LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
+        params = [SamplingParams(seed=index, max_tokens=64) for index in range(len(MIXED))]
+        print(f"shared noise: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}", flush=True)
+        with mock.patch("treedraft.kernels.plain.drafting.with_noise", lambda scores, *_: scores):
+            print(f"plain top-k: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (trees, windows, noise)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    for part in parser.parse_args().parts:
+        parts[part]()
