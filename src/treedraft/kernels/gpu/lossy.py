@@ -56,7 +56,8 @@ def _relax(
     if top_p < 1:
         floor = tl.maximum(floor, _top_p_floor(scores, size, peak, top_k_floor, top_p))
 
-    x = tl.load(scores + children, is_child, -math.inf)
+    firsts = tl.min(tl.where(children[:, None] == children[None, :], later[None, :], later[:, None]), 1)
+    x = tl.load(scores + children, is_child & (firsts == later), -math.inf)  # a repeated child counts once
     keys = sort_key(x, tl.maximum(children, 0))
     chances = tl.where(keys >= floor, tl.exp(x - peak), 0.0) / masses_above(scores, size, peak, floor, floor)[0]
     total = tl.sum(chances)

@@ -68,15 +68,18 @@ def _merge_trees(
     tl.debug_barrier()
 
     firsts, sources, raw = index, tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, SOURCES * WIDTH, _AT_ONCE):
-        bit = 1 << (start // WIDTH)
+    for other in range(SOURCES):
+        bit = 1 << other
         if mask & bit != 0:
-            others = start + tl.arange(0, _AT_ONCE)[None, :]
-            same = live[:, None] & (own_names[:, None] == tl.load(names + others))
-            chances = tl.load(shortlists.chances + (start // WIDTH * stride + request) * WIDTH + others % WIDTH)
-            first = tl.min(tl.where(same, others, BLOCK), 1)
-            firsts, sources = tl.minimum(firsts, first), tl.where(first < BLOCK, sources | bit, sources)
-            raw += tl.max(tl.where(same, chances, 0.0), 1) * (1 - raw)
+            best = tl.zeros((BLOCK,), tl.float32)
+            for start in range(0, WIDTH, _AT_ONCE):
+                nodes = start + tl.arange(0, _AT_ONCE)[None, :]
+                same = live[:, None] & (own_names[:, None] == tl.load(names + other * WIDTH + nodes))
+                chances = tl.load(shortlists.chances + (other * stride + request) * WIDTH + nodes)
+                first = tl.min(tl.where(same, other * WIDTH + nodes, BLOCK), 1)
+                firsts, sources = tl.minimum(firsts, first), tl.where(first < BLOCK, sources | bit, sources)
+                best = tl.maximum(best, tl.max(tl.where(same, chances, 0.0), 1))
+            raw += best * (1 - raw)
 
     calibrated = raw
     if curves is not None:

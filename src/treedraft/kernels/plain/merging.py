@@ -15,8 +15,8 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
     """Joins each request's trees from the sources whose bits are set in active [B]. Returns `Merged` cells.
 
     `shortlists` has an equal part for each source. Nodes with the same tokens on their paths become one, with the
-    chance that any of its sources is right. curves [kinds, 2 ** sources, CURVE_SIZE] calibrate that chance, for the
-    request's kind [B] and the node's sources.
+    chance that any of its sources is right; a source that repeats a node counts once, with its highest chance.
+    curves [kinds, 2 ** sources, CURVE_SIZE] calibrate that chance, for the request's kind [B] and the node's sources.
     """
     stride, width = len(shortlists.tokens) // num_sources, shortlists.tokens.shape[1]
     cells = active.new_zeros(len(Merged._fields), len(active), num_sources * width)
@@ -27,12 +27,14 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
         for source in (source for source in range(num_sources) if mask >> source & 1):
             tokens, parents, depths, _, chances = (table[source * stride + request].tolist() for table in shortlists)
             indices = {0: -1}
+            best: dict[tuple[int, int], float] = {}
             for node in (node for node in range(width) if tokens[node] >= 0):
-                entry = found.setdefault(
-                    (indices[parents[node]], tokens[node]), [source * width + node, 0, depths[node], 0]
-                )
-                indices[node] = int(entry[0])
-                entry[1] += chances[node] * (1 - entry[1])
+                key = indices[parents[node]], tokens[node]
+                indices[node] = int(found.setdefault(key, [source * width + node, 0, depths[node], 0])[0])
+                best[key] = max(best.get(key, 0), chances[node])
+            for key, chance in best.items():
+                entry = found[key]
+                entry[1] += chance * (1 - entry[1])
                 entry[3] = int(entry[3]) | 1 << source
         if found:
             table = torch.tensor([(*key, *entry) for key, entry in found.items()], dtype=torch.float64).T
