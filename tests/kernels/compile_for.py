@@ -70,9 +70,13 @@ def main(capability, shared_kib, dtype="bfloat16"):
         setattr(sys.modules[twin(operation).__module__], operation.__name__, shadow)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        for draft, tree in [("ngram", "dynamic:16,16,256"), (folder, "dynamic:2,8,16")]:
-            llm = LLM(folder, draft=draft, tree=tree, dtype=dtype, device="cpu", load_format="dummy", max_model_len=512)
-            llm.generate([[1] * 9], SamplingParams(max_tokens=2))
+        for options in (
+            {"draft": "ngram", "tree": "dynamic:16,16,256"},
+            {"draft": [folder, "ngram"], "tree": "dynamic:2,8,16", "accept_threshold_acc": 0.5},
+            {"draft": "ngram", "tree": "auto", "verify_budget": 4, "max_requests": 1},
+        ):
+            with LLM(folder, dtype=dtype, device="cpu", load_format="dummy", max_model_len=512, **options) as llm:
+                llm.generate([[1] * 9], SamplingParams(max_tokens=3, seed=0, prediction=[1, 2, 3]))
 
     print(json.dumps(needs))
     if too_large := [name for name, size in needs.items() if size > int(shared_kib) * 1024]:

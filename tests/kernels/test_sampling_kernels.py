@@ -3,13 +3,13 @@ import random
 import pytest
 import scipy.stats
 import torch
-from twins import CPU, assert_close, assert_twins_agree, both, copied, filled_slots, tree_rows, twin
+from twins import CPU, assert_close, assert_twins_agree, both, copied, fan_rows, filled_slots, tree_rows, twin
 
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
 from treedraft.kernels.plain.scores import gumbel_noise
 from treedraft.kernels.rows import root_rows
-from treedraft.kernels.tables import Candidates, Frontier
+from treedraft.kernels.tables import Candidates, Frontier, Thresholds
 
 VOCAB = 128256 if ON_GPU else 4500
 SETTINGS = [
@@ -54,6 +54,77 @@ def test_broken_logits_still_draw_a_token(batch, value):
     logits = torch.full((len(slots), VOCAB), value)
     for draws, _ in both(kernels.sample, logits, root_rows(tables.sequences, slots), tables.sequences, tables.sampling):
         assert ((draws >= 0) & (draws < VOCAB)).all()
+
+
+@pytest.mark.parametrize("thresholds", [Thresholds(0.05, 1), Thresholds(1, 0.3), Thresholds(0, 0), Thresholds(1, 1)])
+def test_relaxing_swaps_only_sampled_draws_and_only_for_children(batch, thresholds):
+    rng, tables, slots = batch
+    rows = tree_rows(rng, tables, slots, [40] * len(slots), 2) if ON_GPU else fan_rows([0, 2, 3], tables, slots, 2)
+    logits = peaked_logits(len(rows.tokens)).round()
+    draws = kernels.sample(logits, rows, tables.sequences, tables.sampling)
+    _, (_, relaxed, *_) = assert_twins_agree(
+        kernels.relax_draws, logits, draws, rows, tables.sequences, tables.sampling, thresholds
+    )
+    changed = (relaxed != draws).nonzero()[:, 0].tolist()
+    assert bool(changed) == (thresholds != (1, 1))
+    for row in changed:
+        assert row < rows.starts[-1]
+        assert tables.sampling.temperature[rows.slots[row]] > 0
+        assert relaxed[row] in rows.tokens[rows.parents == row]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, 2),
+        ({"top_k": 2}, 0),
+        ({"top_k": 3}, 2),
+        ({"top_p": 0.65}, 0),
+        ({"top_p": 0.75}, 2),
+        ({"top_k": 3, "top_p": 0.75}, 0),
+        ({"min_p": 0.6}, 0),
+        ({"min_p": 0.4}, 2),
+        ({"stop_token_ids": [2], "min_tokens": 5}, 3),
+        ({"temperature": 0}, 0),
+    ],
+)
+def test_relaxing_takes_no_child_that_is_ruled_out(settings, expected):
+    tables, slots, _ = filled_slots([[1, 1]], 4, [SamplingParams(**settings)])
+    rows, logits = fan_rows([3, 2], tables, slots), torch.tensor([[0.4, 0.3, 0.2, 0.1]] * 3).log()
+    arguments = logits, torch.zeros_like(rows.tokens), rows, tables.sequences, tables.sampling, Thresholds(0, 0)
+    _, (_, draws, *_) = assert_twins_agree(kernels.relax_draws, *arguments)
+    assert draws.tolist() == [expected, 0, 0]
+
+
+def test_relaxing_counts_a_repeated_child_once():
+    tables, slots, _ = filled_slots([[1]] * 8, 2, [SamplingParams(seed=seed) for seed in range(8)])
+    rows = fan_rows([1] * 5, tables, slots)
+    logits, draws = torch.tensor([0.9, 0.1]).log().repeat(len(rows.tokens), 1), torch.zeros_like(rows.tokens)
+    arguments = logits, draws, rows, tables.sequences, tables.sampling, Thresholds(1, 0.5)
+    _, (_, relaxed, *_) = assert_twins_agree(kernels.relax_draws, *arguments)
+    assert relaxed.sum() < 4  # each with chance 1 / 9; five times the probability would make it certain
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "expected"),
+    [
+        (Thresholds(1, 1), [0.4, 0.3, 0.2, 0.1]),
+        (Thresholds(0.19, 1), [0, 0, 0.9, 0.1]),
+        (Thresholds(0.21, 0.5), [0.4 * 4 / 7, 0.3 * 4 / 7, 0.4, 0.2]),
+        (Thresholds(1, 0.25), [0, 0, 2 / 3, 1 / 3]),
+    ],
+)
+def test_thresholds_accept_at_the_stated_frequencies(thresholds, expected):
+    tables, slots, _ = filled_slots([[1]], 4, [SamplingParams()])
+    root, rows = root_rows(tables.sequences, slots), fan_rows([3, 2], tables, slots)
+    logits, counts, trials = torch.tensor([[0.4, 0.3, 0.2, 0.1]] * 3).log(), torch.zeros(4), 1200
+    for seed in range(trials):
+        tables.sampling.seeds.fill_(seed)
+        draws = kernels.sample(logits, root, tables.sequences, tables.sampling).repeat(3)
+        kernels.relax_draws(logits, draws, rows, tables.sequences, tables.sampling, thresholds)
+        counts[draws[0]] += 1
+    for count, chance in zip(counts.tolist(), expected, strict=True):
+        assert scipy.stats.binomtest(int(count), trials, chance).pvalue > 0.001
 
 
 def test_noise_is_gumbel_into_its_upper_tail():

@@ -1,19 +1,16 @@
 import math
 import random
+from collections import Counter
 
 import pytest
 import torch
-from twins import CPU, assert_twins_agree, filled_slots, random_candidates, tree_rows
+from twins import CPU, assert_twins_agree, filled_slots, ints, random_candidates, tree_rows
 
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
 from treedraft.kernels.tables import BudgetRule, Trees
 
 SEEDS = range(30 if ON_GPU else 4)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def ranked_by_hand(tokens, parents, chances, max_depth, vocab_size):
@@ -54,25 +51,35 @@ def test_ranking_keeps_the_best_sound_candidates(seed):
         assert list(zip(survivals, depths, paths, strict=False)) == expected
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+def allotted_by_hand(trees, rooms, budget, rule):
+    survivals, depths = trees.survivals.tolist(), trees.depths.tolist()
+    sizes = [min(room, sum(survival >= 0 for survival in row)) for room, row in zip(rooms, survivals, strict=True)]
+    entrants = sorted(
+        (-survivals[request][node], depths[request][node], request)
+        for request, size in enumerate(sizes)
+        for node in range(1, size)[: rule.max_len]
+        if survivals[request][node] >= rule.min_survival
+    )
+    wins = Counter(request for *_, request in entrants[:budget])
+    return [min(max(rule.min_len + wins[request], 1), rule.max_len, size) for request, size in enumerate(sizes)]
+
+
+@pytest.mark.parametrize("seed", range(60 if ON_GPU else 15))
 def test_the_budget_goes_to_the_highest_survivals(seed):
     rng = random.Random(seed)
-    num_requests, width = rng.choice([1, 5, 300]), rng.choice([9, 32])
-    trees = Trees.roots(num_requests, width, CPU)
-    kernels.rank_candidates(random_candidates(rng, num_requests, 20, 50), trees, 8, width, 50)
-    rooms = [rng.choice([0, 1, 4, width, 1000]) for _ in range(num_requests)]
-    entrants = sorted(
-        (-float(trees.survivals[request, node]), int(trees.depths[request, node]), request)
-        for request, room in enumerate(rooms)
-        for node in range(1, min(room, width))
-        if trees.survivals[request, node] >= 0.125
-    )
-    for budget in (0, rng.randint(1, len(entrants) + 1), 10**6):
-        starts, _ = assert_twins_agree(
-            kernels.allot_nodes, trees, ints(rooms), ints([budget]), BudgetRule(min_survival=0.125)
-        )
-        winners = [request for *_, request in entrants[:budget]]
-        assert starts.diff().tolist() == [min(room, 1 + winners.count(request)) for request, room in enumerate(rooms)]
+    num_requests, width = [1, 5, 300][seed % 3], rng.choice([2, 9, 32])
+    candidates, trees = random_candidates(rng, num_requests, 20, 50), Trees.roots(num_requests, width, CPU)
+    if seed % 4 == 0:
+        candidates.chances.fill_(rng.choice([0, 0.5, 1]))
+    kernels.rank_candidates(candidates, trees, 8, width, 50)
+    rooms = [rng.choice([0, 1, 4, width, 1000, 1000]) for _ in range(num_requests)]
+    for budget in (0, 1, rng.randint(1, 2 * num_requests), rng.randint(1, 8 * num_requests), 10**6):
+        min_len = rng.choice([0, 1, 1, 3])
+        rule = BudgetRule(min_len, max(min_len, rng.choice([1, 3, 6, 256])), rng.choice([0.0, 0.0, 0.125, 1.0]))
+        starts, _ = assert_twins_agree(kernels.allot_nodes, trees, ints(rooms), ints([budget]), rule)
+        assert starts.diff().tolist() == allotted_by_hand(trees, rooms, budget, rule)
+        for parents, count in zip(trees.parents.tolist(), starts.diff().tolist(), strict=True):
+            assert all(0 <= parents[node] < node for node in range(1, count))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -129,3 +136,41 @@ def test_ngrams_branch_where_matches_disagree():
     assert candidates.tokens.tolist() == [[3, -1, 4, 5]]
     assert candidates.parents.tolist() == [[-1, -1, 0, 0]]
     assert candidates.chances[0, 2] > candidates.chances[0, 3] > 0  # the longer match is likelier
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matching_predictions(seed):
+    rng = random.Random(seed)
+    texts, predictions = (
+        [[rng.randrange(3) for _ in range(length)] for length in lengths]
+        for lengths in ((1, 2, 30, 90, 3000), (1, 40, 0, 2500, 20))
+    )
+    tables, slots, _ = filled_slots(texts, 6, predictions=predictions)
+    depth, count = rng.randint(1, 8), rng.choice([1, 4, 16])
+    candidates, _ = assert_twins_agree(kernels.match_ngrams, slots, tables.sequences, tables.predictions, depth, count)
+    assert (candidates.tokens[2] == -1).all()
+
+
+PASSAGE = list(range(20, 40))
+REPEATED = [*PASSAGE, 1, 2, 3, *PASSAGE, 4, 5, 6, *PASSAGE, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("prediction", "output", "expected"),
+    [
+        pytest.param([1, 2, 3, 4], [], [1, 2, 3], id="at the start"),
+        pytest.param(PASSAGE, [20, 21, 5], [-1, -1, -1], id="inside an edit"),
+        pytest.param(PASSAGE, [20, 21, 5, 5, 5, 22], [23, 24, 25], id="after an insertion"),
+        pytest.param(PASSAGE, [20, 21, 30], [31, 32, 33], id="after a deletion"),
+        pytest.param(REPEATED, REPEATED[:20], [1, 2, 3], id="first of three passages"),
+        pytest.param(REPEATED, REPEATED[:43], [4, 5, 6], id="second of three passages"),
+        pytest.param(REPEATED, [0, 0, *REPEATED[:66]], [7, 8, 9], id="third of three passages, shifted"),
+        pytest.param(PASSAGE, PASSAGE[:-1], [39, -1, -1], id="near the end"),
+        pytest.param(PASSAGE, PASSAGE, [-1, -1, -1], id="at the end"),
+    ],
+)
+def test_a_prediction_goes_on_from_the_right_place(prediction, output, expected):
+    prompt = [40] * len(output) + [41]  # the longer half of the text
+    tables, slots, _ = filled_slots([prompt + output], 50, predictions=[prediction])
+    candidates, _ = assert_twins_agree(kernels.match_ngrams, slots, tables.sequences, tables.predictions, 3, 1)
+    assert candidates.tokens.tolist() == [expected]

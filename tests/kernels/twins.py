@@ -22,6 +22,10 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else CPU
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
 
 
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
 def twin(operation):
     return getattr(importlib.import_module(operation.__module__.replace(".plain.", ".gpu.")), operation.__name__)
 
@@ -41,8 +45,8 @@ def both(operation, *args):
     return copied((twin(operation)(*ours), ours), CPU), (operation(*theirs), theirs)
 
 
-def assert_twins_agree(operation, *args):
-    ours, theirs = both(operation, *args)
+def assert_twins_agree(operation, *args, view=lambda result: result):
+    ours, theirs = ((view(result), arguments) for result, arguments in both(operation, *args))
     assert_close(ours, theirs)
     return ours
 
@@ -55,7 +59,7 @@ def assert_close(ours, theirs):
         torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-6)
 
 
-def filled_slots(texts, vocab_size, params=None, room=320):
+def filled_slots(texts, vocab_size, params=None, room=320, predictions=None):
     """Tables for these texts, half prompt and half output, on shuffled pages. Also the slots, and a page count."""
     tables = Slots(len(texts), max(map(len, texts)) + room, vocab_size, CPU)
     tables.sampling.marks.zero_()
@@ -67,6 +71,7 @@ def filled_slots(texts, vocab_size, params=None, room=320):
         settings = params[index] if params else SamplingParams(temperature=0)
         stop_ids = frozenset(settings.stop_token_ids or ())
         request = Request(list(text), (len(text) + 1) // 2, len(text) + room, settings, settings.seed or 0, stop_ids)
+        request.prediction = predictions[index] if predictions else ()
         tables.admit(Seat(request, Residence(slot, [pages.pop() for _ in range(count)], 0, 0, 0)))
     return tables, torch.tensor(slots, dtype=torch.int32), sum(counts) + 1
 
@@ -86,10 +91,19 @@ def random_candidates(rng, num_requests, count, vocab_size):
 
 def tree_rows(rng, tables, slots, sizes, padding=0):
     """Rows of a random tree of each size."""
-    vocab_size = tables.sampling.vocab_size
+    candidates = random_candidates(rng, len(sizes), 2 * max(sizes), min(tables.sampling.vocab_size, 6))
+    return best_rows(candidates, tables, slots, sizes, padding)
+
+
+def fan_rows(children, tables, slots, padding=0):
+    """Rows of trees in which each root has these children."""
+    tokens = ints([children] * len(slots))
+    candidates = Candidates(tokens, torch.full_like(tokens, -1), torch.ones(tokens.shape))
+    return best_rows(candidates, tables, slots, [1 + len(children)] * len(slots), padding)
+
+
+def best_rows(candidates, tables, slots, sizes, padding):
     trees = Trees.roots(len(sizes), max(sizes), CPU)
-    rank_candidates(
-        random_candidates(rng, len(sizes), 2 * max(sizes), min(vocab_size, 6)), trees, MAX_DEPTH, max(sizes), vocab_size
-    )
+    rank_candidates(candidates, trees, MAX_DEPTH, max(sizes), tables.sampling.vocab_size)
     starts = allot_nodes(trees, torch.tensor(sizes, dtype=torch.int32), torch.tensor([sum(sizes)]), BudgetRule())
     return lay_out(trees, starts, slots, tables.sequences, int(starts[-1]) + padding)

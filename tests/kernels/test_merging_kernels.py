@@ -1,0 +1,76 @@
+import math
+import random
+
+import pytest
+import torch
+from twins import CPU, assert_twins_agree, ints, random_candidates
+
+from treedraft import kernels
+from treedraft.kernels.plain.merging import CURVE_DEPTHS, CURVE_SIZE, SUREST
+from treedraft.kernels.tables import Candidates, Merged, Trees
+
+
+def paths_of(tokens, parents, root):
+    """The tokens on the path to each node, by its index."""
+    paths = {root: ()}
+    for index, (token, parent) in enumerate(zip(tokens.tolist(), parents.tolist(), strict=True)):
+        if token >= 0:
+            paths[index] = (*paths[parent], token)
+    del paths[root]
+    return paths
+
+
+def proposals(shortlists, rows):
+    """For each path, the highest chance that each source gives it. `rows` maps sources to their trees."""
+    found = {}
+    for source, row in rows.items():
+        for node, path in paths_of(shortlists.tokens[row], shortlists.parents[row], root=0).items():
+            chances = found.setdefault(path, {})
+            chances[source] = max(chances.get(source, 0), float(shortlists.chances[row, node]))
+    return found
+
+
+def calibrated(chance, depth, curve):
+    chance = min(max(chance, SUREST), 1 - SUREST)
+    odds = math.log(chance / (1 - chance))
+    return 1 / (1 + math.exp(-odds * curve[odds >= 0] - curve[1 + min(depth, CURVE_DEPTHS)]))
+
+
+@pytest.mark.parametrize("num_sources", [1, 2, 3, 4])
+@pytest.mark.parametrize("width", [16, 48])
+@pytest.mark.parametrize("with_curves", [False, True])
+def test_merging_keeps_each_path_once(num_sources, width, with_curves):
+    rng, stride = random.Random(num_sources * width + with_curves), 5
+    shortlists = Trees.roots(num_sources * stride, width, CPU)
+    candidates = random_candidates(rng, num_sources * stride, width + 8, 2)  # two tokens, so that paths often repeat
+    kernels.rank_candidates(candidates, shortlists, 7, width, 2)
+    masks, kinds = [2**num_sources - 1, 0, 2 ** (num_sources - 1), rng.randrange(2**num_sources)], [2, 0, 1, 0]
+    curves = torch.rand(3, 2**num_sources, CURVE_SIZE) if with_curves else None
+    cells, _ = assert_twins_agree(
+        kernels.merge_trees, shortlists, ints(masks), curves, ints(kinds), num_sources, view=Merged.of
+    )
+
+    for request, mask in enumerate(masks):
+        merged = Merged(*(table[request] for table in cells))
+        expected = proposals(shortlists, {s: s * stride + request for s in range(num_sources) if mask >> s & 1})
+        paths = paths_of(merged.tokens, merged.parents, root=-1)
+        assert sorted(paths.values()) == sorted(expected)
+        for index, path in paths.items():
+            sources = sum(1 << source for source in expected[path])
+            chance = raw = 1 - math.prod(1 - chance for chance in expected[path].values())
+            if with_curves:
+                chance = calibrated(raw, len(path), curves[kinds[request], sources].tolist())
+            actual = [float(table[index]) for table in merged[2:]]
+            assert actual == pytest.approx([chance, raw, len(path), sources], abs=1e-4)
+
+
+def test_a_branch_of_one_source_grows_from_a_node_of_another():
+    shortlists = Trees.roots(2, 16, CPU)
+    chains = Candidates(ints([[7, 8], [7, 9]]), ints([[-1, 0], [-1, 0]]), torch.full((2, 2), 0.5))
+    kernels.rank_candidates(chains, shortlists, 2, 16, 10)
+    merged, _ = assert_twins_agree(kernels.merge_trees, shortlists, ints([0b11]), None, ints([0]), 2, view=Merged.of)
+    kept = merged.tokens >= 0
+    assert merged.tokens[kept].tolist() == [7, 8, 9]
+    assert merged.parents[kept].tolist() == [-1, 1, 1]
+    assert merged.chances[kept].tolist() == [0.75, 0.5, 0.5]
+    assert merged.sources[kept].tolist() == [0b11, 0b01, 0b10]
