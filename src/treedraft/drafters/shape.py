@@ -12,6 +12,7 @@ from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_CANDIDATES, MAX_CHILDREN, MAX_DEPTH, MAX_NODES
 
 Path = tuple[int, ...]  # each step's rank among its siblings
+_NUMBER = r" ?(-?\d{1,9}) ?"
 _FORMS = '"auto", "chain:K", "dynamic:DEPTH,TOPK,NODES" or a list of paths such as [[0], [1], [0, 0]]'
 
 
@@ -85,7 +86,7 @@ class Shape:
 
 def parse_tree(tree: Any) -> Shape | None:
     """The shape that the `tree` option pins, or None for "auto"."""
-    text = "".join(tree.split()) if isinstance(tree, str) else None
+    text = " ".join(tree.split()) if isinstance(tree, str) else None
     if text == "auto":
         return None
     if text is None:
@@ -96,10 +97,10 @@ def parse_tree(tree: Any) -> Shape | None:
         except (ValueError, RecursionError):
             checks.refuse("tree", tree, _FORMS)
         shape = _parse_paths(paths)
-    elif match := re.fullmatch(r"chain:(-?\d{1,9})", text):
+    elif match := re.fullmatch(f"chain ?:{_NUMBER}", text):
         depth = checks.integer(f"In tree {tree!r}, K", int(match[1]), 1, MAX_DEPTH)
         shape = Shape(depth, 1, depth + 1, 1)
-    elif match := re.fullmatch(r"dynamic:(-?\d{1,9}),(-?\d{1,9}),(-?\d{1,9})", text):
+    elif match := re.fullmatch(f"dynamic ?:{_NUMBER},{_NUMBER},{_NUMBER}", text):
         depth = checks.integer(f"In tree {tree!r}, DEPTH", int(match[1]), 1, MAX_DEPTH)
         topk = checks.integer(f"In tree {tree!r}, TOPK", int(match[2]), 1, MAX_CHILDREN)
         nodes = checks.integer(f"In tree {tree!r}, NODES (which counts the root)", int(match[3]), 2, MAX_NODES)
