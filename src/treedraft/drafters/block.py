@@ -85,9 +85,13 @@ class BlockDrafter(Drafter):
     def draft(self, slots: Tensor, shape: Shape) -> tuple[Candidates, Tensor | None]:
         """Candidates with the draft's own scores, and any confidence for each expanded node, [B, expanded]."""
         groups = slots.split(MAX_ROUND_ROWS // self._config.size // 4 * 4)
-        hidden = torch.cat([self._fill_blocks(group)[:, : shape.depth] for group in groups])  # [B, depth, size]
+        blocks = torch.cat([self._fill_blocks(group) for group in groups])
+        hidden = blocks[:, -self.max_depth :][:, : shape.depth]  # the rows that predict, [B, depth, size]
         logits = self._logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+        roots = root_rows(self._context.sequences, slots)
         states: Tensor | None = None
+        if self._markov is not None and not self._config.anchor_first:
+            states = self._markov.states_after(blocks[:, 0], roots.tokens)
         read: list[Tensor] = []  # each level's embedded tokens, [B, width, rank]
 
         def at_level(table: Tensor, depth: int) -> Tensor:
@@ -100,11 +104,10 @@ class BlockDrafter(Drafter):
                 return base
             previous = self._markov.embed(rows.tokens)
             read.append(previous.unflatten(0, (len(slots), -1)))
-            states = None if states is None else states[rows.parents]
+            states = states[rows.parents] if depth and states is not None else states
             corrected, states = self._markov(base, at_level(hidden, depth).flatten(0, 1), previous, states)
             return corrected
 
-        roots = root_rows(self._context.sequences, slots)
         candidates = grow(self._context, roots, shape, logits_of, self._vocabulary.target_ids)
         if self._confidence is None:
             return candidates, None
@@ -113,13 +116,13 @@ class BlockDrafter(Drafter):
         return candidates, confidences.view(len(slots), -1)
 
     def _fill_blocks(self, slots: Tensor) -> Tensor:
-        """The outputs of the rows that predict, [B, max_depth, size]. A shorter block would change every row."""
+        """The outputs of every row, [B, block size, size]. A shorter block would change every row."""
         config, sequences = self._config, self._context.sequences
         rows = chain_rows(sequences, slots, sequences.lengths[slots], config.size)
         x = self._vocabulary.embed(rows.tokens.where(rows.depths == 0, config.mask_token))
         hidden = self._stack.run(rows, x if config.embedding_scale == 1 else x * config.embedding_scale)
         hidden = kernels.rms_norm(hidden, self._norm, config.layers.eps)
-        return hidden.view(len(slots), config.size, -1)[:, -config.max_depth :]
+        return hidden.view(len(slots), config.size, -1)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits, cap = kernels.linear(hidden, self._vocabulary.head, float32=True), self._config.logit_cap

@@ -42,10 +42,17 @@ class MarkovHead:
         if self._kind == "gated":
             bias = previous * kernels.linear(torch.cat([hidden, previous], 1), self._mix).sigmoid()
         elif self._kind == "rnn":
-            states = torch.zeros_like(previous) if states is None else states
-            keep, update, output = kernels.linear(torch.cat([states, previous, hidden], 1), self._mix).chunk(3, 1)
-            bias, states = output.tanh(), update.tanh().lerp(states, keep.sigmoid())
+            bias, states = self._recur(hidden, previous, states)
         return kernels.linear(bias, self._to_logits, residual=logits, float32=True), states
+
+    def states_after(self, hidden: Tensor, roots: Tensor) -> Tensor | None:
+        """The recurrent kind's states after a first row that predicts nothing, which it reads in training too."""
+        return self._recur(hidden, self.embed(roots), None)[1] if self._kind == "rnn" else None
+
+    def _recur(self, hidden: Tensor, previous: Tensor, states: Tensor | None) -> tuple[Tensor, Tensor]:
+        states = torch.zeros_like(previous) if states is None else states
+        keep, update, output = kernels.linear(torch.cat([states, previous, hidden], 1), self._mix).chunk(3, 1)
+        return output.tanh(), update.tanh().lerp(states, keep.sigmoid())
 
 
 class ConfidenceHead:
