@@ -20,8 +20,10 @@ def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
     if architecture_of(raw) == "DSparkDraftModel" and projector is None and "speculators_model_type" not in raw:
         raise TreedraftError("it is the DSpark drafter of DeepSeek-V4, which is not supported. Use another drafter.")
 
-    has_windows = isinstance(raw.get("layer_types"), list) and "sliding_attention" in raw["layer_types"]
-    layers = parse_layers({**raw, "use_sliding_window": has_windows}, "qwen3")  # whatever the target is
+    raw = {**_defaults(raw), **raw}
+    if isinstance(raw.get("layer_types"), list):
+        raw["use_sliding_window"] = "sliding_attention" in raw["layer_types"]
+    layers = parse_layers(raw, "qwen3")  # whatever the target is
     check_made_for(target, layers, raw)
     size = checks.integer("block_size", raw.get("block_size"), 2, MAX_DEPTH)
     is_causal = raw.get("is_causal")
@@ -40,6 +42,22 @@ def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
         logit_cap=_factor(raw, "final_logit_softcapping"),
     )
     return _as_speculators(config, raw) if "speculators_model_type" in raw else config
+
+
+def _defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """What each producer assumes for keys that a config leaves out."""
+    if raw.get("speculators_model_type") == "dspark":
+        return {
+            "block_size": 8,
+            "markov_rank": 256,
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        }
+    if "speculators_model_type" in raw:
+        return {"block_size": 8}
+    if raw.get("projector_type") == "dspark":  # SpecForge builds the head if its loss has a weight
+        return {"enable_confidence_head": _factor(raw, "confidence_head_alpha") is not None}
+    return {"block_size": 16} if architecture_of(raw) == "DFlashDraftModel" else {}
 
 
 def _as_speculators(config: BlockConfig, raw: Mapping[str, Any]) -> BlockConfig:
@@ -87,4 +105,5 @@ def _heads(raw: Mapping[str, Any]) -> HeadsConfig:
 
 
 def _factor(raw: Mapping[str, Any], key: str) -> float | None:
-    return None if raw.get(key) is None else checks.number(key, raw[key], 0, 1e6, above=True)
+    """None if the key is absent or 0, either of which turns it off."""
+    return None if raw.get(key) is None else checks.number(key, raw[key], 0, 1e6) or None
