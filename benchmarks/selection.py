@@ -1,0 +1,78 @@
+"""Times the selection of drafts on a GPU, in microseconds under CUDA graph replay.
+
+Usage: python benchmarks/selection.py
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+from treedraft import kernels
+from treedraft.engine.slots import Slots
+from treedraft.kernels.tables import BudgetRule, Candidates, Trees
+from treedraft.tree import schedule_verify_lens
+
+SIZES = [(1, 7), (256, 7), (256, 64), (1024, 16)]  # requests and candidates
+TOPK, DEPTH, NODES, VOCAB = 10, 7, 64, 128256
+
+
+def chain_steps(confidence):
+    """The kernel alone, and the whole public function. A third of the drafts win."""
+    (num_requests, depth), device = confidence.shape, confidence.device
+    trees = Trees.roots(num_requests, depth + 1, device)
+    trees.survivals[:, 1:] = confidence.cumprod(1)
+    trees.depths[:] = torch.arange(depth + 1)
+    rooms, budget = trees.depths.new_full((num_requests,), depth + 1), confidence.numel() // 3
+    return (
+        partial(kernels.allot_nodes, trees, rooms, rooms.new_tensor([budget]), BudgetRule(min_survival=1e-6)),
+        partial(schedule_verify_lens, confidence, budget),
+    )
+
+
+def tree_step(device):
+    """From one request's candidates, as a dynamic tree drafts them, to the rows to verify."""
+    parents, level = [-1] * TOPK, range(TOPK)
+    for _ in range(DEPTH - 1):
+        first = len(parents)
+        parents += [parent for parent in level[:TOPK] for _ in range(TOPK)]
+        level = range(first, len(parents))
+    ints = partial(torch.tensor, dtype=torch.int32, device=device)
+    chances = torch.rand(1, len(parents), device=device)
+    candidates = Candidates((chances * VOCAB).int(), ints([parents]), chances)
+    trees, sequences = Trees.roots(1, NODES, device), Slots(1, 1024, VOCAB, device).sequences
+    slots, rooms, budget = ints([1]), ints([NODES]), ints([NODES - 1])
+
+    def select():
+        kernels.rank_candidates(candidates, trees, DEPTH, NODES, VOCAB)
+        starts = kernels.allot_nodes(trees, rooms, budget, BudgetRule())
+        return kernels.lay_out(trees, starts, slots, sequences, NODES)
+
+    return select
+
+
+def report(device, microseconds):
+    torch.manual_seed(0)
+    print("| Requests x candidates | Confidences | allot_nodes, us | schedule_verify_lens, us |\n|---|---|---|---|")
+    for size in SIZES:
+        # High enough that most survivals pass the threshold and compete. Ones make all of them tie.
+        for name, confidence in ("random", 0.7 + 0.3 * torch.rand(size)), ("all equal", torch.ones(size)):
+            kernel, whole = map(microseconds, chain_steps(confidence.to(device)))
+            print(f"| {size[0]} x {size[1]} | {name} | {kernel:.1f} | {whole:.1f} |", flush=True)
+    print(
+        f"\nrank_candidates + allot_nodes + lay_out, one request, top-k {TOPK}, depth {DEPTH}, {NODES} nodes: "
+        f"{microseconds(tree_step(device)):.1f} us"
+    )
+
+
+def main():
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA GPU.")
+    from triton.testing import do_bench_cudagraph  # a CPU installation has no Triton
+
+    print(torch.cuda.get_device_name(), end="\n\n")
+    report(torch.device("cuda"), lambda step: 1000 * do_bench_cudagraph(step, rep=5, return_mode="median"))
+
+
+if __name__ == "__main__":
+    main()
