@@ -5,6 +5,7 @@ import pytest
 import torch
 from twins import DEVICE, HALF, copied, filled_slots, tree_rows, twin
 
+from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu.attention import attend_into
 from treedraft.kernels.rows import Run, root_rows, run_rows
@@ -51,9 +52,11 @@ def by_hand(spec, sequences, rows, queries, cache):
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("kind", ["trees", "runs"])
-@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize(
+    ("name", "dtype"),  # the interpreter is slow, and one geometry shows it the 16-bit path
+    [(name, torch.float32) for name in SPECS] + [(name, HALF) for name in SPECS if ON_GPU or name == "odd sizes"],
+)
 def test_attention_matches_the_formula(name, kind, dtype):
     spec, lengths, sizes = SPECS[name], [1, 60, 125, 300], [1, 9, 12, 2]
 
