@@ -1,0 +1,381 @@
+"""The planner may do anything without changing the output, and what it does is sensible."""
+
+import itertools
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from faults.harness import (
+    COPYING,
+    COUNTING,
+    JSON,
+    SMALL,
+    STORY,
+    assert_idle,
+    assert_speculated,
+    both_modes,
+    greedy,
+    plain,
+    sampled,
+    with_overlap,
+)
+from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, with_costs
+from treedraft import kernels
+from treedraft.drafters.shape import parse_tree
+from treedraft.engine.planning.auto import AutoPlanner
+from treedraft.engine.planning.calibration import Calibration
+from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
+from treedraft.engine.planning.evidence import Evidence
+from treedraft.engine.planning.pinned import PinnedPlanner
+from treedraft.engine.planning.plan import Limits, Load, Plan, Timing
+from treedraft.kernels.tables import BudgetRule, Merged, Trees
+from treedraft.limits import MAX_DEPTH, MAX_NODES
+
+FAMILIES = {"ngram": "ngram", "model": SMALL} | {
+    name: DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec")
+}
+PROMPTS = [COPYING, JSON, STORY]
+PARAMS = [greedy(14, logprobs=1), sampled(14, seed=1, logprobs=1), sampled(14, seed=2, repetition_penalty=1.1)]
+PINNED = "dynamic:3,4,12"
+each_tree = pytest.mark.parametrize("tree", ["auto", PINNED])
+
+
+def watch(llm):
+    """A list that gains each round's plan, its drafts verified for each request, and its first request's tree."""
+    rounds, round_ = [], llm._engine.round
+    launch = round_.launch
+
+    def watching(seats, masks, plan, *rest):
+        launched = launch(seats, masks, plan, *rest)
+        outcome = launched.outcome.downloaded(False)
+        if ON_GPU:
+            torch.cuda.synchronize()
+        drafts = [gain.num_drafts for gain in outcome.gains()[: len(seats)]]
+        tree = Trees(*(table[0].tolist() for table in round_.drafting.trees))
+        rounds.append(SimpleNamespace(plan=plan, drafts=drafts, tree=tree))
+        return launched
+
+    round_.launch = watching
+    return rounds
+
+
+def share_drafting(rounds):
+    return np.mean([each.plan.depth > 0 for each in rounds])
+
+
+# Output
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, "team"])
+def auto_llm(request):
+    draft = FAMILIES.get(request.param, [SMALL, DATA / "eagle3", "ngram"])
+    with make_llm(draft=draft, max_requests=2, kv_cache_tokens=256) as llm:
+        yield with_costs(llm)
+
+
+@both_modes
+def test_a_planner_that_acts_at_random_leaves_the_output_alone(auto_llm, overlap, monkeypatch):
+    planner, rng = auto_llm._engine.planner, random.Random(overlap)
+
+    def at_random(load):
+        plans = planner.possible_plans(load)
+        if rng.random() < 0.3:
+            return planner.plain(load)
+        shapes = rng.choice(list(dict.fromkeys(plan.shapes for plan in plans)))
+        return replace(rng.choice(plans), shapes=shapes, is_probe=rng.random() < 0.2)
+
+    monkeypatch.setattr(planner, "plan", at_random)
+    params = [*PARAMS[:2], replace(PARAMS[2], prediction=plain([STORY], PARAMS[2])[0].token_ids[3:])]
+    completions = with_overlap(auto_llm, overlap).generate(PROMPTS, params)
+    assert_same(completions, plain(PROMPTS, PARAMS))
+    assert_speculated(completions)
+    assert_idle(auto_llm)
+
+
+@both_modes
+@pytest.mark.parametrize("family", FAMILIES)
+def test_after_idle_rounds_a_drafter_proposes_what_it_would_have(family, overlap):
+    """In the rounds between, the busy run drafts but verifies nothing, so both runs keep the same lengths."""
+    between = {2, *range(4, 10), 11}
+    with make_llm(draft=FAMILIES[family], tree="dynamic:2,2,6", max_requests=1, prefix_cache=False) as llm:
+        planner, rounds = with_overlap(llm, overlap)._engine.planner, watch(llm)
+        pinned, runs = planner.plan, []
+        for pause in (lambda load: replace(pinned(load), budget=0), planner.plain):
+            planner.plan = lambda load, pause=pause: (pause if len(rounds) in between else pinned)(load)
+            llm.generate([COPYING[4:]], greedy(26))
+            runs.append([each.tree for index, each in enumerate(rounds[:13]) if index not in between])
+            rounds.clear()
+    assert len(runs[0]) == 5
+    for busy, idle in zip(*runs, strict=True):
+        assert (idle.tokens, idle.parents) == (busy.tokens, busy.parents)
+        assert idle.chances == pytest.approx(busy.chances, abs=1e-3)
+
+
+# Backing off, and coming back
+
+
+@both_modes
+def test_a_useless_drafter_is_dropped_until_it_becomes_good(overlap, monkeypatch):
+    with make_llm(SMALL, draft=SMALL, max_requests=1, cuda_graphs=False) as llm:
+        [drafter, _], rounds = llm._engine.planner.sources, watch(with_costs(with_overlap(llm, overlap), level=0.1))
+        propose = drafter.propose
+
+        def confidently_wrong(*arguments):
+            candidates = propose(*arguments)
+            return candidates._replace(tokens=512 + candidates.tokens % 64)  # ids that only pad the vocabulary
+
+        monkeypatch.setattr(drafter, "propose", confidently_wrong)
+        llm.generate([COUNTING], greedy(120))
+        assert share_drafting(rounds[-60:]) <= 0.1
+        monkeypatch.undo()
+        completions = llm.generate([COUNTING], greedy(120))
+        assert share_drafting(rounds[-8:]) == 1
+    assert_same(completions, plain([COUNTING], greedy(120), SMALL))
+    assert tokens_per_round(completions) > 1.5
+
+
+def test_drafting_stops_under_load_and_comes_back_when_it_drops():
+    with make_llm(SMALL, draft=SMALL, max_requests=16, cuda_graphs=False) as llm:
+        rounds = watch(with_costs(llm, free_rows=16, level=0.1))
+        llm.generate([COUNTING] * 16, [greedy(70), *[greedy(30)] * 15])
+    assert share_drafting([each for each in rounds if len(each.drafts) == 16][-15:]) <= 0.15
+    assert share_drafting([each for each in rounds if len(each.drafts) == 1]) >= 0.8
+
+
+def test_trees_shrink_as_the_load_grows():
+    sizes = []
+    with make_llm(draft=DATA / "eagle3", cuda_graphs=False) as llm:
+        rounds = watch(with_costs(llm))
+        for count in (1, 3, 8):
+            llm.generate([STORY], sampled(16, seed=0, n=count))
+            sizes.append(np.mean([each.drafts for each in rounds if len(each.drafts) == count]))
+            rounds.clear()
+    assert sizes[0] > sizes[1] > sizes[2] > 0
+    assert sizes[2] <= 5
+
+
+@each_tree
+def test_easy_requests_get_more_of_the_budget(tree):
+    with make_llm(draft="ngram", tree=tree, max_requests=2, verify_budget=4) as llm:
+        rounds, hard = watch(with_costs(llm) if tree == "auto" else llm), sampled(24, seed=0, temperature=3.0)
+        llm.generate([COPYING, COPYING], [hard, greedy(24)])
+    for_hard, for_easy = np.sum([each.drafts for each in rounds if len(each.drafts) == 2], 0)
+    assert for_easy > 2 * for_hard
+
+
+# The options
+
+
+def verified_drafts(tree, **options):
+    """Each round's drafts by request, with a drafter that always has some."""
+    with make_llm(SMALL, draft=SMALL, tree=tree, **({"max_requests": 3} | options)) as llm:
+        rounds = watch(with_costs(llm) if tree == "auto" else llm)
+        assert_same(llm.generate(PROMPTS, PARAMS), plain(PROMPTS, PARAMS, SMALL))
+        assert_idle(llm)
+    return rounds
+
+
+@each_tree
+@pytest.mark.parametrize("budget", [0, 1, 4])
+def test_verify_budget_fixes_the_drafts_of_a_round(tree, budget):
+    assert {sum(each.drafts) for each in verified_drafts(tree, verify_budget=budget, survival_eps=0)} == {budget}
+
+
+@each_tree
+def test_min_verify_len_is_given_outside_the_budget(tree):
+    rounds = verified_drafts(tree, min_verify_len=4, verify_budget=0)
+    assert {count for each in rounds for count in each.drafts} == {3}
+
+
+@each_tree
+def test_min_verify_len_holds_when_nothing_is_likely_enough(tree):
+    rounds = verified_drafts(tree, min_verify_len=9, survival_eps=1)
+    assert min(count for each in rounds for count in each.drafts) == 8
+
+
+@each_tree
+def test_with_a_min_verify_len_of_zero_the_first_winner_pays_for_the_root(tree):
+    rounds = verified_drafts(tree, min_verify_len=0, verify_budget=3, survival_eps=0, max_requests=1)
+    assert {tuple(each.drafts) for each in rounds} == {(2,)}
+
+
+@each_tree
+@pytest.mark.parametrize("most", [1, 3])
+def test_max_verify_len_caps_each_request(tree, most):
+    assert max(max(each.drafts) for each in verified_drafts(tree, max_verify_len=most)) == most - 1
+
+
+@each_tree
+def test_survival_eps_keeps_unlikely_drafts_out(tree):
+    rounds = verified_drafts(tree, survival_eps=0.3, verify_budget=100, max_requests=1)
+    likely = [sum(survival >= 0.3 for survival in each.tree.survivals[1:]) for each in rounds]
+    assert [each.drafts[0] for each in rounds] == likely
+    assert any(
+        0 < count < sum(token >= 0 for token in each.tree.tokens) for count, each in zip(likely, rounds, strict=True)
+    )
+
+
+@each_tree
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_batch_tokens": 1, "min_verify_len": 5},
+        {"max_batch_tokens": 2, "verify_budget": 1000, "min_verify_len": 0},
+        {"max_batch_tokens": 7, "min_verify_len": 4, "max_verify_len": 4},
+        {"max_batch_tokens": 5, "min_verify_len": 0, "max_verify_len": 2, "survival_eps": 1},
+        {"max_batch_tokens": 70, "min_verify_len": 256, "max_requests": 1},
+        {"max_batch_tokens": 9, "min_verify_len": 0, "verify_budget": 0},
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+def test_odd_options_still_fit_a_pass(tree, options):
+    rounds = verified_drafts(tree, **options)
+    assert max(len(each.drafts) + sum(each.drafts) for each in rounds) <= options["max_batch_tokens"]
+
+
+# Learning, from made-up evidence
+
+
+def evidence_of(raw_chances, true_chances, rng, depths, sources=1, masks=(1,)):
+    """Of drafts that were all tried."""
+    zeros, hit = np.zeros(len(depths), int), rng.random(len(depths)) < true_chances
+    return Evidence(masks, zeros, zeros + sources, depths, raw_chances, raw_chances, true_chances, zeros == 0, hit)
+
+
+def calibrated(curves, raw_chances, depth):
+    """What the engine makes of a chain of drafts from the first source, at this depth."""
+    count = len(raw_chances)
+    chains = Trees.roots(2 * count, 8, torch.device("cpu"))
+    for node in range(1, depth + 1):
+        chains.tokens[:, node], chains.parents[:, node], chains.depths[:, node] = 5, node - 1, node
+        chains.chances[:count, node] = torch.tensor(raw_chances)
+    ones = torch.ones(count, dtype=torch.int32)
+    return Merged.of(kernels.merge_trees(chains, ones, torch.tensor(curves), ones - 1, 2)).chances[:, depth].numpy()
+
+
+TRUE_CHANCES = {
+    "worse-with-depth": lambda raw, depths: raw ** (2 + depths / 2),
+    "never-sure": lambda raw, depths: raw**1.5 * (0.9 - 0.1 * depths),
+}
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("truth", TRUE_CHANCES.values(), ids=TRUE_CHANCES)
+def test_calibration_corrects_an_overconfident_source(truth, depth):
+    def error(chances):
+        bins = (chances * 10).astype(int)
+        return np.abs(np.bincount(bins, chances - truth(fresh, depth))).sum() / len(chances)
+
+    rng, calibration = np.random.default_rng(0), Calibration(2)
+    untouched, fresh = calibration.curves.copy(), rng.beta(1, 0.7, 1000)
+    for _ in range(300):
+        raw, depths = rng.beta(1, 0.7, 24), rng.integers(1, 4, 24)
+        calibration.forget()
+        calibration.learn(evidence_of(raw, truth(raw, depths), rng, depths))
+    assert error(calibrated(untouched, fresh, depth)) > 0.15
+    assert error(calibrated(calibration.curves, fresh, depth)) < 0.03
+    assert (calibration.curves != untouched).any(-1).sum() == 1  # other sources and temperatures have their own
+
+
+def test_costs_correct_a_wrong_table():
+    def table(rows, level):
+        nothing, drafter = Curve({1: 0}), SourceCosts(Curve({1: level}), Curve({1: level}))
+        return Costs(Curve(rows), nothing, nothing, nothing, nothing, [drafter])
+
+    def seconds(costs, shapes, num_rows):
+        return costs.drafting(1, shapes), costs.verifying(Load(1, 1), num_rows)
+
+    true, believed = table({1: 0.02, 16: 0.022, 64: 0.06}, 0.001), table({1: 0.01, 16: 0.03, 64: 0.03}, 0.004)
+    cases = [((parse_tree(f"chain:{depth}"),), num_rows) for depth in (1, 5) for num_rows in (1, 16, 64)]
+    for shapes, num_rows in random.Random(0).choices(cases, k=600):
+        believed.learn(
+            Plan(Load(1, 1), 1, shapes, num_rows - 1, num_rows), Timing(*seconds(true, shapes, num_rows), num_rows)
+        )
+    for case in cases:
+        assert seconds(believed, *case) == pytest.approx(seconds(true, *case), rel=0.1)
+
+    believed.learn(Plan(Load(1, 1), 1, (None,), 0, 1), Timing(0, 100, 1))  # a stall elsewhere on the machine
+    assert believed.verifying(Load(1, 1), 1) == pytest.approx(0.02, rel=0.15)
+
+
+# Plans for a GPU, which need nothing to run
+
+MATCHER = SimpleNamespace(is_neural=False, reads_text=False, max_depth=MAX_DEPTH)
+MODEL = SimpleNamespace(is_neural=True, reads_text=True, max_depth=MAX_DEPTH)
+BLOCK = SimpleNamespace(is_neural=True, reads_text=False, max_depth=7)
+
+
+def padded_plans(seed, tree, rule, budget=None):
+    """A planner with random drafters, limits and costs, and its plans as loads and evidence come at random."""
+    rng, noise = random.Random(seed), np.random.default_rng(seed)
+    sources = [*rng.sample([MATCHER, MODEL, BLOCK], rng.randrange(4)), MATCHER]
+    max_rows = rng.choice([1, 5, 40, 100, 512, 1024, 1024])
+    limits = Limits(min(rng.choice([1, 3, 8, 20, 70]), max_rows), max_rows, True, rule, budget)
+    planner = AutoPlanner(sources, limits) if tree == "auto" else PinnedPlanner(sources, limits, parse_tree(tree))
+    with_costs(SimpleNamespace(_engine=SimpleNamespace(planner=planner)), rng.choice([4, 64, 512]), rng.random() / 10)
+    plans = []
+    for _ in range(20):
+        count = rng.randint(1, limits.max_requests)
+        speculating = rng.choice([count, count, rng.randint(0, count)])
+        plan = planner.plan(Load(count, speculating, speculating > 0 and rng.random() < 0.3, 100 * count))
+        plans.append(plan)
+        if drafting := [(1 << index, shape.depth) for index, shape in enumerate(plan.shapes) if shape]:
+            bits, deepest = np.array(rng.choices(drafting, k=30)).T
+            chances, masks = noise.random(30) ** rng.choice([0.2, 3, 50]), [sum(bit for bit, _ in drafting)]
+            evidence = evidence_of(chances, chances, noise, noise.integers(1, deepest + 1), bits, masks)
+            planner.observe(plan, Timing(0.1, 1, plan.num_rows), evidence)
+    return planner, plans
+
+
+def graphs_of(planner, plan):
+    graphs = {(plan.num_requests, plan.num_rows)}
+    for index, (source, shape) in enumerate(zip(planner.sources, plan.shapes, strict=True)):
+        if shape:
+            graphs.add((index, plan.num_requests, shape, source.reads_text and plan.depth))
+    return graphs
+
+
+def rows_used(planner, plan, budget):
+    """By the selection itself, when every request that speculates has a whole tree."""
+    load, trees = plan.load, Trees.roots(plan.num_requests, plan.nodes, torch.device("cpu"))
+    chances = torch.rand(plan.num_requests, 1, generator=torch.Generator().manual_seed(0)) / 5 + 0.8
+    trees.survivals.copy_(chances ** torch.arange(plan.nodes))
+    rooms = torch.zeros(plan.num_requests, dtype=torch.int32)
+    rooms[: load.num_requests], rooms[: load.num_speculating] = 1, plan.nodes
+    rule = planner.limits.rule_for(plan.num_requests)
+    return int(kernels.allot_nodes(trees, rooms, torch.tensor([budget]), rule)[-1])
+
+
+each_padded_tree = pytest.mark.parametrize("tree", ["auto", "chain:3", "dynamic:9,8,60"])
+
+
+@each_padded_tree
+def test_every_plan_has_its_graphs_and_fits_its_rows(tree):
+    options = itertools.product([0, 1, 2, 7, 100], [1, 2, 16, MAX_NODES], [None, None, 0, 5, 5000])
+    for seed, (least, most, budget) in enumerate(each for each in options if each[0] <= each[1]):
+        planner, plans = padded_plans(seed, tree, BudgetRule(least, most), budget)
+        captured = set().union(*(graphs_of(planner, plan) for plan in planner.all_plans))
+        for plan in plans:
+            assert graphs_of(planner, plan) <= captured
+            assert rows_used(planner, plan, plan.budget) <= plan.num_rows <= planner.limits.max_rows
+
+
+@each_padded_tree
+def test_padding_is_spent_on_real_nodes(tree):
+    for seed in range(30):
+        planner, plans = padded_plans(seed, tree, BudgetRule())
+        for plan in plans:
+            assert rows_used(planner, plan, plan.budget) == min(plan.num_rows, rows_used(planner, plan, 10**6))
+
+
+@each_padded_tree
+@pytest.mark.parametrize("budget", [None, 5000])
+def test_no_plan_has_more_rows_than_max_verify_len_can_use(tree, budget):
+    for seed in range(10):
+        planner, plans = padded_plans(seed, tree, BudgetRule(max_len=2), budget)
+        for plan in plans:
+            assert plan.num_rows <= planner.limits.padded_rows(min(2 * plan.load.num_requests, planner.limits.max_rows))
