@@ -33,7 +33,7 @@ class BlockConfig:
     size: int  # rows in a block: the root, then mask tokens
     mask_token: int
     anchor_first: bool  # whether each row predicts the token after its own, or fills in its own
-    causal: tuple[bool, ...]  # for each layer; otherwise a row sees the whole block
+    ahead: tuple[int, ...]  # for each layer, how many later rows of the block a row sees; 0 is causal
     window_from_anchor: bool  # whether windows count back from the root instead of from each row
     heads: HeadsConfig
     embedding_scale: float = 1.0
@@ -55,9 +55,9 @@ class BlockDrafter(Drafter):
             Layer.load(checkpoint, f"layers.{index}", config.layers, separate_kv=True)
             for index in range(config.layers.num_layers)
         ]
-        views: dict[bool, Callable[[Rows], Rows]] = {causal: partial(_view, config, causal) for causal in config.causal}
+        views: dict[int, Callable[[Rows], Rows]] = {ahead: partial(_view, config, ahead) for ahead in config.ahead}
         self._stack = Stack(
-            layers, config.layers, context.sequences.pages, views=[views[causal] for causal in config.causal]
+            layers, config.layers, context.sequences.pages, views=[views[ahead] for ahead in config.ahead]
         )
         self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size)
         vocab_sizes = target.config.vocab_size, config.draft_vocab_size
@@ -131,8 +131,8 @@ class BlockDrafter(Drafter):
         return logits if cap is None else (logits / cap).tanh() * cap
 
 
-def _view(config: BlockConfig, causal: bool, rows: Rows) -> Rows:
+def _view(config: BlockConfig, ahead: int, rows: Rows) -> Rows:
     return rows._replace(
-        depths=rows.depths if causal else torch.full_like(rows.depths, config.size - 1),
+        depths=(rows.depths + ahead).clamp(max=config.size - 1),
         positions=rows.prefixes if config.window_from_anchor else rows.positions,
     )

@@ -26,7 +26,6 @@ def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
     layers = parse_layers(raw, "qwen3")  # whatever the target is
     check_made_for(target, layers, raw)
     size = checks.integer("block_size", raw.get("block_size"), 2, MAX_DEPTH)
-    is_causal = raw.get("is_causal")
     config = BlockConfig(
         layers=layers,
         draft_vocab_size=draft_vocab_size(raw, target),
@@ -34,7 +33,7 @@ def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
         size=size,
         mask_token=checks.integer("mask_token_id", raw.get("mask_token_id"), 0, target.vocab_size - 1),
         anchor_first=architecture_of(raw) != "DFlashDraftModel" or projector == "dspark",
-        causal=tuple(window is not None if is_causal is None else is_on(raw, "is_causal") for window in layers.windows),
+        ahead=tuple(_ahead(raw, window, size) for window in layers.windows),
         window_from_anchor=False,
         heads=_heads(raw),
         embedding_scale=_factor(raw, "input_embedding_scale") or 1.0,
@@ -60,6 +59,12 @@ def _defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
     return {"block_size": 16} if architecture_of(raw) == "DFlashDraftModel" else {}
 
 
+def _ahead(raw: Mapping[str, Any], window: int | None, size: int) -> int:
+    """Sliding layers are causal unless the config says otherwise, and their window then reaches both ways."""
+    is_causal = window is not None if raw.get("is_causal") is None else is_on(raw, "is_causal")
+    return 0 if is_causal else (window or size) - 1
+
+
 def _as_speculators(config: BlockConfig, raw: Mapping[str, Any]) -> BlockConfig:
     anchor_first = is_on(raw, "sample_from_anchor")
     if raw.get("sample_from_anchor") is None:  # its readers disagree on the default, and the suggested depth settles it
@@ -75,7 +80,7 @@ def _as_speculators(config: BlockConfig, raw: Mapping[str, Any]) -> BlockConfig:
         config,
         layers=replace(config.layers, windows=tuple(window and window + 1 for window in windows)),  # and the root
         anchor_first=anchor_first,
-        causal=tuple(window is not None and not is_on(raw, "sliding_window_non_causal") for window in windows),
+        ahead=tuple(0 if window and not is_on(raw, "sliding_window_non_causal") else config.size for window in windows),
         window_from_anchor=True,
     )
 
