@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 
 import pytest
 import torch
@@ -39,7 +38,7 @@ def with_rounds(case, model, depth):
             best = logits[0, -1, :512].log_softmax(0).max(0)  # the rest of its vocabulary is padding
             draft.append(int(best.indices))
             logprob.append(float(best.values))
-        accepted = len(os.path.commonprefix([draft, output[committed:]]))
+        accepted = sum(draft[:count] == output[committed:][:count] for count in range(1, depth + 1))
         rounds.append({"committed": committed, "draft": draft, "logprob": logprob, "accepted": accepted})
         committed += accepted + 1
     return case | {"rounds": rounds}
