@@ -5,6 +5,8 @@ Each request has a cached 128-token prompt and samples 160 tokens. Every run's o
 
 import argparse
 import collections
+import functools
+import operator
 import time
 from unittest import mock
 
@@ -16,8 +18,9 @@ from treedraft import LLM, SamplingParams
 
 LOADS = (1, 8, 32, 128, 256)
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:4,2,8", "dynamic:6,4,16", "dynamic:6,8,32")
+NUM_TOKENS = 160
 PROMPTS = [[index, *random_prompt(127, seed=index)] for index in range(max(LOADS))]
-PARAMS = [SamplingParams(max_tokens=160, seed=index) for index in range(max(LOADS))]
+PARAMS = [SamplingParams(max_tokens=NUM_TOKENS, seed=index) for index in range(max(LOADS))]
 
 
 def start(**options):
@@ -28,22 +31,39 @@ def start(**options):
     return llm
 
 
-def measure(label, llm, loads, expected=None, plans=False):
+def run(llm, batch):
+    """The texts; tokens and seconds from the first round until a request ends; seconds until all have; the plans."""
+    engine, marks, plans = llm._engine, [], []
+    launch = engine.round.launch
+
+    def noting(seats, masks, plan, num_fresh):
+        if len(seats) == batch.stop - batch.start:
+            marks.append((time.perf_counter(), sum(seat.request.num_output for seat in seats)))
+            plans.append((plan.depth, plan.num_rows))
+        return launch(seats, masks, plan, num_fresh)
+
+    with mock.patch.object(engine.round, "launch", noting):
+        began = time.perf_counter()
+        outputs = llm.generate(PROMPTS[batch], PARAMS[batch])
+        seconds = time.perf_counter() - began
+    (start_time, start_tokens), (end_time, end_tokens) = marks[2], marks[-1]  # by then the host keeps step with the GPU
+    texts = [prompt + output.token_ids for prompt, output in zip(PROMPTS[batch], outputs, strict=True)]
+    return texts, end_tokens - start_tokens, end_time - start_time, seconds, plans
+
+
+def measure(label, llm, loads, expected=None, show_plans=False):
     """Prints tokens a second at each load, and returns the texts of the largest."""
-    llm.generate(PROMPTS[:8], [SamplingParams(max_tokens=96, seed=index) for index in range(8)])  # warm-up
-    cells, planner = [], llm._engine.planner
+    llm.generate(PROMPTS[:8], [SamplingParams(max_tokens=64, seed=index) for index in range(8)])  # warm-up
+    cells = []
     for load in loads:
-        batches = [slice(first, first + load) for first in range(0, max(load, 3), load)]
-        with mock.patch.object(planner, "observe", wraps=planner.observe) as observe:
-            began = time.perf_counter()
-            outputs = [each for batch in batches for each in llm.generate(PROMPTS[batch], PARAMS[batch])]
-            seconds = time.perf_counter() - began
-        texts = [prompt + output.token_ids for prompt, output in zip(PROMPTS, outputs, strict=False)]
+        runs = [run(llm, slice(first, first + load)) for first in range(0, max(load, 3), load)]
+        texts, tokens, loaded_seconds, seconds, plans = (
+            functools.reduce(operator.add, each) for each in zip(*runs, strict=True)
+        )
         assert expected is None or texts == expected[: len(texts)], "speculation changed the output"
-        cells.append(f"{load}: {sum(len(output.token_ids) for output in outputs) / seconds:.0f}")
-        if plans:
-            used = collections.Counter((call.args[0].depth, call.args[0].num_rows) for call in observe.call_args_list)
-            cells[-1] += f" {used.most_common(4)}"
+        cells.append(f"{load}: {tokens / loaded_seconds:.0f} ({len(texts) * NUM_TOKENS / seconds:.0f})")
+        if show_plans:
+            cells[-1] += f" {collections.Counter(plans).most_common(3)}"
     print(f"{label:34}", *cells, sep=" | ", flush=True)
     return texts
 
@@ -53,7 +73,7 @@ def main():
     parser.add_argument("--shapes", nargs="*", default=SHAPES, help="the fixed shapes to try")
     parser.add_argument("--plans", action="store_true", help="show the planner's commonest depths and row counts")
     arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}; tokens a second by the number of requests")
+    print(f"{torch.cuda.get_device_name()}; tokens a second while all requests run (and over the whole batch)")
     with start(draft="none") as llm:
         texts = measure("plain", llm, LOADS)
     with start(draft="ngram") as llm:

@@ -19,7 +19,8 @@ def make_llm(model=TARGET, **options):
     defaults = {"max_requests": 8, "max_batch_tokens": 512}
     if "memory_fraction" not in options:
         defaults["kv_cache_tokens"] = 16384
-    return LLM(model, **(defaults | options))
+    llm = LLM(model, **(defaults | options))
+    return with_costs(llm) if options.get("tree", "auto") == "auto" else llm
 
 
 class FixedCosts(Costs):

@@ -8,7 +8,6 @@ import runpy
 import shutil
 import subprocess
 import sys
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 import pytest
 import typer
 
+import treedraft
 from support import TARGET, make_llm, reference
 from treedraft import LLM, SamplingParams
 from treedraft.cli import flags, main, output, status
@@ -315,8 +315,7 @@ def test_flags_follow_the_fields_types(monkeypatch, arguments, expected):
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert capsys.readouterr().out == f"treedraft {version}\n"
+    assert capsys.readouterr().out == f"treedraft {treedraft.__version__}\n"
 
 
 def test_help_does_not_import_torch():

@@ -21,7 +21,7 @@ from faults.harness import (
     sampled,
     with_overlap,
 )
-from support import TARGET, assert_same, make_llm, tokens_per_round, with_costs
+from support import TARGET, assert_same, make_llm, tokens_per_round
 
 PROMPTS = [COPYING, DIALOGUE, JSON, STORY]
 PARAMS = [
@@ -104,7 +104,7 @@ def test_samples_share_their_prompt(llm, overlap):
 @pytest.mark.parametrize("tree", ["auto", "chain:1", "chain:7"])
 def test_tree(drafter, tree):
     with make_llm(draft=DRAFTERS[drafter], tree=tree, max_requests=4) as llm:
-        check(with_costs(llm) if tree == "auto" else llm)
+        check(llm)
 
 
 @each_drafter

@@ -1,5 +1,6 @@
 """LLM inference by tree speculation."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from treedraft.completion import Completion
@@ -9,6 +10,7 @@ from treedraft.params import SamplingParams
 if TYPE_CHECKING:
     from treedraft.llm import LLM
 
+__version__ = "0.1.0"
 __all__ = ["LLM", "Completion", "SamplingParams", "TreedraftError"]
 
 
@@ -17,4 +19,6 @@ def __getattr__(name: str) -> Any:
         from treedraft.llm import LLM
 
         return LLM
+    if name == "tree":
+        return importlib.import_module("treedraft.tree")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

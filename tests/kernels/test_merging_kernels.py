@@ -6,7 +6,7 @@ import torch
 from twins import CPU, assert_twins_agree, ints, random_candidates
 
 from treedraft import kernels
-from treedraft.kernels.plain.merging import CURVE_DEPTHS, CURVE_SIZE, SUREST
+from treedraft.kernels.plain.merging import CURVE_DEPTHS, CURVE_SIZE, KNEE, SUREST
 from treedraft.kernels.tables import Candidates, Merged, Trees
 
 
@@ -33,7 +33,8 @@ def proposals(shortlists, rows):
 def calibrated(chance, depth, curve):
     chance = min(max(chance, SUREST), 1 - SUREST)
     odds = math.log(chance / (1 - chance))
-    return 1 / (1 + math.exp(-odds * curve[odds >= 0] - curve[1 + min(depth, CURVE_DEPTHS)]))
+    sloped = odds * curve[odds >= 0] if odds < KNEE else KNEE * curve[1] + (odds - KNEE) * curve[2]
+    return 1 / (1 + math.exp(-sloped - curve[2 + min(depth, CURVE_DEPTHS)]))
 
 
 @pytest.mark.parametrize("num_sources", [1, 2, 3, 4])

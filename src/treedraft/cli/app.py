@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Annotated, Any
 
 import typer
 
+from treedraft import __version__
 from treedraft.cli.chat import chat
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
@@ -25,7 +25,7 @@ app = typer.Typer(
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"treedraft {metadata.version('treedraft')}")
+        typer.echo(f"treedraft {__version__}")
         raise typer.Exit
 
 

@@ -10,18 +10,14 @@ from treedraft import kernels
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
 from treedraft.engine.inputs import Inputs
+from treedraft.engine.planning.evidence import SAMPLE
 from treedraft.engine.planning.plan import Plan, Planner
 from treedraft.engine.scheduler import Seat
 from treedraft.kernels.tables import Candidates, Merged, Rows, Trees
 from treedraft.kernels.transfer import upload
 from treedraft.limits import SCRATCH_SLOT
 
-_SAMPLE = 32  # most requests of a round that the planner hears about
 _COPYING = 0.7  # the chance at which a match is taken for copying: four tokens long
-
-
-def sample_stride(num_requests: int) -> int:
-    return -(-num_requests // _SAMPLE)
 
 
 class Drafting:
@@ -41,12 +37,12 @@ class Drafting:
     def masks(self, seats: Sequence[Seat], plan: Plan) -> list[int]:
         """For each request, a bit for each source that drafts for it."""
         planned = sum(1 << index for index, shape in enumerate(plan.shapes) if shape)
-        predicting, stride = 1 << len(self.sources) - 1, sample_stride(plan.num_requests)
+        predicting = 1 << len(self.sources) - 1
         masks = []
         for index, seat in enumerate(seats):
             mask = planned if seat.request.prediction else planned & ~predicting
             # To probe a draft model for a request, it must first read all of its text. A few requests will do.
-            if plan.is_probe and index % max(8 * stride, 16):
+            if plan.is_probe and index > min(len(seats), SAMPLE) // 16:
                 mask &= ~self.reading
             masks.append(mask if seat.request.params.speculate else 0)
         return masks
@@ -82,12 +78,12 @@ class Drafting:
         kernels.rank_candidates(candidates, shortlists, shape.depth, shape.nodes, self._vocab_size)
 
     def select(self, num_requests: int) -> Tensor:
-        """Fills `trees` from the shortlists, and returns the `Merged` cells of a sample of the requests."""
+        """Fills `trees` from the shortlists, and returns the `Merged` cells of the first requests."""
         masks, kinds = self._inputs.masks[:num_requests], self._inputs.kinds[:num_requests]
         cells = kernels.merge_trees(self._shortlists, masks, self._curves, kinds, len(self.sources))
         trees, candidates = self.trees.part(0, num_requests), Candidates(*Merged.of(cells)[:3])
         kernels.rank_candidates(candidates, trees, self._max_depth, trees.tokens.shape[1], self._vocab_size)
-        return cells[:, :: sample_stride(num_requests)].contiguous()
+        return cells[:, :SAMPLE].contiguous()
 
     def ingest(self, rows: Rows, streams: Sequence[Tensor], slots: Tensor, last_rows: Tensor) -> None:
         """Hands each source its share of the target's residual streams, which are in the order of `taps`."""

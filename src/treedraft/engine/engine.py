@@ -1,13 +1,12 @@
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from treedraft.engine.backlog import in_passes, note_drafted, plan_catch_up
-from treedraft.engine.drafting import sample_stride
 from treedraft.engine.outcome import Gain, Outcome
-from treedraft.engine.planning.calibration import kind_of
-from treedraft.engine.planning.evidence import Evidence
+from treedraft.engine.planning.evidence import SAMPLE, Evidence
 from treedraft.engine.planning.plan import Load, Plan, Planner, Timing
 from treedraft.engine.prefill import Prefill, PromptScores
 from treedraft.engine.request import Request
@@ -48,6 +47,7 @@ class Engine:
     overlap: bool
     _in_flight: _Step | None = None
     _prefilled_last: bool = False
+    _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     def add(self, request: Request) -> None:
         self.scheduler.waiting.append(request)
@@ -96,8 +96,11 @@ class Engine:
     def _launch_round(self) -> _Step | None:
         if not (seats := self.scheduler.next_round()):
             return None
-        seats.sort(key=lambda seat: not seat.request.params.speculate)  # the planner's sample starts at the front
         drafting, plan = self.round.drafting, self.planner.plan(self._load(seats))
+        # The planner learns from the first requests, so they are a fair sample; for probes, the same ones each time.
+        if len(seats) > SAMPLE and plan.depth and not plan.is_probe and self.planner.curves is not None:
+            self._random.shuffle(seats)
+        seats.sort(key=lambda seat: not seat.request.params.speculate)
         masks, room = drafting.masks(seats, plan), drafting.room(plan)
         for seat, mask in zip(seats, masks, strict=True):
             if mask:
@@ -159,11 +162,10 @@ class Engine:
         self.scheduler.publish(seat)
 
     def _report(self, step: _Step, plan: Plan, launched: Launched, gains: Sequence[Gain]) -> None:
-        evidence, sample = None, slice(None, None, sample_stride(plan.num_requests))
+        evidence = None
         if launched.candidates is not None:
-            kinds = [kind_of(seat.request.params.temperature) for seat in step.seats[sample]]
-            gained = [gain.tokens for gain in gains[sample]]
-            evidence = Evidence.gather(launched.candidates, step.masks[sample], kinds, gained)
+            requests, gained = [seat.request for seat in step.seats[:SAMPLE]], [gain.tokens for gain in gains[:SAMPLE]]
+            evidence = Evidence.gather(launched.candidates, step.masks[:SAMPLE], requests, gained)
         num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
         self.planner.observe(
             plan, Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows), evidence

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import torch
 
-from treedraft.engine.planning.calibration import kind_of
+from treedraft.engine.planning.evidence import kind_of
 from treedraft.engine.planning.plan import Plan
 from treedraft.engine.scheduler import Seat
 from treedraft.kernels.transfer import upload

@@ -17,7 +17,7 @@ class Gains:
 
     def __init__(self, max_depth: int, neural_sources: int) -> None:
         self._neural = neural_sources
-        self._counts, self._masses = np.zeros((2, max_depth + 1, _BINS))
+        self._cells = np.zeros((3, max_depth + 1, _BINS))  # nodes, their survivals, and those weighted by worth
         self._reach = np.ones(max_depth + 1)  # the survival of all that neural sources find at each depth
         self._last_rounds, self._samples = [0, 0], [0, 0]  # when level 0, and the others, were last seen; how often
 
@@ -29,9 +29,8 @@ class Gains:
         survivals = evidence.survivals
         levels = np.where(evidence.sources & ~self._neural, 0, evidence.depths)
         cells = levels * _BINS + (-4 * np.log2(survivals.clip(min=1e-30))).astype(int).clip(0, _BINS - 1)
-        counts, masses = (
-            np.bincount(cells, weights, self._counts.size).reshape(self._counts.shape) for weights in (None, survivals)
-        )
+        weights = None, survivals, survivals * evidence.worths
+        seen = np.reshape([np.bincount(cells, each, self._cells[0].size) for each in weights], self._cells.shape)
         for neural, rows in (False, slice(1)), (True, slice(1, depth + 1)):
             sample = sum(bool(mask & self._neural if neural else mask & ~self._neural) for mask in evidence.masks)
             if sample == 0:
@@ -39,8 +38,7 @@ class Gains:
             last, self._last_rounds[neural] = self._last_rounds[neural], now
             self._samples[neural] += sample
             weight = max(min((now - last) * sample**0.5 / _MEMORY, 0.4), sample / self._samples[neural])
-            self._counts[rows] += weight * (counts[rows] / sample - self._counts[rows])
-            self._masses[rows] += weight * (masses[rows] / sample - self._masses[rows])
+            self._cells[:, rows] += weight * (seen[:, rows] / sample - self._cells[:, rows])
             if neural:
                 found = evidence.sources & self._neural > 0
                 reach = np.bincount(evidence.depths[found], survivals[found], depth + 1)[rows]
@@ -48,18 +46,19 @@ class Gains:
                 self._extrapolate(depth)
 
     def expected(self, levels: list[range], drafts: np.ndarray) -> np.ndarray:
-        """For each range of levels, the accepted drafts when a request verifies the best `drafts` of their nodes."""
-        order = (-self._masses / self._counts.clip(min=1e-30)).argsort(None)
-        counts, masses, cell_levels = self._counts.ravel()[order], self._masses.ravel()[order], order // _BINS
+        """For each range of levels, the worth of what is accepted when a request verifies its best `drafts`."""
+        counts, survivals, worths = self._cells.reshape(3, -1)
+        order = (-survivals / counts.clip(min=1e-30)).argsort()
+        cell_levels = order // _BINS
         bounds = np.array([(each.start, each.stop) for each in levels])
         used = (cell_levels >= bounds[:, :1]) & (cell_levels < bounds[:, 1:])
         totals = np.zeros((2, len(levels), len(order) + 1))
-        totals[:, :, 1:] = (used * counts).cumsum(1), (used * masses).cumsum(1)
+        totals[:, :, 1:] = (used * counts[order]).cumsum(1), (used * worths[order]).cumsum(1)
         return np.array([np.interp(drafts, *curve) for curve in totals.swapaxes(0, 1)])
 
     def _extrapolate(self, depth: int) -> None:
         ratio = min(self._reach[depth] / max(self._reach[depth - 1], 1e-30), 1)
         factors = ratio ** np.arange(1, len(self._reach) - depth)
         self._reach[depth + 1 :] = self._reach[depth] * factors
-        self._counts[depth + 1 :] = self._counts[depth]
-        self._masses[depth + 1 :] = self._masses[depth] * factors[:, None]
+        self._cells[:, depth + 1 :] = self._cells[:, depth, None]
+        self._cells[1:, depth + 1 :] *= factors[:, None]

@@ -130,7 +130,7 @@ class Planner(ABC):
         """Unless the user has fixed the budget, it is raised to fill the padding."""
         limits, least = self.limits, self._least_rows(load)
         budget = min(budget if limits.budget is None else limits.budget, limits.max_rows - least)
-        nodes = max(shape.nodes for shape in shapes if shape)
+        nodes = min(max(shape.nodes for shape in shapes if shape), limits.rule.max_len)
         num_rows = limits.padded_rows(min(least + budget, load.num_requests * nodes))
         if num_rows and limits.budget is None:
             budget = max(budget, num_rows - least)

@@ -9,7 +9,7 @@ from treedraft.kernels.plain import merging as plain
 from treedraft.kernels.tables import Merged, Trees
 
 _CURVE_DEPTHS, _CURVE_SIZE = tl.constexpr(plain.CURVE_DEPTHS), tl.constexpr(plain.CURVE_SIZE)
-_SUREST = tl.constexpr(plain.SUREST)
+_CURVE_SLOPES, _KNEE, _SUREST = tl.constexpr(plain.CURVE_SLOPES), tl.constexpr(plain.KNEE), tl.constexpr(plain.SUREST)
 _AT_ONCE = tl.constexpr(16)  # nodes that all others are compared with; divides the trees' width
 
 
@@ -86,8 +86,9 @@ def _merge_trees(
         curve = curves + ((tl.load(kinds + request) << SOURCES) + sources) * _CURVE_SIZE
         bounded = tl.minimum(tl.maximum(raw, _SUREST), 1 - _SUREST)
         odds = tl.log(bounded / (1 - bounded))
-        shifts = tl.load(curve + 1 + tl.minimum(tl.maximum(depths, 1), _CURVE_DEPTHS))
-        calibrated = tl.sigmoid(odds * tl.load(curve + (odds >= 0).to(tl.int32)) + shifts)
+        shift = tl.load(curve + (_CURVE_SLOPES - 1) + tl.minimum(tl.maximum(depths, 1), _CURVE_DEPTHS))
+        sloped = tl.load(curve) * tl.minimum(odds, 0.0) + tl.load(curve + 1) * tl.minimum(tl.maximum(odds, 0.0), _KNEE)
+        calibrated = tl.sigmoid(sloped + tl.load(curve + 2) * tl.maximum(odds - _KNEE, 0.0) + shift)
 
     kept, out, inside = live & (firsts == index), request * SOURCES * WIDTH + index, source < SOURCES
     tl.store(merged.tokens + out, tl.where(kept, tokens, -1), inside)

@@ -4,9 +4,12 @@ from torch import Tensor
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.tables import Merged, Trees
 
-# Raw chances become calibrated ones by a curve in log-odds: a slope below 0, one above, and a shift for each depth.
+# Raw chances become calibrated ones by a curve in log-odds: three slopes, which meet at 0 and at KNEE, and a shift for
+# each depth. The third slope lets the curve level off for a source that is never as right as it is sure.
+KNEE = 2.0
+CURVE_SLOPES = 3
 CURVE_DEPTHS = 4  # deeper nodes share the last shift
-CURVE_SIZE = 2 + CURVE_DEPTHS
+CURVE_SIZE = CURVE_SLOPES + CURVE_DEPTHS
 SUREST = 1e-4  # raw chances are read as no closer to 0 or 1 than this
 
 
@@ -45,8 +48,14 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
 
     calibrated = merged.raw_chances
     if curves is not None:
-        curve, odds = curves[kinds[:, None], merged.sources], calibrated.logit(SUREST)
-        shifts = curve.gather(2, 1 + merged.depths.clamp(1, CURVE_DEPTHS)[..., None].long())[..., 0]
-        calibrated = (odds * curve[..., 0].where(odds < 0, curve[..., 1]) + shifts).sigmoid()
+        curve = curves[kinds[:, None], merged.sources]
+        calibrated = (curve * curve_features(calibrated, merged.depths)).sum(2).sigmoid()
     merged.chances.copy_(calibrated.where(merged.tokens >= 0, 0))
     return cells
+
+
+def curve_features(raw_chances: Tensor, depths: Tensor) -> Tensor:
+    """[..., CURVE_SIZE], whose dot product with a curve is the calibrated log-odds."""
+    odds, levels = raw_chances.logit(SUREST), depths.clamp(1, CURVE_DEPTHS)
+    slopes = odds.clamp(max=0), odds.clamp(0, KNEE), (odds - KNEE).clamp(min=0)
+    return torch.stack([*slopes, *(levels == level for level in range(1, CURVE_DEPTHS + 1))], -1)
