@@ -1,74 +1,74 @@
 """`tree="auto"` on the SmolLM2 pair: beside plain decoding and fixed shapes, with a useless drafter, on code edits."""
 
 import argparse
-import collections
-import copy
 from unittest import mock
 
 import numpy as np
-from workloads import DRAFT, EDITS, HARD, MIXED, TARGET, decode_rate, greedy, replan, tokens_per_round
+from workloads import DRAFT, EDITS, HARD, MIXED, conversations, greedy, race, start, tokens_per_round
 
-from treedraft import LLM, SamplingParams
+from treedraft import SamplingParams
 
-LOADS = {1: [[prompt] for prompt in MIXED[:4]], 4: [MIXED[:4]], 16: [MIXED]}
+LOADS = {1: [[prompt] for prompt in MIXED[:4]], 4: [MIXED[:4], MIXED[4:8]], 16: [MIXED]}
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "dynamic:3,2,6")
-NUM_TOKENS = 48
 
 
-def measure(label, llm, loads, params, expected=None):
-    cells, planner = [], llm._engine.planner
-    for load, batches in loads.items():
-        with mock.patch.object(planner, "observe", wraps=planner.observe) as observe:
-            rate, completions = decode_rate(llm, batches, params)
+def compare(label, llms, batches, params):
+    """Prints each engine's decoding tokens a second, and how many replies differ from the first engine's."""
+    runs, expected = [race(llms, batch, params) for batch in batches], None
+    for name in llms:
+        completions = [completion for run in runs for completion in run[name][1]]
         tokens = [completion.token_ids for completion in completions]
-        differing = sum(ours != theirs for ours, theirs in zip(tokens, expected or tokens, strict=False))
-        depths = collections.Counter(getattr(call.args[0].shapes[0], "depth", 0) for call in observe.call_args_list)
-        cells.append(f"{load}: {rate:.2f} ({tokens_per_round(completions):.2f} a round, {differing} differ)")
-        cells[-1] += f" depths {dict(sorted(depths.items()))}" * bool(depths)
-    print(f"{label:16}", *cells, sep=" | ", flush=True)
-    return tokens
+        expected = expected or tokens
+        rate = (sum(map(len, tokens)) - len(tokens)) / sum(run[name][0] for run in runs)
+        differing = sum(ours != theirs for ours, theirs in zip(tokens, expected, strict=True))
+        print(
+            f"{label}, {name:14} {rate:6.2f}, {tokens_per_round(completions):5.2f} a round, {differing} differ",
+            flush=True,
+        )
 
 
-def warm_up(llm):
-    decode_rate(llm, [[HARD[-1]], [MIXED[-2]]], greedy(32))
+def warmed(llm):
+    llm.chat(conversations([HARD[-1]]), greedy(32))
+    return llm
 
 
-def sweep(llm, model, ngram, predictions):
-    params = greedy(NUM_TOKENS, ignore_eos=True)
-    expected = measure("plain", llm, LOADS, greedy(NUM_TOKENS, ignore_eos=True, speculate=False))
-    useless = copy.copy(model)
+def useless():
+    """The draft model does all of its work and keeps its confidence, but its tokens are spoilt."""
+    llm = start(draft=DRAFT)
+    drafter = llm._engine.planner.sources[0]
+    propose = drafter.propose
 
-    def wrong(*arguments):  # does all of the draft model's work, and keeps its confidence
-        candidates = model.propose(*arguments)
+    def spoilt(*arguments):
+        candidates = propose(*arguments)
         return candidates._replace(tokens=candidates.tokens ^ 1)
 
-    useless.propose = wrong
-    for label, tree, source in [("auto, useless", "auto", useless), ("auto", "auto", model)] + [
-        (tree, tree, model) for tree in SHAPES
-    ]:
-        replan(llm, tree, [source, predictions])
-        if tree == "auto":
-            warm_up(llm)
-        measure(label, llm, LOADS, params, expected)
+    drafter.propose = spoilt
+    return llm
 
 
-def edits(llm, model, ngram, predictions):
-    expected = None
-    for label, sources in {"n-gram": [ngram], "draft model": [model], "both": [model, ngram]}.items():
-        replan(llm, "auto", [*sources, predictions])
-        warm_up(llm)
-        expected = measure(label, llm, {1: [[prompt] for prompt in EDITS]}, greedy(160), expected)
+def sweep():
+    llms = {"plain": start(draft="none"), "auto, useless": warmed(useless()), "auto": warmed(start(draft=DRAFT))}
+    llms |= {tree: start(draft=DRAFT, tree=tree) for tree in SHAPES}
+    for load, batches in LOADS.items():
+        compare(f"{load:2} requests", llms, batches, greedy(40, ignore_eos=True))
 
 
-def calibration(llm, model, ngram, predictions):
+def edits():
+    drafts = {"n-gram": "ngram", "draft model": DRAFT, "both": [DRAFT, "ngram"]}
+    llms = {name: warmed(start(draft=draft)) for name, draft in drafts.items()}
+    compare("code edits", llms, [[prompt] for prompt in EDITS], greedy(160))
+
+
+def calibration():
     """The expected calibration error, over ten bins, of chances that were given before their outcomes were known."""
-    replan(llm, "auto", [model, ngram, predictions])
+    llm = start(draft=DRAFT)
     planner = llm._engine.planner
     for temperature in (0, 1):
-        params = SamplingParams(temperature=temperature, max_tokens=80, seed=0)
-        decode_rate(llm, [MIXED[:4]], params)
+        params = SamplingParams(temperature=temperature, max_tokens=64, seed=0)
+        llm.chat(conversations(MIXED[:4]), params)
         with mock.patch.object(planner, "observe", wraps=planner.observe) as observe:
-            decode_rate(llm, [MIXED[first : first + 4] for first in (4, 8, 12)], params)
+            for first in (4, 8, 12):
+                llm.chat(conversations(MIXED[first : first + 4]), params)
         rounds = [call.args[2] for call in observe.call_args_list if call.args[2] is not None]
         hits = np.concatenate([each.hit[each.tried] for each in rounds])
         for name in ("raw_chances", "chances"):
@@ -80,17 +80,9 @@ def calibration(llm, model, ngram, predictions):
             )
 
 
-def main():
+if __name__ == "__main__":
     parts = {part.__name__: part for part in (sweep, edits, calibration)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
-    chosen = parser.parse_args().parts
-    print("Decoding tokens a second by the number of requests")
-    with LLM(TARGET, draft=[DRAFT, "ngram"], tree="chain:1", device="cpu", max_batch_tokens=2048) as llm:
-        sources = llm._engine.planner.sources
-        for name in chosen:
-            parts[name](llm, *sources)
-
-
-if __name__ == "__main__":
-    main()
+    for part in parser.parse_args().parts:
+        parts[part]()

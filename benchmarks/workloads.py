@@ -1,17 +1,13 @@
 """Models, prompts and timing for the CPU benchmarks."""
 
+import copy
+import itertools
 import time
-from dataclasses import replace
+from unittest import mock
 
-import torch
-
-from treedraft import SamplingParams
-from treedraft.drafters.shape import parse_tree
-from treedraft.engine.planning.auto import AutoPlanner
-from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.prefill import Prefill
-from treedraft.engine.rehearsal import Rehearsal
-from treedraft.engine.round import Round
+from treedraft import LLM, SamplingParams
+from treedraft.models.decoder import Decoder
+from treedraft.models.layers import Stack
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -62,47 +58,45 @@ EDITS = [
 
 
 def conversations(prompts):
-    return [[{"role": "user", "content": prompt}] for prompt in prompts]
+    return [[{"role": "system", "content": "Be helpful."}, {"role": "user", "content": prompt}] for prompt in prompts]
 
 
-def replan(llm, tree, sources):
-    """Gives a CPU engine another tree or other drafters, which saves loading its weights again for each case."""
-    engine, shape = llm._engine, parse_tree(tree)
-    limits = engine.planner.limits
-    limits = replace(limits, rule=limits.rule._replace(min_survival=0.0 if shape else 1e-6))
-    engine.planner = PinnedPlanner(sources, limits, shape) if shape else AutoPlanner(sources, limits)
-    engine.round = Round(engine.target, engine.planner, engine.slots, engine.max_model_len, None)
-    engine.prefill = Prefill(engine.target, engine.slots, engine.round)
-    if shape is None:
-        engine.scheduler = engine.scheduler.emptied()  # the rehearsal writes over the cache
-        with torch.inference_mode():
-            rehearsal = Rehearsal(
-                engine.planner, engine.round, engine.slots, engine.scheduler.pool.size, engine.max_model_len
-            )
-            engine.planner.costs = rehearsal.measure()
+_loaded = {}
 
 
-def decode(llm, prompts, params):
-    """The completions, and the seconds spent on everything but the target's prefill."""
-    prefill, spent = llm._engine.prefill, []
+def start(**options):
+    """An engine for the target on the CPU. All of them share one copy of each model's weights."""
 
-    def timed(chunks):
-        began = time.perf_counter()
-        result = Prefill.launch(prefill, chunks)
-        spent.append(time.perf_counter() - began)
-        return result
+    def shared(checkpoint, config, page_table):
+        if checkpoint.name not in _loaded:
+            _loaded[checkpoint.name] = Decoder(checkpoint, config, page_table)
+        model = copy.copy(_loaded[checkpoint.name])
+        model.stack = Stack(model.stack._layers, config, page_table)
+        return model
 
-    prefill.launch = timed
-    began = time.perf_counter()
-    completions = llm.chat(conversations(prompts), params)
-    return completions, time.perf_counter() - began - sum(spent)
+    with (
+        mock.patch("treedraft.engine.startup.Decoder", shared),
+        mock.patch("treedraft.drafters.loading.Decoder", shared),
+    ):
+        return LLM(TARGET, device="cpu", max_batch_tokens=2048, prefix_cache=False, **options)
 
 
-def decode_rate(llm, batches, params):
-    """Tokens a second after the first of each request, and all the completions."""
-    runs = [decode(llm, batch, params) for batch in batches]
-    completions = [completion for batch, _ in runs for completion in batch]
-    return sum(len(each.token_ids) - 1 for each in completions) / sum(seconds for _, seconds in runs), completions
+def race(llms, prompts, params):
+    """Decodes one batch on each engine. Returns, by name, the seconds after prefill and the completions.
+
+    The engine with the fewest tokens takes the next step, so a machine that speeds up or slows down does so for all.
+    """
+    streams = {name: [llm.stream(each, params) for each in conversations(prompts)] for name, llm in llms.items()}
+    requests = {name: list(llm._engine.scheduler.waiting) for name, llm in llms.items()}
+    seconds = dict.fromkeys(llms, 0.0)
+    while running := [name for name in llms if not all(request.finish_reason for request in requests[name])]:
+        name = min(running, key=lambda name: sum(request.num_output for request in requests[name]))
+        is_decoding, began = all(request.num_output for request in requests[name]), time.perf_counter()
+        llms[name]._engine.step()
+        seconds[name] += is_decoding * (time.perf_counter() - began)
+    for stream in itertools.chain(*streams.values()):
+        list(stream)
+    return {name: (seconds[name], [stream.completion for stream in streams[name]]) for name in llms}
 
 
 def tokens_per_round(completions):

@@ -38,6 +38,8 @@ class Options:
         None, "Values that replace those in the drafter's config."
     )
     verify_budget: int | None = _option(None, "Drafts to verify in each round, over the whole batch. Default: planned.")
+    max_draft_depth: int | None = _option(None, "Deepest tree that the planner may draft.")
+    max_draft_topk: int | None = _option(None, "Most children that the planner may give a node; 1 means chains.")
     min_verify_len: int = _option(1, "Fewest nodes to verify for a request, with its root.")
     max_verify_len: int | None = _option(None, "Most nodes to verify for a request, with its root.")
     survival_eps: float | None = _option(
@@ -79,6 +81,8 @@ class Options:
             "max_batch_tokens": (1, 2**16),
             "kv_cache_tokens": (PAGE_SIZE, 2**30),
             "draft_window": (1, 2**30),
+            "max_draft_depth": (1, 2**30),
+            "max_draft_topk": (1, 2**30),
             "verify_budget": (0, 2**30),
             "max_verify_len": (1, 2**30),
         }

@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import partial
 
 from treedraft.engine.pages import pages_for
-from treedraft.engine.planning.auto import AutoPlanner, Choice
+from treedraft.engine.planning.auto import AutoPlanner
 from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
+from treedraft.engine.planning.menu import Choice
 from treedraft.engine.planning.plan import Load, Plan
 from treedraft.engine.request import Request, Residence
 from treedraft.engine.round import Round
@@ -73,7 +74,7 @@ class Rehearsal:
         times: list[dict[int, tuple[float, float]]] = [{} for _ in drafting.sources]
         for size in self._limits.request_buckets if self._is_padded else {1, min(8, self._limits.max_requests)}:
             load = Load(size, size, has_predictions=True)
-            choices = [choice for choice in self._planner.choices(load) if choice.levels][
+            choices = [choice for choice in self._planner.menu.choices(load) if choice.levels][
                 : None if self._is_padded else 4
             ]
             if choices:

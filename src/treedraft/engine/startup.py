@@ -25,7 +25,7 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import can_pack
 from treedraft.kernels.rows import Run, run_rows
 from treedraft.kernels.tables import BudgetRule, Thresholds
-from treedraft.limits import MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
+from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
 from treedraft.models.config import DTYPES
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
@@ -41,6 +41,10 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
         raise TreedraftError(
             f"max_model_len is {options.max_model_len:,}, but {files.name} has {files.config.max_positions:,} "
             "positions. Lower it, or extend the model with rope_scaling in config_overrides."
+        )
+    if shape and (options.max_draft_depth or options.max_draft_topk):
+        raise TreedraftError(
+            'max_draft_depth and max_draft_topk are ceilings for tree="auto". Leave them out, or the tree.'
         )
     loaders = open_drafters(options, files, shape)
     if shape and not loaders:
@@ -93,7 +97,13 @@ def _assemble(
     context = Context(target, slots.sequences, slots.sampling, device, dtype)
     sources = [*(load(context) for load in loaders), Ngram(context, slots.predictions)]
     limits = Limits(
-        max_requests, min(max_batch_tokens, MAX_ROUND_ROWS), on_gpu, _budget_rule(options, shape), options.verify_budget
+        max_requests,
+        min(max_batch_tokens, MAX_ROUND_ROWS),
+        on_gpu,
+        _budget_rule(options, shape),
+        options.verify_budget,
+        options.max_draft_depth or MAX_DEPTH,
+        options.max_draft_topk or MAX_CHILDREN,
     )
     planner = PinnedPlanner(sources, limits, shape) if shape else AutoPlanner(sources, limits)
     round_ = Round(target, planner, slots, max_len, _thresholds(options))

@@ -10,6 +10,7 @@ from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.kernels.tables import BudgetRule
+from treedraft.limits import MAX_CHILDREN, MAX_DEPTH
 
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
@@ -63,6 +64,8 @@ class Limits:
     is_padded: bool
     rule: BudgetRule
     budget: int | None  # fixed by the user
+    max_depth: int = MAX_DEPTH
+    max_topk: int = MAX_CHILDREN
 
     @cached_property
     def request_buckets(self) -> list[int]:
@@ -84,6 +87,10 @@ class Limits:
 
     def rule_for(self, num_requests: int) -> BudgetRule:
         return self.rule._replace(min_len=min(self.rule.min_len, self.max_rows // num_requests))
+
+    def least_rows(self, load: Load) -> int:
+        """Rows that a drafting round spends outside the budget."""
+        return load.num_requests * max(self.rule_for(self.padded_requests(load.num_requests)).min_len, 1)
 
 
 class Planner(ABC):
@@ -122,13 +129,9 @@ class Planner(ABC):
         size, rows = self.limits.padded_requests(load.num_requests), self.limits.padded_rows(load.num_requests)
         return Plan(load, size, (None,) * len(self.sources), 0, rows)
 
-    def _least_rows(self, load: Load) -> int:
-        """Rows that a drafting round spends outside the budget."""
-        return load.num_requests * max(self.limits.rule_for(self.limits.padded_requests(load.num_requests)).min_len, 1)
-
     def _with_budget(self, load: Load, shapes: tuple[Shape | None, ...], budget: int) -> Plan:
         """Unless the user has fixed the budget, it is raised to fill the padding."""
-        limits, least = self.limits, self._least_rows(load)
+        limits, least = self.limits, self.limits.least_rows(load)
         budget = min(budget if limits.budget is None else limits.budget, limits.max_rows - least)
         nodes = min(max(shape.nodes for shape in shapes if shape), limits.rule.max_len)
         num_rows = limits.padded_rows(min(least + budget, load.num_requests * nodes))
