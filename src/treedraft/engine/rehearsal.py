@@ -4,7 +4,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,8 @@ from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
 from treedraft.engine.stopwatch import Stopwatch
-from treedraft.limits import MAX_NODES
+from treedraft.limits import MAX_NODES, PAGE_SIZE
+from treedraft.models.layers import Stack
 from treedraft.params import SamplingParams
 
 progress = logging.getLogger("treedraft.progress")
@@ -32,10 +33,15 @@ _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since correc
 class Rehearsal:
     """It writes over the KV cache, so it must come before any request."""
 
-    def __init__(self, planner: AutoPlanner, round_: Round, slots: Slots, num_pages: int, max_model_len: int) -> None:
-        self._planner, self._round, self._slots, self._num_pages = planner, round_, slots, num_pages
+    def __init__(
+        self, planner: AutoPlanner, round_: Round, slots: Slots, stacks: Sequence[Stack], max_model_len: int
+    ) -> None:
+        self._planner, self._round, self._slots = planner, round_, slots
         self._limits, self._is_padded = planner.limits, planner.limits.is_padded
         self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, 2048 if self._is_padded else 256))
+        self._num_pages = min(stacks[0].cache.shape[2] // PAGE_SIZE - 1, 1100 if self._is_padded else 8)
+        for stack in stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
+            stack.clear(1 + self._num_pages)
         self._text = random.Random(0).choices(range(min(slots.sampling.vocab_size, 500)), k=4096)
         self._deadline = math.inf if self._is_padded else time.perf_counter() + _CPU_SECONDS
 

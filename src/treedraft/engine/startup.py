@@ -127,7 +127,7 @@ def _assemble(
             progress.info("Compiling kernels and capturing graphs: %d%%", 100 * index // len(planner.all_plans))
             round_.capture(round_.graphs, plan)
     if isinstance(planner, AutoPlanner):
-        planner.costs = Rehearsal(planner, round_, slots, num_pages, max_len).measure()
+        planner.costs = Rehearsal(planner, round_, slots, stacks, max_len).measure()
     scheduler = Scheduler(num_pages, max_requests, max_batch_tokens, options.prefix_cache)
     return Engine(target, slots, scheduler, planner, prefill, round_, max_len, max_batch_tokens, overlap=on_gpu)
 

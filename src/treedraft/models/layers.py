@@ -86,7 +86,11 @@ class Stack:
         self.cache = self._layers[0].mlp_norm.new_empty(
             len(self._layers), spec.kv_heads, num_pages * PAGE_SIZE, spec.width
         )
-        self.cache[:, :, SCRATCH_PAGE * PAGE_SIZE : (SCRATCH_PAGE + 1) * PAGE_SIZE].zero_()
+        self.clear(SCRATCH_PAGE + 1)
+
+    def clear(self, num_pages: int) -> None:
+        """Zeroes the first pages."""
+        self.cache[:, :, : num_pages * PAGE_SIZE].zero_()
 
     @property
     def page_bytes(self) -> int:

@@ -61,15 +61,17 @@ class Costs:
         phases = [(self._verify_work(plan.load, timing.num_rows), timing.verify_seconds)]
         if plan.depth:
             phases.append((self._draft_work(plan.num_requests, plan.shapes), timing.draft_seconds))
-        expected = [self._total(work) for work, _ in phases]
-        errors = [
-            np.clip(seconds / total - 1, -_LARGEST_ERROR, _LARGEST_ERROR)
-            for (_, seconds), total in zip(phases, expected, strict=True)
-        ]
-        for (work, _), total, error in zip(phases, expected, errors, strict=True):
+        totals, errors = [], []
+        for work, seconds in phases:
+            total = self._total(work)
+            error = float(np.clip(seconds / total - 1, -_LARGEST_ERROR, _LARGEST_ERROR))
+            # Nothing makes work much quicker than it is, so then it was the measurement at start-up that stalled.
+            correction = seconds / total - 1 if seconds < total / 2 else _CURVE_RATE * error
             for curve, size, multiple in work:
-                curve.correct(size, _CURVE_RATE * error * self.pace * multiple * curve(size) / total)
-        self.pace *= 1 + _PACE_RATE * float(np.average(errors, weights=expected))
+                curve.correct(size, correction * self.pace * multiple * curve(size) / total)
+            totals.append(total)
+            errors.append(error)
+        self.pace *= 1 + _PACE_RATE * float(np.average(errors, weights=totals))
 
     def _draft_work(self, num_requests: int, shapes: Sequence[Shape | None]) -> _Work:
         work: _Work = [(self.select, num_requests, 1)] if any(shapes) else []

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _SHARE = 0.004  # of the time
-_LEAST_INTERVAL = 4  # rounds
+_LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds
 
 
 @dataclass
@@ -19,7 +19,8 @@ class Probes:
     def is_due(self, cost: float, is_known: bool) -> bool:
         """Asked once in each idle round. `cost` is what a probe adds to a round's time, as a share of it."""
         self._idle_rounds += 1
-        if is_known and not self._did_well and self._idle_rounds < max(cost / _SHARE, _LEAST_INTERVAL):
+        interval = min(max(cost / _SHARE, _LEAST_INTERVAL), _MOST_INTERVAL)
+        if is_known and not self._did_well and self._idle_rounds < interval:
             return False
         self._idle_rounds, self._did_well = 0, False
         return True
