@@ -111,7 +111,7 @@ def test_a_static_tree_shrinks_to_fit_a_pass(limit):
 def test_a_shrunken_static_tree_is_part_of_the_whole(paths):
     whole = parse_tree(paths)
     for nodes, depth in itertools.product(range(2, len(paths) + 2), range(1, 5)):
-        part = whole.within(nodes, depth)
+        part = whole.within(nodes, depth, width=256)
         assert parse_tree(part.paths) == part
         assert set(part.paths) <= set(whole.paths)
         assert sum(part.named) == min(nodes - 1, sum(len(path) <= depth for path in paths))

@@ -67,16 +67,18 @@ class Shape:
     def num_expanded(self) -> int:
         return sum(level.width for level in self.levels)
 
-    def within(self, nodes: int, depth: int = MAX_DEPTH) -> "Shape | None":
-        """The shape cut to these limits; None if only the root is left. No level is then wider than `nodes`."""
+    def within(self, nodes: int, depth: int, width: int) -> "Shape | None":
+        """The shape cut to these limits; None if only the root is left."""
+        if self.paths is not None and self.width > width:
+            nodes = min(nodes, width + 1)
         nodes, depth = min(self.nodes, nodes), min(self.depth, depth, nodes - 1)
         if depth < 1:
             return None
-        if (nodes, depth) == (self.nodes, self.depth):
+        if (nodes, depth) == (self.nodes, self.depth) and self.width <= width:
             return self
         if self.paths is not None:
             return Shape.static([path for path in self.paths if len(path) <= depth][: nodes - 1])
-        return Shape(depth, min(self.topk, nodes - 1), nodes, min(self.width, nodes - 1))
+        return Shape(depth, min(self.topk, nodes - 1), nodes, min(self.width, width, nodes - 1))
 
     @cached_property
     def _parents(self) -> list[list[Path]]:

@@ -13,7 +13,8 @@ from treedraft.engine.request import Request
 from treedraft.engine.round import Launched, Round
 from treedraft.engine.scheduler import Scheduler, Seat
 from treedraft.engine.slots import Slots
-from treedraft.kernels.rows import run_rows
+from treedraft.engine.stopwatch import Stopwatch
+from treedraft.kernels.rows import Run, run_rows
 from treedraft.models.decoder import Decoder
 
 
@@ -30,6 +31,7 @@ class _Step:
     plan: Plan | None = None
     masks: Sequence[int] = ()
     launched: Launched | None = None
+    catch_up: Stopwatch | None = None
 
 
 @dataclass(eq=False)
@@ -109,16 +111,27 @@ class Engine:
 
         readers = [seat for seat, mask in zip(seats, masks, strict=True) if mask & drafting.reading]
         runs, num_fresh = plan_catch_up(readers, self.scheduler.pool, plan.depth + 1)
-        for batch in in_passes(runs, self.max_batch_tokens):
-            drafting.catch_up(run_rows(self.slots.sequences, batch))
+        catch_up = self._catch_up(runs) if runs else None
 
         launched = self.round.launch(seats, masks, plan, num_fresh)
         for seat, mask in zip(seats, masks, strict=True):
             seat.residence.is_drafting = bool(mask & drafting.reading)
             seat.residence.unread += _most_gained(mask, plan)
         return _Step(
-            seats, launched.outcome.downloaded(_want_logprobs(seats)), plan=plan, masks=masks, launched=launched
+            seats,
+            launched.outcome.downloaded(_want_logprobs(seats)),
+            plan=plan,
+            masks=masks,
+            launched=launched,
+            catch_up=catch_up,
         )
+
+    def _catch_up(self, runs: Sequence[Run]) -> Stopwatch:
+        stopwatch = Stopwatch(self.slots.device)
+        for batch in in_passes(runs, self.max_batch_tokens):
+            self.round.drafting.catch_up(run_rows(self.slots.sequences, batch))
+        stopwatch.lap()
+        return stopwatch
 
     def _load(self, seats: Sequence[Seat]) -> Load:
         speculating = [seat for seat in seats if seat.request.params.speculate]
@@ -167,8 +180,9 @@ class Engine:
             requests, gained = [seat.request for seat in step.seats[:SAMPLE]], [gain.tokens for gain in gains[:SAMPLE]]
             evidence = Evidence.gather(launched.candidates, step.masks[:SAMPLE], requests, gained)
         num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
+        catch_up = step.catch_up.seconds(0) if step.catch_up else 0.0
         self.planner.observe(
-            plan, Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows), evidence
+            plan, Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up), evidence
         )
 
 

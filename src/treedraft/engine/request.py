@@ -20,6 +20,7 @@ class Residence:
     unread: int = 0  # most tokens that rounds in flight may add
     num_published: int = 0  # pages offered to the prefix cache
     num_listed: int = 0  # pages in the device's table
+    num_unchanged: int = 0  # of those, the leading ones that it still holds
     drafted: int = 0  # tokens that a draft model has certainly read
     is_drafting: bool = False  # whether its latest round proposed
 

@@ -70,7 +70,8 @@ class Scheduler:
             if residence.length < residence.prefill_end or will_finish:
                 continue
             while seat.is_current and not self.reserve(seat, 1):
-                self.preempt(self.running[-1].request)
+                if not self._take_back_spare_pages(1):
+                    self.preempt(self.running[-1].request)
             if seat.is_current:
                 seats.append(seat)
         return seats
@@ -110,6 +111,19 @@ class Scheduler:
         """A scheduler of the same size that holds and remembers nothing."""
         return Scheduler(self.pool.size, self._max_requests, self._max_batch_tokens, self._prefix_cache)
 
+    def _take_back_spare_pages(self, least: int) -> bool:
+        """Frees the pages that were reserved only for trees, if there are at least so many."""
+        kept = [
+            pages_for(max(min(held.longest, request.end - 1), held.prefill_end) + 1) for request, held in self.running
+        ]
+        if sum(len(seat.residence.pages[count:]) for seat, count in zip(self.running, kept, strict=True)) < least:
+            return False
+        for (_, residence), count in zip(self.running, kept, strict=True):
+            self.pool.release(residence.pages[count:])
+            del residence.pages[count:]
+            residence.num_unchanged = min(residence.num_unchanged, count)
+        return True
+
     def _admit(self) -> Seat | None:
         if not self.waiting or not self._free_slots:
             return None
@@ -118,7 +132,8 @@ class Scheduler:
         pages = self._cached_pages(request, prefill_end)
         num_new = pages_for(prefill_end + 1) - len(pages)
         # A spare page for each running request, or the newcomer would be preempted at once.
-        if num_new + sum(not self.pool.is_held(page) for page in pages) + len(self.running) > self.pool.num_free:
+        lacking = num_new + sum(not self.pool.is_held(page) for page in pages) + len(self.running) - self.pool.num_free
+        if lacking > 0 and not self._take_back_spare_pages(lacking):
             return None
         for page in pages:
             self.pool.share(page)

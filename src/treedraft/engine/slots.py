@@ -73,11 +73,12 @@ class Slots:
             self._write_adjustments(seat)
 
     def list_pages(self, seat: Seat) -> None:
-        """Adds newly reserved pages to the slot's table."""
+        """Brings the slot's page table up to date."""
         residence = seat.residence
-        first, residence.num_listed = residence.num_listed, len(residence.pages)
-        if new := residence.pages[first:]:
-            self.sequences.pages[residence.slot, first : first + len(new)] = upload(new, self.device)
+        first, count = residence.num_unchanged, len(residence.pages)
+        if changed := residence.pages[first:] + [SCRATCH_PAGE] * (residence.num_listed - count):
+            self.sequences.pages[residence.slot, first : first + len(changed)] = upload(changed, self.device)
+        residence.num_listed = residence.num_unchanged = count
 
     def _write_adjustments(self, seat: Seat) -> None:
         request = seat.request

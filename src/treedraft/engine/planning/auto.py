@@ -72,8 +72,9 @@ class AutoPlanner(Planner):
         self._gains[plan.load.matching].learn(evidence, max(depths, default=0), self._num_rounds)
         self._calibration.learn(evidence)
         if plan.is_probe:
+            catch_up = timing.catch_up_seconds / timing.verify_seconds
             probed = evidence.tried & (evidence.sources & ~self._neural == 0) if depths else evidence.tried
-            self._probes[bool(depths)].note_result(evidence.chances[probed], evidence.hit[probed])
+            self._probes[bool(depths)].note_result(evidence.chances[probed], evidence.hit[probed], catch_up)
 
     def possible_plans(self, load: Load) -> list[Plan]:
         drafting = [choice.shapes for choice in self.menu.choices(load) if choice.levels]

@@ -50,7 +50,7 @@ class Menu:
         """The sizes that a drafting round may have."""
         limits, least = self._limits, self._limits.least_rows(load)
         size = limits.padded_requests(load.num_requests)
-        most = min(load.num_requests * min(self._nodes(size), limits.rule.max_len), limits.max_rows)
+        most = min(load.num_requests * min(self.largest.nodes, limits.rule.max_len), limits.max_rows)
         if limits.budget is not None:
             return np.array([min(least + limits.budget, most)])
         if not limits.is_padded:
@@ -60,14 +60,11 @@ class Menu:
         counts = [count for count in limits.row_buckets if count >= max(least, min(most, 16))]
         return np.array([count for count, before in zip(counts, [0, *counts], strict=False) if before < most])
 
-    def _nodes(self, size: int) -> int:
-        return min(self._limits.nodes_each(size), self.largest.nodes)
-
     def _allowed(self, size: int, has_predictions: bool) -> list[Choice]:
         plain = Choice((None,) * len(self._sources), 0, False)
         depths = [depth for depth in (0, *_DEPTHS) if depth < self.deepest] + [self.deepest]
-        drafting = [self._choice(size, depth, has_predictions) for depth in depths if depth < self._nodes(size)]
-        drafting = [choice for choice in drafting if choice.levels]
+        fitted = dict.fromkeys(self._choice(size, depth, has_predictions) for depth in depths)
+        drafting = [choice for choice in fitted if choice.levels]
         min_len = self._limits.rule_for(size).min_len
         if not drafting or (self._limits.budget == 0 and min_len <= 1):
             return [plain]
@@ -80,16 +77,16 @@ class Menu:
         return drafting if has_predictions else [plain, *drafting]
 
     def _choice(self, size: int, depth: int, has_predictions: bool) -> Choice:
-        limits, nodes = self._limits, self._nodes(size)
+        limits, nodes = self._limits, self.largest.nodes
         # A level is as wide as the drafter's pass can be at no extra cost.
         width = min(max((64 if limits.is_padded else 2) // size, 1), _WIDEST, limits.max_topk)
         topk = min(_LEAST_TOPK, limits.max_topk)
         neural, matching = Shape(depth, max(width, topk), nodes, width), Shape(_MATCH_DEPTH, topk, nodes, topk)
         shapes = [
-            (neural if source.is_neural else matching).within(nodes, min(source.max_depth, limits.max_depth))
-            for source in self._sources
+            limits.fit(neural if source.is_neural else matching, size, source.max_depth) for source in self._sources
         ]
         if not has_predictions:
             shapes[-1] = None
-        matches_text = any(shape and not source.is_neural for shape, source in zip(shapes, self._sources, strict=True))
-        return Choice(tuple(shapes), depth, matches_text)
+        used = [(source.is_neural, shape.depth) for shape, source in zip(shapes, self._sources, strict=True) if shape]
+        depth = max((depth for is_neural, depth in used if is_neural), default=0)
+        return Choice(tuple(shapes), depth, not all(is_neural for is_neural, _ in used))

@@ -10,7 +10,7 @@ from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.kernels.tables import BudgetRule
-from treedraft.limits import MAX_CHILDREN, MAX_DEPTH
+from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
 
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
@@ -53,6 +53,7 @@ class Timing(NamedTuple):
     draft_seconds: float
     verify_seconds: float
     num_rows: int
+    catch_up_seconds: float = 0.0  # for a draft model to read text, before the round
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,12 @@ class Limits:
     def padded_rows(self, count: int) -> int | None:
         return next(size for size in self.row_buckets if size >= count) if self.is_padded else None
 
-    def nodes_each(self, num_requests: int) -> int:
-        """Most nodes for each of so many requests. One more than `max_len` may compete for the budget."""
-        return min(self.max_rows // num_requests, self.rule.max_len + 1 if self.rule.max_len > 1 else 1)
+    def fit(self, shape: Shape, num_requests: int, max_depth: int) -> Shape | None:
+        """The shape cut so that drafting it for so many requests takes bounded scratch. The budget bounds the rest."""
+        rows = MAX_ROUND_ROWS // num_requests
+        # One more than `max_len` nodes may compete for the budget.
+        nodes = min(self.max_rows, self.rule.max_len + 1) if self.rule.max_len > 1 else 1
+        return shape.within(nodes, min(max_depth, self.max_depth, 2 * rows - 1), rows)
 
     def rule_for(self, num_requests: int) -> BudgetRule:
         return self.rule._replace(min_len=min(self.rule.min_len, self.max_rows // num_requests))

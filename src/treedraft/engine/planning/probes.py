@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_SHARE = 0.004  # of the time
+_SHARE, _CATCH_UP_SHARE = 0.004, 0.02  # of the time
 _LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds
 
 
@@ -25,7 +25,11 @@ class Probes:
         self._idle_rounds, self._did_well = 0, False
         return True
 
-    def note_result(self, chances: np.ndarray, hits: np.ndarray) -> None:
-        """A probe that did clearly better than its chances said is followed up at once."""
+    def note_result(self, chances: np.ndarray, hits: np.ndarray, catch_up_cost: float) -> None:
+        """A probe that did clearly better than its chances said is followed up at once.
+
+        One for which a draft model had much text to read, at `catch_up_cost` rounds' time, puts off the next.
+        """
+        self._idle_rounds = -int(catch_up_cost / _CATCH_UP_SHARE)
         expected = float(chances.sum())
         self._did_well = bool(hits.sum() > expected + max(0.5, 2 * expected**0.5 - 1))
