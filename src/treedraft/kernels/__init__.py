@@ -1,6 +1,7 @@
 """Every operation on tensors that a round needs, for either device."""
 
 from treedraft.kernels.plain.attention import prepare_attention
+from treedraft.kernels.plain.budget import allot_nodes
 from treedraft.kernels.plain.commit import accept, commit, move_keys
 from treedraft.kernels.plain.drafting import add_children, next_frontier
 from treedraft.kernels.plain.linear import linear
@@ -11,7 +12,7 @@ from treedraft.kernels.plain.ngram import match_ngrams
 from treedraft.kernels.plain.norm import rms_norm
 from treedraft.kernels.plain.rope import prepare_rope
 from treedraft.kernels.plain.sampling import sample
-from treedraft.kernels.plain.selection import allot_nodes, lay_out, rank_candidates
+from treedraft.kernels.plain.selection import lay_out, rank_candidates
 
 __all__ = [
     "accept",

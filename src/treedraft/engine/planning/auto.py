@@ -50,7 +50,7 @@ class AutoPlanner(Planner):
             scores[0] = (1 + _MARGIN) * size / self.costs.verifying(load, self.limits.padded_rows(size) or size)
         best = int((scores * [1 + _MARGIN * (choice.levels == self._present) for choice in choices]).argmax())
         self._present = choices[best].levels
-        chosen = self._best_or_probe(choices, best, gains, (drafting - drafting[best]) / seconds[best].min())
+        chosen = self._best_or_probe(load, choices, best, (drafting - drafting[best]) / seconds[best].min())
         if not choices[chosen].levels:
             return self.plain(load)
 
@@ -84,12 +84,12 @@ class AutoPlanner(Planner):
         plans = [self._with_budget(load, shapes, budgets[0]) for shapes in drafting]
         return [self.plain(load), *plans, *(self._with_budget(load, drafting[-1], budget) for budget in budgets)]
 
-    def _best_or_probe(self, choices: Sequence[Choice], best: int, gains: Gains, costs: np.ndarray) -> int:
+    def _best_or_probe(self, load: Load, choices: Sequence[Choice], best: int, costs: np.ndarray) -> int:
         """`costs` is what each choice would add to the round's time, as a share of it."""
         for is_neural, probes in self._probes.items():
             using = [index for index, each in enumerate(choices) if (each.depth if is_neural else each.matches_text)]
             if not using or best in using:
-                probes.note_use()
-            elif probes.is_due(costs[using[0]], gains.is_settled(is_neural)):
+                probes.note_use(load.num_requests)
+            elif probes.is_due(costs[using[0]], self._gains[load.matching].is_settled(is_neural), load.num_requests):
                 return using[0]
         return best

@@ -12,17 +12,21 @@ class Probes:
 
     _idle_rounds: int = 0
     _did_well: bool = False
+    _fewest_requests: int = 1  # since it last drafted
 
-    def note_use(self) -> None:
-        self._idle_rounds = 0
+    def note_use(self, num_requests: int) -> None:
+        self._idle_rounds, self._did_well, self._fewest_requests = 0, False, num_requests
 
-    def is_due(self, cost: float, is_known: bool) -> bool:
+    def is_due(self, cost: float, is_known: bool, num_requests: int) -> bool:
         """Asked once in each idle round. `cost` is what a probe adds to a round's time, as a share of it."""
         self._idle_rounds += 1
         interval = min(max(cost / _SHARE, _LEAST_INTERVAL), _MOST_INTERVAL)
+        self._fewest_requests = min(self._fewest_requests, num_requests)
+        if num_requests >= 2 * self._fewest_requests:  # most of the batch is new
+            interval = _LEAST_INTERVAL
         if is_known and not self._did_well and self._idle_rounds < interval:
             return False
-        self._idle_rounds, self._did_well = 0, False
+        self.note_use(num_requests)
         return True
 
     def note_result(self, chances: np.ndarray, hits: np.ndarray, catch_up_cost: float) -> None:

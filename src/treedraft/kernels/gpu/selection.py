@@ -1,4 +1,3 @@
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,13 +11,11 @@ from treedraft.kernels.gpu.common import (
     block_size,
     key_index,
     key_score,
-    midpoint,
     sort_key,
 )
-from treedraft.kernels.tables import BudgetRule, Candidates, Rows, Sequences, Trees
+from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
 
 _INDICES = tl.constexpr(2**23)  # the range of a draft key's lowest field
-_SWEEP = 8192
 
 
 def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_nodes: int, vocab_size: int) -> None:
@@ -28,27 +25,6 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
         *(candidates, trees, count, width, max_depth, max_nodes, vocab_size, block, block_size(width)),
         num_warps=min(max(block // 128, 4), 16),
     )
-
-
-def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
-    num_requests, width = trees.tokens.shape
-    starts, drafts = rooms.new_empty(num_requests + 1), block_size(width - 1)
-    requests = (_SWEEP if num_requests * drafts > _SWEEP // 8 else _SWEEP // 8) // drafts
-    keys = rooms.new_empty(triton.cdiv(num_requests, requests) * requests * drafts, dtype=torch.int64)
-    _allot_nodes[(1,)](
-        trees,
-        rooms,
-        budget,
-        *rule,
-        keys,
-        starts,
-        num_requests,
-        width,
-        requests,
-        drafts,
-        num_warps=requests * drafts // 256,
-    )
-    return starts
 
 
 def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
@@ -105,62 +81,6 @@ def _rank_candidates(
     tl.store(trees.depths + cells, tl.where(used, key_index(best) // _INDICES, 0), inside)
     tl.store(trees.survivals + cells, tl.where(used, key_score(best), -1.0), inside)
     tl.store(trees.chances + cells, _clamped(tl.load(candidates.chances + before + sources, drafts, 0.0)), inside)
-
-
-@triton.jit(do_not_specialize=["min_len", "max_len", "num_requests", "width"])
-def _allot_nodes(
-    trees: Trees,
-    rooms: Pointer,
-    budget: Pointer,
-    min_len: Scalar,
-    max_len: Scalar,
-    min_survival: Scalar,
-    keys: Pointer,
-    starts: Pointer,
-    num_requests: Scalar,
-    width: Scalar,
-    REQUESTS: tl.constexpr,
-    DRAFTS: tl.constexpr,
-) -> None:
-    """One program: writes every draft's key, bisects for a key that the budget's worth reach, and counts.
-
-    A draft that fits but is not entered has the key 0, and any other that is not entered has -1.
-    """
-    members, nodes = tl.arange(0, REQUESTS), 1 + tl.arange(0, DRAFTS)[None, :]
-    keys += members[:, None] * DRAFTS + tl.arange(0, DRAFTS)[None, :]
-    entrants = tl.zeros((REQUESTS, DRAFTS), tl.int32)
-    for first in range(0, num_requests, REQUESTS):
-        requests = first + members[:, None]
-        cells, present = requests * width + nodes, (requests < num_requests) & (nodes < width)
-        survivals, depths = tl.load(trees.survivals + cells, present, -1.0), tl.load(trees.depths + cells, present, 0)
-        fits = (nodes < tl.load(rooms + requests, requests < num_requests, 0)) & (survivals >= 0)
-        entered = fits & (nodes <= max_len) & (survivals >= min_survival)
-        tl.store(keys + first * DRAFTS, tl.where(entered, _draft_key(survivals, depths, cells), tl.where(fits, 0, -1)))
-        entrants += entered.to(tl.int32)
-    tl.debug_barrier()
-
-    k = tl.load(budget)
-    high = sort_key(tl.full((), 2.0, tl.float32), tl.zeros_like(k))
-    low = tl.where(k > 0, 1, high)
-    high = tl.where(tl.sum(entrants) <= k, low, high)
-    while low < high:
-        middle = midpoint(low, high)
-        reached = tl.zeros((REQUESTS, DRAFTS), tl.int32)
-        for first in range(0, num_requests, REQUESTS):
-            reached += (tl.load(keys + first * DRAFTS) >= middle).to(tl.int32)
-        count = tl.sum(reached)
-        low = tl.where(count >= k, middle, low)
-        high = tl.where(count > k, high, middle - (count < k))
-
-    total = 0
-    tl.store(starts, 0)
-    for first in range(0, num_requests, REQUESTS):
-        listed, block = first + members < num_requests, tl.load(keys + first * DRAFTS)
-        most = tl.minimum(1 + tl.sum((block >= 0).to(tl.int32), 1), tl.load(rooms + first + members, listed, 0))
-        wanted = min_len + tl.sum((block >= low).to(tl.int32), 1)
-        counts = tl.minimum(tl.minimum(tl.maximum(wanted, 1), max_len), most)
-        tl.store(starts + 1 + first + members, total + tl.cumsum(counts, 0), listed)
-        total += tl.sum(counts)
 
 
 @triton.jit(do_not_specialize=["width"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.tables import BudgetRule, Candidates, Rows, Sequences, Trees
+from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
 
 
 @operation
@@ -30,7 +30,7 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
             break
         survivals, depths = torch.where(reached, inherited * chances, survivals), depths.masked_fill(reached, depth)
 
-    order = _best_first(survivals, depths)
+    order = by_survival(survivals, depths)
     nodes = order.argsort(1)
     order = order[:, :max_nodes]
     used = survivals.gather(1, order) >= 0
@@ -43,22 +43,6 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     trees.depths[filled] = depths.gather(1, order)
     trees.survivals[filled] = survivals.gather(1, order)
     trees.chances[filled] = chances.gather(1, order).where(drafts, 0)
-
-
-@operation
-def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
-    """Shares `budget` [1] drafts out over the batch, and returns each request's first row, [B + 1].
-
-    The highest survivals of at least `rule.min_survival` win; ties go to the shallower node, then the earlier
-    request. No request has more than `rooms` [B] nodes, which is 0 for padding.
-    """
-    nodes = torch.arange(trees.tokens.shape[1], device=rooms.device)
-    fits = (nodes < rooms[:, None]) & (trees.survivals >= 0)
-    entered = fits & (nodes > 0) & (nodes <= rule.max_len) & (trees.survivals >= rule.min_survival)
-    order = _best_first(trees.survivals.where(entered, -1).view(1, -1), trees.depths.view(1, -1))
-    winners = entered & (order.argsort(1).view_as(entered) < budget)
-    counts = (rule.min_len + winners.sum(1)).clamp(1, rule.max_len).minimum(fits.sum(1))
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
 
 
 @operation
@@ -85,6 +69,6 @@ def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, n
     return rows
 
 
-def _best_first(survivals: Tensor, depths: Tensor) -> Tensor:
+def by_survival(survivals: Tensor, depths: Tensor) -> Tensor:
     by_depth = depths.argsort(dim=1, stable=True)
     return by_depth.gather(1, survivals.gather(1, by_depth).argsort(dim=1, descending=True, stable=True))
