@@ -1,0 +1,198 @@
+import itertools
+import json
+import random
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from treedraft.text.message import (
+    Content,
+    Message,
+    MessageParser,
+    Reasoning,
+    Style,
+    ToolCall,
+    detect_style,
+    join,
+    opens_reasoning,
+)
+from treedraft.text.scanner import Scanner
+
+TEMPLATES = Path(__file__).parent / "data" / "templates"
+AWKWARD = json.dumps({"a": {"b": ['}"\\', "</tool_call>; <think>"]}, "森": "Zoë 🙂"}, ensure_ascii=False)
+
+
+def hermes(name, arguments="{}"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def llama3(name, arguments="{}"):
+    return f'{{"name": "{name}", "parameters": {arguments}}}'
+
+
+def message(content="", *, reasoning="", **calls):
+    return Message(reasoning, content, tuple(ToolCall(index, *call) for index, call in enumerate(calls.items())))
+
+
+def parse(pieces, *settings):
+    parser = MessageParser(*settings)
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
+    assert all(delta.arguments if isinstance(delta, ToolCall) else delta.text for delta in deltas)
+    return join(deltas)
+
+
+def assert_parses(text, expected, *settings):
+    assert parse(text, *settings) == expected  # a character at a time
+    for cut in range(len(text) + 1):
+        assert parse([text[:cut], text[cut:]], *settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (hermes("f", AWKWARD), message(f=AWKWARD)),
+        ("\n".join(map(hermes, "fgh")) + "\n", message(f="{}", g="{}", h="{}")),
+        (f"Let me see.\n\n{hermes('f')}\nDone. ", message("Let me see.\nDone. ", f="{}")),
+        (f"{hermes('f')}\nDone.", message("Done.", f="{}")),
+        ('<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', message(f='{"a":1}')),
+        ('<tool_call>{"name": "f"}</tool_call>', message(f="{}")),
+        (hermes("f", "null"), message(f="{}")),
+        (hermes("f", json.dumps('{"a": 1}')), message(f='{"a": 1}')),
+        ('<tool_call>{"name": "f", "arguments": {"a": "b', message(f='{"a": "b')),
+        ('<tool_call>{"name": "f", "arguments": {}\n</tool_call>', message(f="{}")),
+        ('<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>' + hermes("g"), message(f='{"a": 1', g="{}")),
+        ('<tool_call>{"name": "f", "arguments": {}}' + hermes("g"), message(f="{}", g="{}")),
+        ('<tool_call>{"name": "f", "arguments": {}, "id": 7}', message(', "id": 7}', f="{}")),
+        ("<tool_call>\n" + hermes("f"), message("<tool_call>", f="{}")),
+    ],
+)
+def test_hermes_calls(text, expected):
+    assert_parses(text, expected, "hermes", "none")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (llama3("f", AWKWARD), message(f=AWKWARD)),
+        (f"\n<|python_tag|>{llama3('f')}; {llama3('g')}\n{llama3('h')};\n", message(f="{}", g="{}", h="{}")),
+        (f"Let me see. <|python_tag|>{llama3('f')}", message("Let me see.", f="{}")),
+        ('{"type": "function", "name": "f", "arguments": {}}', message(f="{}")),
+        (llama3("f") + '; {"name": "g', message('; {"name": "g', f="{}")),
+        (llama3("f") + "\nDone.", message("Done.", f="{}")),
+    ],
+)
+def test_llama3_calls(text, expected):
+    assert_parses(text, expected, "llama3", "none")
+
+
+@pytest.mark.parametrize(
+    ("tools", "text"),
+    [
+        (None, f" {hermes('f')} "),
+        ("hermes", " \n"),
+        ("hermes", " a < b <tool_cal"),
+        ("hermes", 'See <tool_call>\n{"name": "f", "argum'),
+        ("hermes", "<tool_call>\nf(1)\n</tool_call>\n"),
+        ("hermes", "<tool_call>}</tool_call>"),
+        ("hermes", hermes("")),
+        ("hermes", hermes("\\ud800")),
+        ("hermes", hermes("f", "[1]")),
+        ("hermes", "Write <think> and </think>."),
+        ("llama3", '{"name": "Ada"}'),
+        ("llama3", ' {"name": "Ada", "age": 36}\n'),
+        ("llama3", f"For example, {llama3('f')}"),
+        ("llama3", "<|python_tag|>print(1); print(2)"),
+    ],
+)
+def test_anything_else_is_content_to_the_letter(tools, text):
+    assert_parses(text, message(text), tools, "optional")
+
+
+@pytest.mark.parametrize(
+    ("mode", "text", "expected"),
+    [
+        ("optional", "\n<think>\nHm.\n\nSo.\n</think>\n\nYes.\n", message("Yes.\n", reasoning="Hm.\n\nSo.")),
+        ("optional", "<think>\n\n</think>\n\nYes.", message("Yes.")),
+        ("optional", "<think>Hm. </thi", message(reasoning="Hm. </thi")),
+        ("optional", "<thi", message("<thi")),
+        ("open", "Hm.</think>Yes.", message("Yes.", reasoning="Hm.")),
+        ("open", "<think>Hm.</think>\n", message(reasoning="Hm.")),
+        ("none", "<think>Hm.</think>", message("<think>Hm.</think>")),
+    ],
+)
+@pytest.mark.parametrize("tools", [None, "hermes", "llama3"])
+def test_reasoning(tools, mode, text, expected):
+    assert_parses(text, expected, tools, mode)
+
+
+@pytest.mark.parametrize(("tools", "call"), [("hermes", hermes), ("llama3", llama3)])
+def test_calls_count_only_after_the_reasoning_and_up_to_the_limit(tools, call):
+    text = f"{call('f')}</think>\n\n{call('g')}\n{call('h')}"
+    assert_parses(text, message(reasoning=call("f"), g="{}"), tools, "open", 1)
+
+
+def test_deltas_come_as_soon_as_they_are_certain():
+    parser = MessageParser("hermes", "optional")
+    assert parser.feed("<think>Hm </") == [Reasoning("Hm")]
+    assert parser.feed("think>On it.\n<tool") == [Content("On it.")]
+    assert parser.feed('_call>{"name": "f", "arguments": {"a') == [ToolCall(0, "f", '{"a')]
+    assert parser.feed('": 1}}</tool_call><tool_call>{"name": "g", "arguments": {') == [
+        ToolCall(0, "f", '": 1}'),
+        ToolCall(1, "g", "{"),
+    ]
+    assert parser.finish() == []
+
+
+@pytest.mark.parametrize("tools", [None, "hermes", "llama3"])
+@pytest.mark.parametrize("mode", ["none", "optional", "open"])
+def test_garbled_replies_lose_no_text_however_they_are_cut(tools, mode):
+    rng = random.Random(0)
+    scraps = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", *' \n;,{}"\\<78', "🙂"]
+    scraps += [call("9", '{"5": "6"}') for call in (hermes, llama3)] * 3
+    scraps += ['<tool_call>{"arguments": {"3": 4}, "name": "2"}', '{"name": "1"', ', "0": 0']
+    for _ in range(300):
+        chosen = rng.choices(scraps, k=rng.randint(1, 8))
+        text = "".join(each[: rng.randint(1, len(each))] if rng.random() < 0.2 else each for each in chosen)
+        whole = parse([text], tools, mode)
+        cuts = [0, *sorted(rng.choices(range(len(text)), k=rng.randint(1, 12))), len(text)]
+        assert parse([text[start:end] for start, end in itertools.pairwise(cuts)], tools, mode) == whole, text
+        assert parse(text, tools, mode) == whole, text
+        kept = whole.reasoning + whole.content + "".join(call.name + call.arguments for call in whole.tool_calls)
+        assert Counter(re.findall(r"\d", kept)) == Counter(re.findall(r"\d", text)), text  # markup has no digits
+
+
+@pytest.mark.parametrize("start", ["", "<think>", "<tool_call>", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])
+@pytest.mark.parametrize("piece", [" ", "<", "<tool_call>", "{", "\\"])
+def test_text_is_not_kept_to_be_read_again(monkeypatch, start, piece):
+    def add(scanner, text, add=Scanner.add):
+        add(scanner, text)
+        sizes.append(len(scanner._text) - len(text))
+
+    sizes = []
+    monkeypatch.setattr(Scanner, "add", add)
+    parse([start, *[piece] * 200], "hermes", "optional")
+    assert max(sizes) < len("</tool_call>")
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ((TEMPLATES / "hermes.jinja").read_text(), Style("hermes", True)),
+        ((TEMPLATES / "llama3.jinja").read_text(), Style("llama3", False)),
+        ({"default": "{{ messages }}", "tool_use": "<tool_call>"}, Style("hermes", False)),
+        ("<tool_call>\n<function={{ name }}>", Style(None, False)),
+        ("{{ content.split('</think>')[-1] }}", Style(None, True)),
+        (None, Style(None, False)),
+    ],
+    ids=["hermes", "llama3", "named", "xml", "reasoning", "none"],
+)
+def test_style_follows_the_template(template, expected):
+    assert detect_style(template) == expected
+
+
+def test_only_the_prompts_end_opens_reasoning():
+    assert opens_reasoning("assistant\n<think>\n")
+    assert not opens_reasoning("assistant\n<think>\n\n</think>\n\n")
+    assert not opens_reasoning("What is <think>?\nassistant\n")
