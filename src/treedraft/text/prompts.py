@@ -5,6 +5,7 @@ from typing import Any
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
+from treedraft.text.history import normalised
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -36,15 +37,17 @@ class Encoder:
     def conversation(
         self, messages: Any, tools: Sequence[Any] | None, template_kwargs: Mapping[str, Any] | None
     ) -> list[int]:
-        if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
-            checks.refuse("A conversation", messages, 'a list of messages such as {"role": "user", "content": "Hi"}')
         if not isinstance(template_kwargs, Mapping | None):
             checks.refuse("chat_template_kwargs", template_kwargs, "a mapping")
         tokenizer, settings = self.tokenizer, dict(template_kwargs or {})
         settings.setdefault("add_generation_prompt", not settings.get("continue_final_message"))
-        if tokenizer.chat_template is None and "chat_template" not in settings:
+        template = settings.get("chat_template") or tokenizer.chat_template
+        if template is None:
             raise TreedraftError(f"{self._name} has no chat template. Use generate, or an instruction-tuned model.")
-        messages = [_with_plain_text(message) for message in messages]
+        if not isinstance(settings.get("chat_template"), str | None):
+            checks.refuse("chat_template", template, "a string")
+        messages = normalised(messages, template)
+        tools = tools or None  # given an empty list, Llama 3's template still asks for a call
         try:
             text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **settings)
             if tools and text == tokenizer.apply_chat_template(messages, tokenize=False, **settings):
@@ -87,27 +90,3 @@ class Encoder:
             f"The {what} has {size}, which leaves no room {'for output' if what == 'prompt' else 'for a prompt'} "
             f"within max_model_len={self._max_model_len:,} tokens. Shorten it, or raise max_model_len."
         )
-
-
-def _with_plain_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Joins a content's text parts: given anything but a string, many templates drop it or print its repr."""
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
-        return message
-    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        return {**message, "content": "\n".join(part["text"] for part in content)}
-    if message["role"] in ("tool", "ipython") and content is not None:  # templates write a tool's result as JSON
-        return message
-    checks.refuse("A message's content", content, 'a string or a list of parts such as {"type": "text", "text": "Hi"}')
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def _is_message(message: Any) -> bool:
-    return (
-        isinstance(message, Mapping)
-        and isinstance(message.get("role"), str)
-        and ("content" in message or "tool_calls" in message)
-    )

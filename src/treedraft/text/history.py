@@ -1,0 +1,81 @@
+"""Conversations as clients send them, put in the form that chat templates expect."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from treedraft import checks
+from treedraft.text.style import Template, template_source
+
+_DEVELOPER = re.compile("""["']developer["']""")
+
+
+def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
+    """Leaves the caller's messages as they are."""
+    if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
+        checks.refuse("A conversation", messages, 'a list of messages such as {"role": "user", "content": "Hi"}')
+    knows_developer = _DEVELOPER.search(template_source(chat_template)) is not None
+    return [_message(message, knows_developer) for message in messages]
+
+
+def _message(message: Mapping[str, Any], knows_developer: bool) -> dict[str, Any]:
+    # Templates ask whether a key is there, not whether it holds anything.
+    clean = {key: value for key, value in message.items() if value is not None}
+    clean["content"] = _content(message)
+    if clean["role"] == "developer" and not knows_developer:  # most templates would drop it in silence
+        clean["role"] = "system"
+    calls = clean.pop("tool_calls", ())
+    if not isinstance(calls, list | tuple):
+        checks.refuse("A message's tool_calls", calls, "a list")
+    if calls:
+        clean["tool_calls"] = [_call(call) for call in calls]
+    if reasoning := clean.get("reasoning_content") or clean.get("reasoning"):
+        if not isinstance(reasoning, str):
+            checks.refuse("A message's reasoning", reasoning, "a string")
+        clean["reasoning"] = clean["reasoning_content"] = reasoning
+    return clean
+
+
+def _content(message: Mapping[str, Any]) -> Any:
+    """Given anything but a string, many templates fail, drop it or print its repr."""
+    content, is_result = message.get("content"), message["role"] in ("tool", "ipython")
+    if content is None and (is_result or message["role"] == "assistant"):
+        return ""
+    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
+        return "\n".join(part["text"] for part in content)
+    if isinstance(content, str) or is_result:  # templates write a tool's result as JSON
+        return content
+    checks.refuse("A message's content", content, 'a string or a list of parts such as {"type": "text", "text": "Hi"}')
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None  # transformers allows both forms
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        checks.refuse("A tool call", call, 'like {"type": "function", "function": {"name": "add", "arguments": "{}"}}')
+    function = {**function, "arguments": _arguments(function.get("arguments"))}
+    return {**call, "function": function} if "function" in call else function
+
+
+def _arguments(arguments: Any) -> Any:
+    if not isinstance(arguments, str | Mapping | None):
+        checks.refuse("A tool call's arguments", arguments, "an object, or one as a JSON string")
+    if not isinstance(arguments, str):
+        return arguments or {}
+    try:
+        parsed = json.loads(arguments.strip() or "null")
+    except (ValueError, RecursionError):
+        return arguments  # the model's own broken call: refusing it would end the conversation for good
+    return (parsed or {}) if isinstance(parsed, dict | None) else arguments
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and any(key in message for key in ("content", "tool_calls", "reasoning", "reasoning_content"))
+    )
