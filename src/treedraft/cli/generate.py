@@ -1,8 +1,13 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from treedraft.cli import stdin
+from treedraft.cli.batch.prompt_file import open_prompts
+from treedraft.cli.batch.result_file import open_results
+from treedraft.cli.batch.rows import RowReader
+from treedraft.cli.batch.run import Run
 from treedraft.cli.flags import AsJson, Model, System
 from treedraft.cli.loading import has_chat_template, load
 from treedraft.cli.replies import Printer, opening
@@ -17,22 +22,31 @@ def generate(
     text: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
     *,
     prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as a flag.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="Prompts, one a line, as JSON Lines or plain text.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", metavar="FILE", help="For the results of --input, as JSON Lines.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Skip the rows that --output already has.")] = False,
     system: System = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text, with no template.")] = False,
     as_json: AsJson = False,
     params: SamplingParams,
     options: Options,
 ) -> None:
-    """Answer one prompt, through the model's chat template if it has one."""
+    """Answer one prompt, or a file of them, through the model's chat template if it has one."""
     if raw and system is not None:
         raise TreedraftError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+    if source is not None or output is not None or resume:
+        if source is None or output is None:
+            raise TreedraftError("A batch needs both --input FILE and --output FILE.")
+        if text is not None or prompt is not None:
+            raise TreedraftError("There is a prompt as well as --input. Give one of them.")
+        return _batch(model, source, output, resume, system, raw, params, options)
     text = _the_prompt(text, prompt)
     with Status() as status:
-        if not raw and not has_chat_template(model, status):
-            if system is not None:
-                raise TreedraftError(f"{model} has no chat template, so it has no place for --system. Leave it out.")
-            status.note(f"{model} has no chat template, so the prompt is continued as plain text.")
-            raw = True
+        raw = raw or _lacks_template(model, system, status)
         request = text if raw else [*opening(system), {"role": "user", "content": text}]
         with load(model, options, status) as llm:
             printer = Printer(llm, params, status, as_json)
@@ -40,6 +54,45 @@ def generate(
                 printer.batch(request)
             elif printer.stream(request).finish_reason == "abort":
                 raise KeyboardInterrupt
+
+
+def _batch(
+    model: str,
+    source: Path,
+    output: Path,
+    resume: bool,
+    system: str | None,
+    raw: bool,
+    params: SamplingParams,
+    options: Options,
+) -> None:
+    """Both files are checked before the model loads."""
+    with Status() as status, open_prompts(source) as prompts, open_results(output, prompts, resume) as results:
+        if results.num_finished == prompts.num_rows:
+            return status.note(f"{output} already has every row.")
+        status.note(f"Reading {source} as {'JSON Lines' if prompts.is_json else 'plain text, a prompt on each line'}.")
+        reader = RowReader(model, prompts.is_json, raw or _lacks_template(model, system, status), system)
+        run = Run(prompts, results, reader, params, status)
+        with load(model, options, status) as llm:
+            try:
+                # Twice what can run, so that a place that falls free is filled in the same step.
+                run.to_end(llm, window=2 * (options.max_requests or 256))
+            except KeyboardInterrupt:
+                status.note("Add --resume to go on from here.")
+                raise
+    if run.num_failed:
+        raise TreedraftError(
+            f"{run.num_failed:,} of {prompts.num_rows:,} rows failed. Correct them in place, and add --resume."
+        )
+
+
+def _lacks_template(model: str, system: str | None, status: Status) -> bool:
+    if has_chat_template(model, status):
+        return False
+    if system is not None:
+        raise TreedraftError(f"{model} has no chat template, so it has no place for --system. Leave it out.")
+    status.note(f"{model} has no chat template, so the prompt is continued as plain text.")
+    return True
 
 
 def _the_prompt(argument: str | None, flag: str | None) -> str:

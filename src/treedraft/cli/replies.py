@@ -48,7 +48,7 @@ class Printer:
             end = time.perf_counter()
         completion = stream.completion
         assert completion is not None
-        write(_json_line(completion) if self._as_json else "\n")
+        write(json_line(as_record(completion)) if self._as_json else "\n")
         self._summarise([completion], start, first_at, end)
         return completion
 
@@ -62,7 +62,8 @@ class Printer:
                 completions = self._llm.chat(prompt, self._params)
         end = time.perf_counter()
         for number, each in enumerate(completions, 1):
-            write(_json_line(each) if self._as_json else f"--- sample {number} of {count} ---\n{each.text}\n")
+            plain = f"--- sample {number} of {count} ---\n{each.text}\n"
+            write(json_line(as_record(each)) if self._as_json else plain)
         self._summarise(completions, start, None, end)
 
     def _summarise(self, completions: Sequence[Completion], start: float, first_at: float | None, end: float) -> None:
@@ -84,9 +85,13 @@ class Printer:
         self._status.note(", ".join(parts))
 
 
-def _json_line(completion: Completion) -> str:
+def as_record(completion: Completion) -> dict[str, Any]:
     record = dataclasses.asdict(completion)
     record["speculation"]["accepted"] = completion.speculation.accepted
+    return record
+
+
+def json_line(record: dict[str, Any]) -> str:
     return json.dumps(_finite(record)) + "\n"
 
 

@@ -27,7 +27,7 @@ def piped_lines() -> Iterator[str]:
         return
     try:
         if isinstance(stdin, io.TextIOWrapper) and isinstance(stdin.buffer, io.BufferedReader):
-            stdin.reconfigure(encoding=_encoding(stdin.buffer.peek(4)), errors="strict", newline=None)
+            stdin.reconfigure(encoding=encoding_of(stdin.buffer.peek(4)), errors="strict", newline=None)
         yield from stdin
     except UnicodeError:
         raise TreedraftError("Standard input is neither UTF-8 nor UTF-16 text. Convert it to UTF-8.") from None
@@ -58,7 +58,7 @@ def typed_lines(prompt: str) -> Iterator[str]:
             yield line
 
 
-def _encoding(start: bytes) -> str:
+def encoding_of(start: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding

@@ -1,0 +1,1 @@
+"""`treedraft generate --input FILE --output FILE`."""

@@ -1,0 +1,332 @@
+import codecs
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from support import DATA, TARGET, make_llm
+from treedraft import SamplingParams
+from treedraft.cli import main
+from treedraft.cli.batch import prompt_file
+from treedraft.cli.batch.pool import Finished, Pool
+from treedraft.cli.batch.prompt_file import Line, open_prompts
+from treedraft.cli.batch.result_file import open_results
+from treedraft.cli.batch.results import Results
+from treedraft.cli.batch.rows import Row, RowReader
+from treedraft.engine.engine import Engine
+
+SHORT = SamplingParams(temperature=0, max_tokens=3)
+HI = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+class Outcome(NamedTuple):
+    code: int
+    results: dict  # by line number, in the file's order
+    err: str
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def jsonl(*rows):
+    return b"".join((row if isinstance(row, bytes) else json.dumps(row).encode()) + b"\n" for row in rows)
+
+
+def openai_row(url="/v1/chat/completions", **body):
+    return {"custom_id": "a", "method": "POST", "url": url, "body": body}
+
+
+def tokens(result):
+    return [each["token_ids"] for each in result["completions"]]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with make_llm(dtype="float32", draft="none") as llm:
+        yield llm
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, llm):
+    """The command, with a model that is already loaded."""
+    monkeypatch.setattr("treedraft.cli.generate.load", lambda *_: contextlib.nullcontext(llm))
+    monkeypatch.setattr("treedraft.cli.generate.has_chat_template", lambda *_: True)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(["generate", str(TARGET), "--temperature=0", "--max-tokens=3", *arguments])
+        out, err = capsys.readouterr()
+        assert out == ""
+        return stopped.value.code, err
+
+    return run
+
+
+@pytest.fixture
+def batch(command, tmp_path, output):
+    def run(content, *arguments, name="in.jsonl"):
+        (tmp_path / name).write_bytes(content)
+        code, err = command(f"--input={tmp_path / name}", f"--output={output}", *arguments)
+        results = [json.loads(line) for line in output.read_bytes().splitlines()] if output.exists() else []
+        by_line = {result["line"]: result for result in results}
+        assert len(by_line) == len(results)
+        return Outcome(code, by_line, err)
+
+    return run
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The rows that reach the engine."""
+    rows, add = [], Pool.add
+    monkeypatch.setattr(Pool, "add", lambda pool, row: rows.append(row) or add(pool, row))
+    return rows
+
+
+def test_each_kind_of_row_equals_the_python_api(llm, tmp_path, output):
+    sampled = {"temperature": 2, "seed": 5, "n": 2, "logit_bias": {"7": 3}}
+    rows = [{"prompt": "Hi", "custom_id": 7}, {"messages": user("Zoë?"), **sampled}, {"prompt": [5, 6], "stop": None}]
+    (tmp_path / "in").write_bytes(jsonl(*rows))
+    flags = ["--dtype=float32", "--draft=none", "--max-requests=4", "--kv-cache-tokens=1024", "--temperature=0"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", str(TARGET), f"--input={tmp_path / 'in'}", f"--output={output}", "--max-tokens=3", *flags])
+    results = sorted(map(json.loads, output.read_bytes().splitlines()), key=lambda result: result["line"])
+    expected = [llm.chat(HI, SHORT), llm.chat(user("Zoë?"), dataclasses.replace(SHORT, **sampled))]
+    for result, completions in zip(results, [*expected, llm.generate([[5, 6]], SHORT)], strict=True):
+        assert tokens(result) == [each.token_ids for each in completions]
+        assert [each["text"] for each in result["completions"]] == [each.text for each in completions]
+    assert [(result["line"], result["custom_id"]) for result in results] == [(1, 7), (2, None), (3, None)]
+
+
+def test_openai_rows_get_openai_results(batch, llm):
+    chat = openai_row(model="gpt", messages=HI, max_completion_tokens=4, logprobs=True, top_logprobs=2, user="u")
+    text = openai_row("/v1/completions", model="gpt", prompt="Max was", logprobs=1, stream=False)
+    code, results, err = batch(jsonl(chat, text))
+    assert (code, err.count("names the model gpt"), err.count("user, which has no effect")) == (0, 1, 1)
+
+    [expected] = llm.chat(HI, dataclasses.replace(SHORT, max_tokens=4, logprobs=2))
+    body = results[1]["response"]["body"]
+    [choice] = body["choices"]
+    assert choice["message"] == {"role": "assistant", "content": expected.text}
+    assert body["usage"]["completion_tokens"] == len(expected.token_ids)
+    for entry, position in zip(choice["logprobs"]["content"], expected.logprobs, strict=True):
+        assert [each["logprob"] for each in entry["top_logprobs"]] == pytest.approx([*position.values()], abs=1e-3)
+
+    [choice] = results[2]["response"]["body"]["choices"]
+    [expected] = llm.generate("Max was", SHORT)
+    assert choice["text"] == expected.text
+    assert len(choice["logprobs"]["token_logprobs"]) == len(expected.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"), [({}, ["f", "g"]), ({"parallel_tool_calls": False}, ["f"]), ({"tool_choice": "none"}, [])]
+)
+def test_calls_and_reasoning_come_apart(llm, monkeypatch, settings, names):
+    [completion], tokenizer = llm.chat(HI, SHORT), Pool(llm).tokenizer
+    monkeypatch.setattr(tokenizer, "chat_template", (DATA / "templates" / "hermes.jinja").read_text())
+    row = Row(Line(1, json.dumps(openai_row(messages=HI, tools=TOOLS, **settings))), SHORT)
+    RowReader("m", is_json=True, raw=False, system=None).fill(row)
+    calls = '<tool_call>{"name": "f"}</tool_call><tool_call>{"name": "g"}</tool_call>'
+    completion = dataclasses.replace(completion, text=f"Hm.</think>{calls}", finish_reason="stop")
+    result = Results("m", tokenizer).success(Finished(row, tokenizer.encode("<think>\n"), [completion]))
+    [choice] = result["response"]["body"]["choices"]
+    message = choice["message"]
+    assert [call["function"]["name"] for call in message.get("tool_calls", [])] == names
+    assert (message["content"], choice["finish_reason"]) == ((None, "tool_calls") if names else (calls, "stop"))
+    assert message["reasoning"] == "Hm."
+
+
+def test_flags_are_defaults_for_the_rows(batch, asked, output):
+    own = [{"role": "developer", "content": "Own."}, *HI]
+    batch(jsonl({"prompt": "Hi"}, {"prompt": "Hi", "system": "Row."}, {"messages": own}), "--system=Flag.")
+    assert [[each["content"] for each in row.messages] for row in asked] == [
+        [s, "Hi"] for s in ("Flag.", "Row.", "Own.")
+    ]
+    output.unlink()
+    batch(jsonl({"prompt": "Hi", "prediction": {"type": "content", "content": "Ho"}}), "--raw")
+    assert (asked[-1].prompt, asked[-1].params) == ("Hi", dataclasses.replace(SHORT, prediction="Ho"))
+
+
+def test_other_fields_are_copied_and_named_once(batch):
+    code, results, err = batch(jsonl(*[{"prompt": "Hi", "label": [1], "temprature": 2}] * 2))
+    assert (code, results[2]["extra"]) == (0, {"label": [1], "temprature": 2})
+    assert (err.count("has label"), err.count("Did you mean temperature?")) == (1, 1)
+
+
+def test_a_bad_line_is_named_and_loses_no_other(batch, llm):
+    bad = [
+        (b'{"prompt": "Hi', "not valid JSON"),
+        (b'{"prompt": "caf\xe9"}', "Character 16 is neither UTF-8"),
+        (b'{"prompt": "\\ud800"}', "not valid Unicode"),
+        (b'{"prompt": "a", "prompt": "b"}', "given twice"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b'{"prompt": "Hi", "label": ' + b"[" * 700 + b"]" * 700 + b"}", "nested too deeply"),
+        ("Hi", "must be an object"),
+        ({"text": "Hi"}, "exactly one of"),
+        ({"prompt": "Hi", "messages": HI}, "exactly one of"),
+        ({"prompt": ""}, "is empty"),
+        ({"prompt": ["a", "b"]}, "one string"),
+        ({"prompt": [5] * 5000}, "leaves no room"),
+        ({"prompt": [5], "system": "Be brief."}, "no place for a system message"),
+        ({"prompt": [5], "tools": TOOLS}, "needs a conversation"),
+        ({"messages": "Hi"}, "A conversation must be"),
+        ({"prompt": "Hi", "custom_id": [1]}, "custom_id must be"),
+        ({"prompt": "Hi", "top_logprobs": 2}, "top_logprobs needs"),
+        ({"prompt": "Hi", "max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (openai_row("/v1/embeddings", input="Hi"), "url must be"),
+        (openai_row(prompt="Hi"), 'needs "messages"'),
+        (openai_row(messages=HI) | {"seed": 1}, "outside the body"),
+        (openai_row(messages=HI, temprature=1), "Did you mean temperature?"),
+        (openai_row(messages=HI, stream=True), "stream is not supported"),
+        (openai_row(messages=HI, response_format={"type": "yaml"}), "response_format must be"),
+        (openai_row(messages=HI, tools=TOOLS, tool_choice="required"), "tool_choice must be"),
+        (openai_row(messages=HI, tools=TOOLS), "neither Hermes nor Llama 3"),
+        ({"custom_id": "last", "prompt": "Hi", "temperature": -1}, "temperature must be"),
+    ]
+    code, results, err = batch(jsonl({"prompt": "Hi"}, *(row for row, _ in bad), {"prompt": "Hi"}))
+    for number, (_, cause) in enumerate(bad, 2):
+        assert cause in results[number]["error"]["message"]
+        assert f"Line {number}: {results[number]['error']['message']}" in err
+    assert results[len(bad) + 1]["custom_id"] == "last"
+    assert tokens(results[1]) == tokens(results[len(bad) + 2]) == [llm.chat(HI, SHORT)[0].token_ids]
+    assert (code, f"{len(bad)} of {len(bad) + 2} rows failed" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding", "newline"),
+    [
+        (b"", "utf-8", "\r"),
+        (codecs.BOM_UTF8, "utf-8", "\r\n"),
+        (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n"),
+        (codecs.BOM_UTF16_BE, "utf-16-be", "\n"),
+        (b"", "utf-16-le", "\n"),
+    ],
+)
+@pytest.mark.parametrize("is_json", [False, True])
+def test_encodings_and_blank_lines(batch, asked, mark, encoding, newline, is_json):
+    prompts = ["Zoë 🙂", "森\u2028林"]
+    first, second = (json.dumps({"prompt": each}, ensure_ascii=False) if is_json else each for each in prompts)
+    assert batch(mark + newline.join(["", first, " \t", "\ufeff" + second]).encode(encoding), name="in.txt").code == 0
+    assert [(row.line.number, row.messages) for row in asked] == [(2, user(prompts[0])), (4, user(prompts[1]))]
+
+
+def test_damaged_utf16_and_an_overlong_line_cost_one_line_each(batch, monkeypatch):
+    monkeypatch.setattr(prompt_file, "MAX_LINE", 8)
+    content = f"Hi\n\ud800x\n{'x' * 30}\n12345678\nHo".encode("utf-16", "surrogatepass")[:-1]
+    results = batch(content, name="in.txt").results
+    failed = {number: result["error"] is not None for number, result in results.items()}
+    assert failed == {1: False, 2: True, 3: True, 4: False, 5: True}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/fd")
+def test_input_from_a_pipe(command, output):
+    reader, writer = os.pipe()
+    os.write(writer, jsonl({"prompt": "Hi", "custom_id": "a"}))
+    os.close(writer)
+    code, _ = command(f"--input=/dev/fd/{reader}", f"--output={output}")
+    os.close(reader)
+    assert (code, json.loads(output.read_bytes())["custom_id"]) == (0, "a")
+
+
+def test_rows_run_together_in_a_window_and_are_written_as_they_finish(batch, asked, monkeypatch, output):
+    def watched(engine, step=Engine.step):
+        ahead.append(len(asked) - output.read_bytes().count(b"\n"))
+        step(engine)
+
+    ahead = []
+    monkeypatch.setattr(Engine, "step", watched)
+    rows = [{"prompt": "Hi", "max_tokens": 24, "ignore_eos": True}, *[{"prompt": "Hi", "max_tokens": 2}] * 20]
+    code, results, err = batch(jsonl(*rows), "--max-requests=3")
+    assert (code, max(ahead), list(results)[-1]) == (0, 6, 1)
+    assert len(ahead) < 24 + 20  # one at a time, they would take 24 + 40 steps
+    assert err.splitlines()[-1].startswith("21 of 21 rows done")
+
+
+def test_resume_after_ctrl_c(batch, asked, monkeypatch, output):
+    def interrupted(engine, step=Engine.step):
+        if output.read_bytes():
+            raise KeyboardInterrupt
+        step(engine)
+
+    content = jsonl({"prompt": "Hi", "ignore_eos": True}, {"prompt": "Ho", "max_tokens": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", interrupted)
+        code, results, err = batch(content)
+    assert (code, list(results), "--resume" in err) == (130, [2], True)
+    code, results, _ = batch(content, "--resume")
+    assert (code, list(results), [row.line.number for row in asked]) == (0, [2, 1], [1, 2, 1])
+    assert batch(content, "--resume") == (0, results, f"{output} already has every row.\n")
+
+
+@pytest.mark.parametrize("kept", [3, 40, -1])
+def test_resume_after_a_kill_inside_a_line(batch, asked, output, kept):
+    content = jsonl({"prompt": "Hi", "max_tokens": 1}, {"prompt": "Ho"})
+    before = batch(content, "--resume").results
+    first, second = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first + second[:kept])
+    code, after, _ = batch(content, "--resume")
+    assert (code, after[1], tokens(after[2])) == (0, before[1], tokens(before[2]))
+    assert [row.line.number for row in asked] == [1, 2, 2]
+
+
+def test_resume_replaces_the_failures_of_corrected_lines(batch, tmp_path):
+    before = batch(jsonl(b"{oops", {"prompt": "Hi"})).results
+    code, after, _ = batch(jsonl({"prompt": "Ho"}, {"prompt": "Hi"}, {"prompt": "More"}), "--resume")
+    assert (code, after[2]) == (0, before[2])
+    assert [after[number]["error"] for number in (1, 2, 3)] == [None] * 3
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_an_existing_output_is_left_alone(batch, command, output, tmp_path):
+    def refused(cause, *arguments):
+        before = output.read_bytes()
+        code, err = command(f"--input={source}", f"--output={output}", *arguments)
+        assert (code, output.read_bytes()) == (1, before)
+        assert cause in err
+
+    source = tmp_path / "in.jsonl"
+    batch(jsonl({"prompt": "Hi"}))
+    refused("Add --resume")
+    refused("both --input and --output", f"--input={output}", "--resume")
+    if sys.platform != "win32":
+        with open_prompts(source) as prompts, open_results(output, prompts, resume=True):
+            refused("Another run", "--resume")
+    source.write_bytes(jsonl({"prompt": "New"}, {"prompt": "Hi"}))
+    refused(f"Line 1 of {source} has changed", "--resume")
+    for foreign in (b"My notes", b'{"line": 1}\n'):
+        output.write_bytes(foreign)
+        refused("is not a result", "--resume")
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "cause"),
+    [
+        (b"\n \n", [], "is empty"),
+        (b'[{"prompt": "Hi"}]', [], "is a JSON array"),
+        (b'{\n  "prompt": "Hi"\n}', [], "several lines"),
+        (b"\x1f\x8b\x08\x00", [], "compressed"),
+        (b"Hi", ["--input=missing/in"], "cannot be read"),
+        (b"Hi", ["--output=missing/out"], "cannot be written"),
+        (b"Hi", ["Hi"], "a prompt as well"),
+    ],
+)
+def test_a_batch_that_cannot_start_gets_one_message(batch, output, content, arguments, cause):
+    code, _, err = batch(content, *arguments)
+    assert (code, len(err.splitlines()), output.exists()) == (1, 1, False)
+    assert cause in err
+
+
+@pytest.mark.parametrize("flag", ["--input=in", "--output=out", "--resume"])
+def test_a_batch_needs_both_files(command, flag):
+    assert command(flag) == (1, "Error: A batch needs both --input FILE and --output FILE.\n")
