@@ -1,0 +1,38 @@
+"""The settings of the server, as opposed to those of the engine. The command line derives its flags from this class."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from treedraft import checks
+
+
+def _setting(default: Any, description: str, *, is_secret: bool = False) -> Any:
+    return field(default=default, repr=not is_secret, metadata={"help": description})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = _setting("127.0.0.1", "The address to listen on; 0.0.0.0 for every interface.")
+    port: int = _setting(8000, "The port to listen on; 0 for any free one.")
+    served_model_name: str | None = _setting(None, "The model's name in the API. Default: as given.")
+    api_key: str | None = _setting(
+        None, "Required of clients, except for /health. Default: $TREEDRAFT_API_KEY.", is_secret=True
+    )
+    chat_template: str | None = _setting(None, "A Jinja file, or a template itself, to replace the model's.")
+    tool_call_parser: str = _setting("auto", "How the model writes tool calls: auto, hermes, llama3 or none.")
+    reasoning_parser: str = _setting("auto", "How the model sets its reasoning apart: auto, think or none.")
+    max_body_bytes: int = _setting(16 * 2**20, "Largest request body.")
+    max_queue: int = _setting(4096, "Most samples running or waiting; requests beyond it get a 429.")
+    drain_seconds: float = _setting(30.0, "How long replies under way may go on after SIGTERM.")
+
+    def __post_init__(self) -> None:
+        for name in ("host", "served_model_name", "api_key", "chat_template"):
+            value = getattr(self, name)
+            if not (isinstance(value, str) and value) and (value is not None or name == "host"):
+                checks.refuse(name, value, "a non-empty string")
+        checks.integer("port", self.port, 0, 65535)
+        checks.choice("tool_call_parser", self.tool_call_parser, ("auto", "hermes", "llama3", "none"))
+        checks.choice("reasoning_parser", self.reasoning_parser, ("auto", "think", "none"))
+        checks.integer("max_body_bytes", self.max_body_bytes, 1)
+        checks.integer("max_queue", self.max_queue, 1)
+        checks.number("drain_seconds", self.drain_seconds, 0, 86400)
