@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from treedraft.engine.backlog import in_passes, note_drafted, plan_catch_up
+from treedraft.engine.grammar import Cursor, Vocabulary
 from treedraft.engine.outcome import Gain, Outcome
 from treedraft.engine.planning.evidence import SAMPLE, Evidence
 from treedraft.engine.planning.plan import Load, Plan, Planner, Timing
@@ -42,6 +43,7 @@ class Engine:
     planner: Planner
     prefill: Prefill
     round: Round
+    vocabulary: Vocabulary
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
@@ -89,11 +91,18 @@ class Engine:
     def _launch_prefill(self) -> _Step | None:
         if not (chunks := self.scheduler.next_prefill()):
             return None
+        for request, residence in (chunk.seat for chunk in chunks if chunk.is_first):
+            if request.grammar is not None:
+                output = request.tokens[request.num_prompt :]  # from before a preemption
+                residence.cursor = Cursor(self.vocabulary, request.grammar, output, request.stop_ids)
         outcome, prompt_scores = self.prefill.launch(chunks)
         seats = [chunk.seat for chunk in chunks if chunk.draws_token]
         return _Step(seats, outcome and outcome.downloaded(_want_logprobs(seats)), prompt_scores=prompt_scores)
 
     def _launch_round(self) -> _Step | None:
+        if self._in_flight and any(seat.is_current and seat.residence.cursor for seat in self._in_flight.seats):
+            step, self._in_flight = self._in_flight, None
+            self._read(step)  # a grammar's masks depend on every token so far
         if not (seats := self.scheduler.next_round()):
             return None
         drafting, plan = self.round.drafting, self.planner.plan(self._load(seats))
@@ -132,7 +141,7 @@ class Engine:
 
     def _read(self, step: _Step) -> None:
         if step.done is not None:
-            step.done.synchronize()  # the one place where the host waits
+            step.done.synchronize()  # the one place where the host waits, but for the trees under a grammar
         for seat, first, scores in step.prompt_scores:
             if seat.is_current:
                 count = seat.request.params.prompt_logprobs or 0

@@ -23,5 +23,6 @@ class Inputs:
         for index, ((request, residence), mask) in enumerate(zip(seats, masks, strict=True)):
             capacity = min(len(residence.pages) * PAGE_SIZE, self._max_model_len)
             kind = kind_of(request.params.temperature)
-            columns[index] = residence.slot, mask, kind, capacity, nodes if mask else 1, plan.budget
+            takes_drafts = mask and (residence.cursor is None or residence.cursor.takes_drafts)
+            columns[index] = residence.slot, mask, kind, capacity, nodes if takes_drafts else 1, plan.budget
         self._cells[:, : plan.num_requests] = upload(columns, self._cells.device).T

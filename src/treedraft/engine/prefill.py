@@ -43,6 +43,7 @@ class Prefill:
         ]
         ends = accumulate(len(piece) for piece in pieces)
         drawing = [(run.slot, end - 1) for run, end, chunk in zip(runs, ends, chunks, strict=True) if chunk.draws_token]
+        self._slots.constrain_roots([chunk.seat for chunk in chunks if chunk.draws_token])
         return self.draw(hidden, drawing) if drawing else None, scores
 
     def read(self, runs: Sequence[Run]) -> Tensor:

@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from treedraft.completion import FinishReason, Logprobs, Speculation
+from treedraft.engine.grammar import Cursor
 from treedraft.params import SamplingParams
 
 
@@ -22,6 +23,7 @@ class Residence:
     num_listed: int = 0  # pages in the device's table
     drafted: int = 0  # tokens that a draft model has certainly read
     is_drafting: bool = False  # whether its latest round proposed
+    cursor: Cursor | None = None  # in the request's grammar, after the tokens that the host has read
 
     @property
     def longest(self) -> int:
@@ -40,8 +42,10 @@ class Request:
     stop_ids: frozenset[int]
     on_token: Callable[[int], bool] | None = None  # hears each output token but a stop token; True ends the request
     prediction: Sequence[int] = ()
+    grammar: str | None = None  # from `text.grammars`
 
     finish_reason: FinishReason | None = None
+    error: str | None = None  # why it was aborted, if its grammar failed
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int = 0
@@ -55,6 +59,9 @@ class Request:
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         """Takes one output token. Every way in which a request ends by itself is decided here."""
+        if self.residence and (cursor := self.residence.cursor) and not cursor.take(token):
+            self.finish_reason, self.error = "abort", cursor.error
+            return
         self.tokens.append(token)
         if logprobs is not None:
             self.logprobs.append(logprobs)

@@ -31,7 +31,7 @@ class Round:
         self, target: Decoder, planner: Planner, slots: Slots, max_model_len: int, thresholds: Thresholds | None
     ) -> None:
         self.graphs: Graphs | None = None
-        self._target, self._planner, self._thresholds = target, planner, thresholds
+        self._target, self._planner, self._slots, self._thresholds = target, planner, slots, thresholds
         self._sequences, self._sampling, self._device = slots.sequences, slots.sampling, slots.device
         self.inputs = Inputs(planner.limits.max_requests, max_model_len, slots.device)
         self.drafting = Drafting(planner, self.inputs, slots.sampling.vocab_size)
@@ -48,6 +48,8 @@ class Round:
             if plan.seconds is not None:
                 self.inputs.budget.fill_(self._best_budget(plan, plan.seconds))
         stopwatch.lap()
+        if any(seat.residence.cursor for seat in seats):
+            self._constrain(seats, plan)  # timed with verifying, since its cost too grows with the rows
         outcome = self.run(self.verify, plan.num_requests, plan.num_rows)
         stopwatch.lap()
         return Launched(outcome, candidates, stopwatch)
@@ -65,8 +67,7 @@ class Round:
 
     def verify(self, num_requests: int, num_rows: int | None) -> Outcome:
         slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
-        rule = self._planner.limits.rule_for(num_requests)
-        starts = kernels.allot_nodes(trees, self._rooms(num_requests), self.inputs.budget, rule)
+        starts = self._allot(num_requests)
         rows = kernels.lay_out(trees, starts, slots, self._sequences, num_rows or int(starts[-1]))
         hidden, streams = self._target.forward(rows, self.drafting.taps)
         accepted, committed, outcome = self.conclude(hidden, rows)
@@ -84,6 +85,21 @@ class Round:
         committed = kernels.commit(draws, accepted, rows, self._sequences, self._sampling)
         scores = Scores(*kernels.top_logprobs(logits, draws, committed.logprobs_wanted))
         return accepted, committed, Outcome(committed.report, scores)
+
+    def _constrain(self, seats: Sequence[Seat], plan: Plan) -> None:
+        """Masks the rows that `verify` is about to lay out. If there are drafts, it waits for them."""
+        if not plan.depth:
+            self._slots.constrain_roots(seats)
+            return
+        trees = self.drafting.trees.part(0, len(seats))
+        starts, tokens, parents = self._allot(plan.num_requests).tolist(), trees.tokens.tolist(), trees.parents.tolist()
+        while (index := self._slots.constrain(seats, starts, tokens, parents)) is not None:
+            self.inputs.node_limits[index].fill_(1)
+            starts = self._allot(plan.num_requests).tolist()
+
+    def _allot(self, num_requests: int) -> Tensor:
+        trees, rule = self.drafting.trees.part(0, num_requests), self._planner.limits.rule_for(num_requests)
+        return kernels.allot_nodes(trees, self._rooms(num_requests), self.inputs.budget, rule)
 
     def _rooms(self, num_requests: int) -> Tensor:
         inputs = self.inputs

@@ -1,7 +1,9 @@
 """The device's tables. A request keeps one row of each while it runs, so no state is ever kept in batch order."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from treedraft.engine.pages import pages_for
@@ -9,7 +11,7 @@ from treedraft.engine.scheduler import Seat
 from treedraft.kernels.plain.ngram import LONGEST_MATCH
 from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Predictions, Sampling, Sequences
 from treedraft.kernels.transfer import upload
-from treedraft.limits import MAX_CHILDREN, MAX_PATH, PAGE_SIZE, SCRATCH_PAGE
+from treedraft.limits import MAX_CHILDREN, MAX_PATH, MAX_ROUND_ROWS, PAGE_SIZE, SCRATCH_PAGE
 
 _GREEDY_BELOW = 1e-5  # lower temperatures would overflow the scores
 
@@ -19,9 +21,9 @@ class Slots:
         self.device = device
         count = (max_requests // 4 + 1) * 4  # with the scratch slot, and so that each field starts 16-byte aligned
         width = (pages_for(max_model_len + MAX_PATH * MAX_CHILDREN) + 1) * PAGE_SIZE  # drafts go past the last token
-        self._integers = torch.zeros(8, count, dtype=torch.int32, device=device)
+        self._integers = torch.zeros(9, count, dtype=torch.int32, device=device)
         self._floats = torch.zeros(6, count, device=device)
-        lengths, ends, top_k, first_stop, logprobs, adjusted, predicted, shifts = self._integers
+        lengths, ends, top_k, first_stop, logprobs, adjusted, constrained, predicted, shifts = self._integers
         temperature, top_p, log_min_p, presence, frequency, repetition = self._floats
         self.sequences = Sequences(
             lengths.new_zeros(count, width), lengths.new_zeros(count, width // PAGE_SIZE), lengths, ends, width
@@ -37,8 +39,9 @@ class Slots:
                 frequency,
                 repetition,
             ),
-            *(top_k, first_stop, logprobs, adjusted),
-            *(lengths.new_empty(count, vocab_size), temperature.new_empty(count, vocab_size), vocab_size),
+            *(top_k, first_stop, logprobs, adjusted, constrained),
+            *(lengths.new_empty(count, vocab_size), temperature.new_empty(count, vocab_size)),
+            *(lengths.new_empty(max(MAX_ROUND_ROWS, max_requests), -(-vocab_size // 32)), vocab_size),
         )
 
     def admit(self, seat: Seat) -> None:
@@ -56,6 +59,7 @@ class Slots:
             min(request.num_prompt + params.min_tokens, request.end),
             -1 if params.logprobs is None else params.logprobs,
             is_adjusted,
+            request.grammar is not None,
             len(predicted),
             request.num_prompt - len(lead),
         )
@@ -78,6 +82,29 @@ class Slots:
         first, residence.num_listed = residence.num_listed, len(residence.pages)
         if new := residence.pages[first:]:
             self.sequences.pages[residence.slot, first : first + len(new)] = upload(new, self.device)
+
+    def constrain_roots(self, seats: Sequence[Seat]) -> None:
+        """Writes the grammars' masks for a pass that samples one row for each seat."""
+        self.constrain(seats, range(len(seats) + 1), [[-1]] * len(seats), [[-1]] * len(seats))
+
+    def constrain(
+        self, seats: Sequence[Seat], starts: Sequence[int], tokens: list[list[int]], parents: list[list[int]]
+    ) -> int | None:
+        """Writes the grammars' masks for trees whose rows begin at `starts`.
+
+        If a seat's grammar gives up on drafts, writes nothing and returns that seat's index.
+        """
+        by_row: dict[int, np.ndarray] = {}
+        for index, (_, residence) in enumerate(seats):
+            if residence.cursor is not None:
+                masks = residence.cursor.masks(tokens[index][: starts[index + 1] - starts[index]], parents[index])
+                if masks is None:
+                    return index
+                by_row |= {starts[index] + node: mask for node, mask in masks.items()}
+        if by_row:
+            words = np.stack(list(by_row.values())).view(np.int32)
+            self.sampling.allowed[upload(list(by_row), self.device)] = upload(words, self.device)
+        return None
 
     def _write_adjustments(self, seat: Seat) -> None:
         request = seat.request

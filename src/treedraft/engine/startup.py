@@ -11,6 +11,7 @@ from treedraft.drafters.loading import Loader, open_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.engine.engine import Engine
+from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.graphs import Graphs
 from treedraft.engine.memory import MemoryUse, check_weights_fit, free_memory, size_cache
 from treedraft.engine.planning.auto import AutoPlanner
@@ -129,7 +130,8 @@ def _assemble(
     if isinstance(planner, AutoPlanner):
         planner.costs = Rehearsal(planner, round_, slots, num_pages, max_len).measure()
     scheduler = Scheduler(num_pages, max_requests, max_batch_tokens, options.prefix_cache)
-    return Engine(target, slots, scheduler, planner, prefill, round_, max_len, max_batch_tokens, overlap=on_gpu)
+    vocabulary = Vocabulary(files.tokenizer, config.vocab_size, files.eos_token_ids())
+    return Engine(target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, on_gpu)
 
 
 def _budget_rule(options: Options, shape: Shape | None) -> BudgetRule:

@@ -44,8 +44,10 @@ class Sampling(NamedTuple):
     first_stop: Tensor  # the first position that may hold a stop token
     logprobs: Tensor  # alternatives to report, or -1 for no logprobs
     adjusted: Tensor  # whether marks and bias apply; if not, they are uninitialised
+    constrained: Tensor  # whether `allowed` applies
     marks: Tensor  # [S, V]
     bias: Tensor  # [S, V]
+    allowed: Tensor  # [N, V / 32 rounded up] a grammar's bit for each token, by the target's row; not for drafters
     vocab_size: int
 
 

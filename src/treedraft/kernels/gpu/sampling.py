@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, midpoint, sort_key
-from treedraft.kernels.gpu.scores import CHUNK, adjusted_scores, with_noise
+from treedraft.kernels.gpu.scores import CHUNK, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 _ROWS_AT_ONCE = 256  # bounds the scratch for scores
@@ -68,7 +68,7 @@ def _score(
     row, ids = first + index, chunk * CHUNK + tl.arange(0, CHUNK)
     live = ids < sampling.vocab_size
     x = tl.load(logits + row.to(tl.int64) * sampling.vocab_size + ids, live, 0.0)
-    x = adjusted_scores(x, ids, live, row, rows, sequences, sampling)
+    x = target_scores(x, ids, live, row, rows, sequences, sampling)
     cell = index * tl.num_programs(1) + chunk
     tl.store(scored.winners + cell, tl.max(sort_key(with_noise(x, ids, row, rows, sampling), ids)))
     if _is_filtered(tl.load(rows.slots + row), sampling) | KEEP_ALL:

@@ -44,6 +44,17 @@ def adjusted_scores(
 
 
 @triton.jit
+def target_scores(
+    logits: Block, ids: Block, live: Block, row: Scalar, rows: Rows, sequences: Sequences, sampling: Sampling
+) -> Block:
+    scores = adjusted_scores(logits, ids, live, row, rows, sequences, sampling)
+    if tl.load(sampling.constrained + tl.load(rows.slots + row)) != 0:
+        words = tl.load(sampling.allowed + row * tl.cdiv(sampling.vocab_size, 32) + ids // 32, live, 0)
+        scores = tl.where((words >> (ids % 32)) & 1 != 0, scores, -math.inf)
+    return scores
+
+
+@triton.jit
 def with_noise(scores: Block, ids: Block, row: Scalar, rows: Rows, sampling: Sampling) -> Block:
     slot = tl.load(rows.slots + row)
     if tl.load(sampling.temperature + slot) > 0:

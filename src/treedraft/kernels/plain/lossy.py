@@ -5,7 +5,7 @@ from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.plain.sampling import filter_but_top_p
-from treedraft.kernels.plain.scores import adjusted_scores, uniform, with_noise
+from treedraft.kernels.plain.scores import target_scores, uniform, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
 
 
@@ -17,14 +17,14 @@ def relax_draws(
 
     The likeliest child is taken if its probability reaches the single threshold. Otherwise, with P the children's
     total and a the cumulative threshold, one is taken with chance (min(1, P / a) - P) / (1 - P), in proportion to
-    its probability. A token that the filters or `min_tokens` rule out is never taken.
+    its probability. A token that the filters, a grammar or `min_tokens` rule out is never taken.
     """
     num_rows = int(rows.starts[-1])
     for row, slot in enumerate(rows.slots[:num_rows].tolist()):
         children = rows.tokens[:num_rows][rows.parents[:num_rows] == row].unique()
         if sampling.temperature[slot] == 0 or len(children) == 0 or draws[row] in children:
             continue
-        scores = adjusted_scores(logits[row], slice(None), row, rows, sequences, sampling)
+        scores = target_scores(logits[row], row, rows, sequences, sampling)
         chances = _probabilities(scores, slot, sampling)[children]
         total = float(chances.sum())
         if not total > 0:

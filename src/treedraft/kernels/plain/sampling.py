@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.scores import adjusted_scores, best_first, with_noise
+from treedraft.kernels.plain.scores import best_first, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 
@@ -13,7 +13,7 @@ def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling)
     """The token [N] that plain decoding would draw after each row, from float32 logits [N, V]."""
     draws = []
     for row, slot in enumerate(rows.slots.tolist()):
-        scores = adjusted_scores(logits[row], slice(None), row, rows, sequences, sampling)
+        scores = target_scores(logits[row], row, rows, sequences, sampling)
         noisy = with_noise(scores, slice(None), row, rows, sampling)
         draws.append(_draw(scores, noisy, slot, sampling) if sampling.temperature[slot] > 0 else int(scores.argmax()))
     return rows.tokens.new_tensor(draws)

@@ -36,6 +36,15 @@ def adjusted_scores(
     return scores.nan_to_num(nan=-math.inf, posinf=LARGEST_SCORE, neginf=-math.inf)
 
 
+def target_scores(logits: Tensor, row: int, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
+    """The adjusted scores of one of the target's rows, less the tokens that a grammar forbids there."""
+    scores = adjusted_scores(logits, slice(None), row, rows, sequences, sampling)
+    if sampling.constrained[int(rows.slots[row])]:
+        bits = sampling.allowed[row, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1
+        scores = scores.masked_fill(bits.flatten()[: len(scores)] == 0, -math.inf)
+    return scores
+
+
 def with_noise(scores: Tensor, ids: Tensor | slice, row: int, rows: Rows, sampling: Sampling) -> Tensor:
     """Adds the noise for the position after the row's, unless its request is greedy."""
     slot = int(rows.slots[row])
