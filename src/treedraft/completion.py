@@ -36,3 +36,5 @@ class Completion:
     cached_tokens: int
     """Prompt tokens found in the prefix cache."""
     speculation: Speculation
+    error: str | None = None
+    """Why the finish reason is "abort", if a grammar failed while running."""

@@ -1,6 +1,7 @@
 """The Python API."""
 
 import gc
+import logging
 import os
 import secrets
 import threading
@@ -21,8 +22,11 @@ from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+from treedraft.text.grammars import Grammars
 from treedraft.text.prompts import Conversation, Encoder
 from treedraft.text.reply import Reply
+
+logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -44,6 +48,7 @@ class _Job(NamedTuple):
             seed=request.seed,
             cached_tokens=request.cached_tokens,
             speculation=request.speculation,
+            error=request.error,
         )
 
 
@@ -62,6 +67,7 @@ class LLM:
         self._engine: Engine | None = start_engine(files, settings)
         self.max_model_len: int = self._engine.max_model_len
         self._encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, self.max_model_len)
+        self._grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)
         self._lock = threading.Lock()
         self._abandoned: deque[Request] = deque()
 
@@ -137,6 +143,9 @@ class LLM:
                     self._advance(job.request)
         finally:
             self._abandon(jobs)
+        for index, job in enumerate(jobs):
+            if job.request.error is not None:
+                logger.warning("Completion %d was aborted. %s", index, job.request.error)
         return [job.completion() for job in jobs]
 
     def _jobs(self, prompts: Sequence[list[int]], params: Params) -> list[_Job]:
@@ -164,10 +173,14 @@ class LLM:
         end = min(len(prompt) + (params.max_tokens or self.max_model_len), self.max_model_len)
         seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
         prediction = self._encoder.prediction(params.prediction or ())
+        grammar = None
+        if params.json_schema is not None or params.regex is not None:
+            grammar = self._grammars.for_params(params, reasoning=self._grammars.reasoning_after(prompt))
         for index in range(params.n):
             reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)
             on_token = reply.add if reply else None
             request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
+            request.grammar = grammar
             yield _Job(request, reply)
 
     def _submit(self, jobs: Sequence[_Job]) -> None:
@@ -229,6 +242,8 @@ class Stream(Iterator[str]):
                 return piece
             if self.completion is None:
                 self._llm._advance(request)
+        if request.error is not None:
+            raise TreedraftError(request.error)
         raise StopIteration
 
     def close(self) -> None:

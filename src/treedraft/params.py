@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treedraft import checks
+from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 
 MAX_SAMPLES = 4096
@@ -39,6 +40,10 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     n: int = 1
     """Samples for each prompt; sample i uses seed + i."""
+    json_schema: Mapping[str, Any] | str | None = None
+    """The output is JSON that fits this schema, which may itself be given as JSON."""
+    regex: str | None = None
+    """The whole output matches this."""
     prediction: str | Sequence[int] | None = None
     """Text, or token ids, that the output is expected to resemble. It changes only the speed."""
     speculate: bool = True
@@ -75,6 +80,23 @@ class SamplingParams:
             checks.refuse("prediction", self.prediction, "a string or a list of token ids")
         for name, value in clean.items():
             object.__setattr__(self, name, value)
+        self._check_grammar()
+
+    def _check_grammar(self) -> None:
+        if not isinstance(self.json_schema, Mapping | str | None):
+            checks.refuse("json_schema", self.json_schema, "a mapping or a string of JSON")
+        if self.regex is not None and not (isinstance(self.regex, str) and self.regex):
+            checks.refuse("regex", self.regex, "a non-empty string")
+        if self.json_schema is not None and self.regex is not None:
+            raise TreedraftError("json_schema and regex are both set. Give one of them.")
+        if self.json_schema is not None or self.regex is not None:
+            self.check_beside_grammar("json_schema" if self.regex is None else "regex")
+
+    def check_beside_grammar(self, name: str) -> None:
+        """Refuses the settings that forbid stopping: once a grammar is complete, nothing else may be left."""
+        for setting in ("ignore_eos", "min_tokens"):
+            if getattr(self, setting):
+                raise TreedraftError(f"{setting} cannot go with {name}, which decides where output ends. Leave it out.")
 
 
 def _logit_bias(bias: Any) -> dict[int, float]:

@@ -38,6 +38,8 @@ _HELP = {  # for fields with none in their metadata
     "logprobs": "Report each token's logprob, and this many likeliest tokens'. Implies --json.",
     "prompt_logprobs": "The same for the prompt's tokens. Implies --json.",
     "n": "Samples to draw; sample i uses seed + i.",
+    "json_schema": "A JSON schema that the output must fit.",
+    "regex": "A regular expression that the whole output must match.",
     "prediction": "Text that the output is expected to resemble. It changes only the speed.",
     "speculate": "Verify drafts. It changes only the speed.",
 }

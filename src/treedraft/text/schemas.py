@@ -1,0 +1,68 @@
+"""Checks on a JSON schema that come before llguidance sees it, and that take little time whatever it holds."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from treedraft import checks
+from treedraft.errors import TreedraftError
+
+MAX_SCHEMA_CHARS = 500_000  # as JSON; for tools, all of their schemas together
+MAX_SCHEMA_DEPTH = 100  # objects and arrays inside each other
+
+
+def checked_schema(name: str, schema: Any) -> dict[str, Any]:
+    """A copy of a schema that is given as a mapping or as JSON, made of plain values."""
+    if isinstance(schema, str):
+        check_size(name, len(schema))
+        try:
+            schema = json.loads(schema)
+        except RecursionError:
+            raise _too_deep(name) from None
+        except ValueError as error:
+            raise TreedraftError(f"{name} is not valid JSON ({error}).") from None
+    if not isinstance(schema, Mapping):
+        checks.refuse(name, schema, "a JSON object")
+    if "x-guidance" in schema:
+        raise TreedraftError(f"{name} sets x-guidance, and those options are fixed here. Leave it out.")
+    _check_values(name, schema)
+    try:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_dict)
+    except (TypeError, ValueError) as error:
+        raise TreedraftError(f"{name} cannot be written as JSON ({error}).") from None
+    check_size(name, len(text))
+    return json.loads(text)
+
+
+def check_size(name: str, size: int) -> None:
+    if size > MAX_SCHEMA_CHARS:
+        raise TreedraftError(f"{name} is over the limit of {MAX_SCHEMA_CHARS:,} characters. Shorten it.")
+
+
+def _check_values(name: str, schema: Mapping[str, Any]) -> None:
+    """Counts as it goes, since a mapping may hold itself, or hold one value any number of times."""
+    pending: list[tuple[Any, int]] = [(schema, 1)]
+    size = 0  # at most the length of the JSON
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, str | Mapping | list | tuple):
+            size += len(value)
+            check_size(name, size)
+        if isinstance(value, Mapping):
+            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
+                checks.refuse(f"A $ref in {name}", target, 'a place in the same schema, such as "#/$defs/item"')
+            value = [*value, *value.values()]
+        if isinstance(value, list | tuple):
+            if depth > MAX_SCHEMA_DEPTH:
+                raise _too_deep(name)
+            pending += [(each, depth + 1) for each in value]
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _too_deep(name: str) -> TreedraftError:
+    return TreedraftError(f"{name} is nested over the limit of {MAX_SCHEMA_DEPTH} levels. Flatten it with $defs.")
