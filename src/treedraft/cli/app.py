@@ -11,6 +11,7 @@ from treedraft.cli.chat import chat
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
 from treedraft.cli.output import OutputError
+from treedraft.cli.serve import LaunchCommand, serve
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
 
@@ -57,6 +58,7 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
 
 for _command in (generate, chat):
     app.command()(_without_tracebacks(with_flags(_command)))
+app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(serve)))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

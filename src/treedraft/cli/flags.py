@@ -13,12 +13,13 @@ import typer
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+from treedraft.server.settings import ServerSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
 System = Annotated[str | None, typer.Option("--system", help="The system message.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each completion as a line of JSON.")]
 
-_GROUPS = (SamplingParams, Options)
+_GROUPS = (SamplingParams, Options, ServerSettings)
 
 _HELP = {  # for fields with none in their metadata
     "max_tokens": "Most tokens to generate. Default: the room left.",
@@ -44,7 +45,7 @@ _HELP = {  # for fields with none in their metadata
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `Options` and `SamplingParams` parameters by a flag for each of their fields."""
+    """Replaces each of a command's parameters whose type is in `_GROUPS` by a flag for each field."""
     signature = inspect.signature(command)
     groups = {name: each.annotation for name, each in signature.parameters.items() if each.annotation in _GROUPS}
     flags = {name: _flags_of(group) for name, group in groups.items()}
