@@ -1,9 +1,11 @@
 """`treedraft serve`, whose flags may be spelled as loosely as SGLang and vLLM allow."""
 
 import difflib
+import os
 import shlex
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import typer
@@ -23,6 +25,10 @@ def serve(model: Model, *, settings: ServerSettings, options: Options) -> None:
 
     The launch flags of SGLang and vLLM work too, as do unique prefixes and underscores; see docs/migration.md.
     """
+    # Otherwise a deployment that vLLM guarded would come up open.
+    if (key := os.environ.get("VLLM_API_KEY")) and not (settings.api_key or os.environ.get("TREEDRAFT_API_KEY")):
+        Status().note("The API key is taken from VLLM_API_KEY.")
+        settings = replace(settings, api_key=key)
     raise typer.Exit(server.serve(model, options, settings))
 
 

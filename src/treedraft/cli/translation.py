@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from treedraft import checks
+from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError
 
 SPEC = "--speculative-config"  # each of its keys counts as a flag, in vLLM's dotted spelling
@@ -33,15 +34,13 @@ RENAMED = _table(
         "--rope-theta": "--config-overrides.rope_theta",
         f"{SPEC} -sc": SPEC,
         f"--speculative-algorithm --spec-method {SPEC}.method": "method",
-        f"--speculative-draft-model-path --speculative-draft-model --speculative-model --spec-model {SPEC}.model": (
-            "drafter"
-        ),
+        "--speculative-draft-model-path --speculative-draft-model --speculative-draft": "drafter",
+        f"--speculative-model --spec-model {SPEC}.model": "drafter",
         "--speculative-num-steps": "steps",
         "--speculative-eagle-topk": "topk",
         "--speculative-num-draft-tokens --speculative-dflash-block-size": "nodes",
-        f"--num-speculative-tokens --spec-tokens {SPEC}.num_speculative_tokens --speculative-dspark-block-size": (
-            "drafts"
-        ),
+        f"--num-speculative-tokens --spec-tokens {SPEC}.num_speculative_tokens": "drafts",
+        "--speculative-dspark-block-size": "drafts",
         "--speculative-accept-threshold-single": "--accept-threshold-single",
         "--speculative-accept-threshold-acc": "--accept-threshold-acc",
         "--speculative-draft-window-size": "--draft-window",
@@ -88,6 +87,7 @@ LACKING = {
     ]
     for flag in flags.split()
 }
+LACKING_DRAFTERS = {"mtp": "drafting with the model's own MTP layer, as it does without a draft model,"}
 
 # Their names for the values of our flags.
 VALUES = {
@@ -151,7 +151,7 @@ class Line:
         flag, value = given
         head, *keys = flag.split(".")
         name, *path = (RENAMED.get(flag) or ".".join([RENAMED.get(head, head), *keys])).split(".")
-        if flag in IDLE:
+        if flag in IDLE or head in IDLE:
             self._idle.append(flag)
         elif flag in LACKING:
             feature, harmless = LACKING[flag]
@@ -162,7 +162,7 @@ class Line:
             for each in _keys_of(given, path):
                 self._add(each)
         elif name in _MAPPINGS:
-            value = _parsed(value) if path else _mapping(given)
+            value = _parsed(value) if path and not value.startswith("{") else _mapping(given)
             for key in reversed(path):
                 value = {key: value}
             self._set(name, Given(flag, value))
@@ -176,8 +176,6 @@ class Line:
             self._idle.append(f"{flag} {value}")
         elif name in _SIZES and (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value)):
             self._set(name, Given(flag, int(float(size[1]) * _UNITS[size[2]])))
-        elif name == "method":
-            self._set(name, Given(flag, _text(value).lower()))
         else:
             self._set(name, Given(flag, VALUES[name].get(value, value) if name in VALUES else value))
 
@@ -215,20 +213,21 @@ class Line:
             self._drafts = self._drafts or [name]
         if method is None:
             return ""
-        if method.value not in METHODS:
+        kind = _text(method.value).lower()
+        if kind not in METHODS:
             raise TreedraftError(f"{method.flag} {method.value} is not supported. Use one of {', '.join(METHODS)}.")
-        alone = METHODS[method.value]
+        alone = METHODS[kind]
         if self._drafts:
             is_neural = bool(set(self._drafts) - {"ngram", "none"})
             if not (alone in self._drafts if alone in ("ngram", "none") else is_neural):
                 raise _contradiction(method.flag, drafter.flag if drafter else "--draft")
-        elif alone == "mtp":
-            raise _unsupported(method, "with no draft model it means the model's own MTP layer, which")
+        elif alone in LACKING_DRAFTERS:
+            raise _unsupported(method, LACKING_DRAFTERS[alone])
         elif alone:
             self._drafts = [alone]
         else:
             raise TreedraftError(f"{method.flag} {method.value} needs a draft model. Name one with --draft.")
-        return method.value
+        return kind
 
     def _resolve_ceilings(self, method: str) -> None:
         steps, topk, nodes, drafts = map(self._take, ("steps", "topk", "nodes", "drafts"))
@@ -246,10 +245,17 @@ class Line:
             ("--max-verify-len", nodes),
             ("--max-verify-len", drafts and Given(drafts.flag, drafts.value + 1)),  # they leave out the root
         ]
+        tree = self._settings.get("--tree")
+        shape = parse_tree(tree.value) if tree else None
         for name, given in ceilings:
-            if given:
+            if given and tree and shape:  # nothing is planned, so the shape has only to fit
+                sizes = {"--max-draft-depth": shape.depth, "--max-draft-topk": shape.topk}
+                if sizes.get(name, shape.nodes) > given.value:
+                    raise _contradiction(tree.flag, given.flag)
+                self._idle.append(given.flag)
+            elif given:
                 self._set(name, given)
-        if any(given for _, given in ceilings) and "--tree" not in self._settings:
+        if not shape and any(given for _, given in ceilings):
             self.notes.append("Draft depth and size are ceilings: the planner chooses below them. --tree pins a shape.")
 
 
