@@ -3,12 +3,11 @@
 import gc
 import logging
 import os
-import secrets
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
@@ -18,38 +17,14 @@ from treedraft.engine.engine import Engine
 from treedraft.engine.request import Request
 from treedraft.engine.startup import start_engine
 from treedraft.errors import TreedraftError
-from treedraft.models.files import ModelFiles
-from treedraft.models.source import Source
+from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import Options
 from treedraft.params import SamplingParams
-from treedraft.text.grammars import Grammars
-from treedraft.text.prompts import Conversation, Encoder
-from treedraft.text.reply import Reply
+from treedraft.text.prompts import Conversation
 
 logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-class _Job(NamedTuple):
-    request: Request
-    reply: Reply | None  # None without a tokenizer
-
-    def completion(self) -> Completion:
-        request, params = self.request, self.request.params
-        if self.reply is not None:
-            self.reply.finish()
-        return Completion(
-            text="" if self.reply is None else self.reply.text,
-            token_ids=request.tokens[request.num_prompt :],
-            finish_reason=request.finish_reason or "abort",
-            logprobs=None if params.logprobs is None else request.logprobs,
-            prompt_logprobs=None if params.prompt_logprobs is None else request.prompt_logprobs,
-            seed=request.seed,
-            cached_tokens=request.cached_tokens,
-            speculation=request.speculation,
-            error=request.error,
-        )
 
 
 class LLM:
@@ -62,12 +37,12 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings = Options.from_keywords(options)
-        files = ModelFiles.open(Source(model), settings.config_overrides, settings.load_format == "dummy")
-        self._eos_ids, self._tokenizer = files.eos_token_ids(), files.tokenizer
+        files = open_model(model, settings)
+        files.eos_token_ids()  # a bad tokenizer or id is refused before the weights are read
         self._engine: Engine | None = start_engine(files, settings)
         self.max_model_len: int = self._engine.max_model_len
-        self._encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, self.max_model_len)
-        self._grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)
+        self._maker = JobMaker(files, self.max_model_len)
+        self._encoder = self._maker.encoder
         self._lock = threading.Lock()
         self._abandoned: deque[Request] = deque()
 
@@ -148,7 +123,7 @@ class LLM:
                 logger.warning("Completion %d was aborted. %s", index, job.request.error)
         return [job.completion() for job in jobs]
 
-    def _jobs(self, prompts: Sequence[list[int]], params: Params) -> list[_Job]:
+    def _jobs(self, prompts: Sequence[list[int]], params: Params) -> list[Job]:
         """Checks every request before any of them runs."""
         each = (
             [params or SamplingParams()] * len(prompts)
@@ -161,29 +136,9 @@ class LLM:
             or not all(isinstance(one, SamplingParams) for one in each)
         ):
             checks.refuse("params", params, f"one SamplingParams, or a list of {len(prompts)} (one for each prompt)")
-        return [job for prompt, one in zip(prompts, each, strict=True) for job in self._samples(prompt, one)]
+        return [job for prompt, one in zip(prompts, each, strict=True) for job in self._maker.samples(prompt, one)]
 
-    def _samples(self, prompt: list[int], params: SamplingParams) -> Iterator[_Job]:
-        for token in params.logit_bias or ():
-            self._encoder.token_id("A logit_bias key", token)
-        stop_ids = frozenset(self._encoder.token_id("A stop token id", token) for token in params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._eos_ids
-        tokenizer = self._encoder.tokenizer if params.stop else self._tokenizer
-        end = min(len(prompt) + (params.max_tokens or self.max_model_len), self.max_model_len)
-        seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
-        prediction = self._encoder.prediction(params.prediction or ())
-        grammar = None
-        if params.json_schema is not None or params.regex is not None:
-            grammar = self._grammars.for_params(params, reasoning=self._grammars.reasoning_after(prompt))
-        for index in range(params.n):
-            reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)
-            on_token = reply.add if reply else None
-            request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
-            request.grammar = grammar
-            yield _Job(request, reply)
-
-    def _submit(self, jobs: Sequence[_Job]) -> None:
+    def _submit(self, jobs: Sequence[Job]) -> None:
         with self._lock:
             engine = self._open_engine()
             for job in jobs:
@@ -195,7 +150,7 @@ class LLM:
             if request.finish_reason is None:  # another thread's step may have finished it
                 engine.step()
 
-    def _abandon(self, jobs: Sequence[_Job]) -> None:
+    def _abandon(self, jobs: Sequence[Job]) -> None:
         """Never blocks: the garbage collector may close a stream in the middle of a step."""
         self._abandoned.extend(job.request for job in jobs if job.request.finish_reason is None)
         if self._engine is not None and self._lock.acquire(blocking=False):
@@ -216,7 +171,7 @@ class LLM:
 class Stream(Iterator[str]):
     """Pieces of a reply's text, as they arrive. Closing it, or dropping it, aborts the request."""
 
-    def __init__(self, llm: LLM, job: _Job) -> None:
+    def __init__(self, llm: LLM, job: Job) -> None:
         self._llm, self._job = llm, job
         self._completion: Completion | None = None
         self._is_closed = False

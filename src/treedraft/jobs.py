@@ -1,0 +1,69 @@
+"""From prompts and sampling parameters to the engine's requests, for the Python API and the server alike."""
+
+import os
+import secrets
+from typing import NamedTuple
+
+from treedraft.completion import Completion
+from treedraft.engine.request import Request
+from treedraft.models.files import ModelFiles
+from treedraft.models.source import Source
+from treedraft.options import Options
+from treedraft.params import SamplingParams
+from treedraft.text.grammars import Grammars
+from treedraft.text.prompts import Encoder
+from treedraft.text.reply import Reply
+
+
+def open_model(model: str | os.PathLike[str], options: Options) -> ModelFiles:
+    return ModelFiles.open(Source(model), options.config_overrides, options.load_format == "dummy")
+
+
+class Job(NamedTuple):
+    request: Request
+    reply: Reply | None  # None without a tokenizer
+
+    def completion(self) -> Completion:
+        request, params = self.request, self.request.params
+        if self.reply is not None:
+            self.reply.finish()
+        return Completion(
+            text="" if self.reply is None else self.reply.text,
+            token_ids=request.tokens[request.num_prompt :],
+            finish_reason=request.finish_reason or "abort",
+            logprobs=None if params.logprobs is None else request.logprobs,
+            prompt_logprobs=None if params.prompt_logprobs is None else request.prompt_logprobs,
+            seed=request.seed,
+            cached_tokens=request.cached_tokens,
+            speculation=request.speculation,
+            error=request.error,
+        )
+
+
+class JobMaker:
+    def __init__(self, files: ModelFiles, max_model_len: int) -> None:
+        self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids(), files.tokenizer, max_model_len
+        self.encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, max_model_len)
+        self.grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)
+
+    def samples(self, prompt: list[int], params: SamplingParams, grammar: str | None = None) -> list[Job]:
+        """The `n` jobs of one prompt. A `grammar` takes the place of any that `params` asks for."""
+        for token in params.logit_bias or ():
+            self.encoder.token_id("A logit_bias key", token)
+        stop_ids = frozenset(self.encoder.token_id("A stop token id", token) for token in params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._eos_ids
+        tokenizer = self.encoder.tokenizer if params.stop else self._tokenizer
+        end = min(len(prompt) + (params.max_tokens or self._max_model_len), self._max_model_len)
+        seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
+        prediction = self.encoder.prediction(params.prediction or ())
+        if grammar is None and (params.json_schema is not None or params.regex is not None):
+            grammar = self.grammars.for_params(params, reasoning=self.grammars.reasoning_after(prompt))
+        jobs = []
+        for index in range(params.n):
+            reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)
+            on_token = reply.add if reply else None
+            request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
+            request.grammar = grammar
+            jobs.append(Job(request, reply))
+        return jobs
