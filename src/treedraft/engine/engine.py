@@ -47,6 +47,7 @@ class Engine:
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
+    latest_plan: Plan | None = None  # of the last round that was read
     _in_flight: _Step | None = None
     _prefilled_last: bool = False
     _random: random.Random = field(default_factory=lambda: random.Random(0))
@@ -148,6 +149,7 @@ class Engine:
                 seat.request.prompt_logprobs[first:] = [scores.at(row, count) for row in range(len(scores.ids))]
         if step.outcome is None:
             return
+        self.latest_plan = step.plan or self.latest_plan
         gains = step.outcome.gains()[: len(step.seats)]  # the rest is padding
         for index, (seat, gain) in enumerate(zip(step.seats, gains, strict=True)):
             if seat.is_current:

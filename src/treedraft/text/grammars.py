@@ -32,11 +32,8 @@ class Grammars:
         self._error = functools.lru_cache(maxsize=32)(functools.partial(_compile_error, self._vocabulary))
 
     def for_params(self, params: SamplingParams, *, reasoning: Reasoning = "none") -> str | None:
-        if params.json_schema is not None:
-            return self._grammar("json_schema", _json(checked_schema("json_schema", params.json_schema)), reasoning)
-        if params.regex is not None:
-            return self._grammar("regex", _regex(params.regex), reasoning)
-        return None
+        answer = _answer(params)
+        return answer and self._grammar("json_schema" if params.regex is None else "regex", answer, reasoning)
 
     def for_tool_calls(
         self,
@@ -46,10 +43,12 @@ class Grammars:
         name: str | None = None,
         parallel: bool = True,
         reasoning: Reasoning = "none",
+        otherwise: SamplingParams | None = None,
     ) -> str:
         """A reply made of calls: one, to the function `name`, or else to any of OpenAI-style `tools`.
 
         `parallel` allows more than one where no function is named, except in Llama 3's style, which has only one.
+        The reply may instead fit the schema or regex of `otherwise`.
         """
         key = "arguments" if checks.choice("style", style, get_args(ToolStyle)) == "hermes" else "parameters"
         functions = [function for function in _functions(tools) if name in (None, function["name"])]
@@ -63,11 +62,12 @@ class Grammars:
             size += len(calls[-1])
             check_size("tools", size)
         rules = "call: " + "\n    | ".join(calls)
+        instead = f" | {answer}" if otherwise and (answer := _answer(otherwise)) else ""
         if style == "llama3":
-            return self._grammar("tools", f"call\n{rules}", reasoning)
+            return self._grammar("tools", f"call{instead}\n{rules}", reasoning)
         block = rf'block: {self._marker("<tool_call>")} "\n" call "\n" {self._marker("</tool_call>")}'
         blocks = r'block ("\n" block)*' if parallel and name is None else "block"
-        return self._grammar("tools", f"{blocks}\n{block}\n{rules}", reasoning)
+        return self._grammar("tools", f"{blocks}{instead}\n{block}\n{rules}", reasoning)
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         """By how the prompt ends, and else by whether the chat template knows of think blocks."""
@@ -108,6 +108,12 @@ def _compile_error(vocabulary: Vocabulary, grammar: str) -> str:
     matcher = vocabulary.matcher(grammar)
     matcher.compute_bitmask()  # some faults only show here
     return error_of(matcher)
+
+
+def _answer(params: SamplingParams) -> str | None:
+    if params.json_schema is not None:
+        return _json(checked_schema("json_schema", params.json_schema))
+    return params.regex and _regex(params.regex)
 
 
 def _functions(tools: Any) -> list[Mapping[str, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treedraft import checks
-from treedraft.errors import TreedraftError
+from treedraft.errors import ContextLengthError, TreedraftError
 from treedraft.text.history import normalised
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -85,8 +85,8 @@ class Encoder:
             return list(tokens)
         return [self.token_id(f"A {what}'s token id", token) for token in tokens]
 
-    def _too_long(self, what: str, size: str) -> TreedraftError:
-        return TreedraftError(
+    def _too_long(self, what: str, size: str) -> ContextLengthError:
+        return ContextLengthError(
             f"The {what} has {size}, which leaves no room {'for output' if what == 'prompt' else 'for a prompt'} "
             f"within max_model_len={self._max_model_len:,} tokens. Shorten it, or raise max_model_len."
         )
