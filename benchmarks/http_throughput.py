@@ -1,0 +1,106 @@
+"""Output tokens a second over HTTP beside the Python API: 64 streams at the 8B shape, with random weights.
+
+Without a drafter every token is an event of its own, which is the most work for the server. The clients run in this
+process, on bare sockets, after its own engine has been closed.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import shutil
+import statistics
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from serving import Server
+from shapes import CONFIGS, folder
+
+from treedraft import LLM, SamplingParams
+
+TOKENIZER = Path(__file__).parents[1] / "tests" / "data" / "qwen3"
+SAMPLING = {"temperature": 1.0, "seed": 0, "ignore_eos": True}
+
+
+def with_tokenizer(model, vocab_size):
+    """The test tokenizer, filled up with made-up words so that every id has text."""
+    content = json.loads((TOKENIZER / "tokenizer.json").read_text())
+    vocab = content["model"]["vocab"]
+    vocab |= {token["content"]: token["id"] for token in content["added_tokens"]}
+    vocab |= {f"\u0120w{token}": token for token in range(len(vocab), vocab_size)}
+    (model / "tokenizer.json").write_text(json.dumps(content))
+    shutil.copy(TOKENIZER / "tokenizer_config.json", model)
+    return model
+
+
+async def stream(url, prompt, max_tokens):
+    """Returns the reply's events, unparsed, so that the clients are not what is measured."""
+    body = json.dumps({"prompt": prompt, "max_tokens": max_tokens, "stream": True} | SAMPLING)
+    reader, writer = await asyncio.open_connection(url.hostname, url.port)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
+    writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    reply = await reader.read()
+    writer.close()
+    return reply
+
+
+def text_and_count(reply):
+    events = [json.loads(line[6:]) for line in reply.splitlines() if line.startswith(b"data: {")]
+    return "".join(event["choices"][0]["text"] for event in events), len(events)
+
+
+def timed(run, repeats, max_tokens):
+    """The median seconds after a short warm-up, and the last result."""
+    run(8)
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = run(max_tokens)
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds), result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, help="a folder with a tokenizer, instead of the 8B shape")
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--prompt-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--repeats", type=int, default=2)
+    arguments = parser.parse_args()
+    model = arguments.model or with_tokenizer(folder("llama-8b"), CONFIGS["llama-8b"]["vocab_size"])
+    length, rng = arguments.prompt_tokens + arguments.max_tokens + 64, random.Random(0)
+    prompts = [rng.choices(range(500), k=arguments.prompt_tokens) for _ in range(arguments.streams)]
+    options = {"draft": "none", "load_format": "dummy", "max_requests": arguments.streams, "max_model_len": length}
+    options["kv_cache_tokens"] = arguments.streams * (length + 64)
+    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+
+    with LLM(model, prefix_cache=False, **options) as llm:
+        direct, completions = timed(
+            lambda count: llm.generate(prompts, SamplingParams(max_tokens=count, **SAMPLING)),
+            arguments.repeats,
+            arguments.max_tokens,
+        )
+    with Server(model, "--no-prefix-cache", *flags) as server:
+        url, front = urlsplit(server.ready().url), psutil.Process(server.process.pid)
+
+        async def all_streams(count):
+            return await asyncio.gather(*(stream(url, prompt, count) for prompt in prompts))
+
+        front.cpu_percent()
+        served, replies = timed(lambda count: asyncio.run(all_streams(count)), arguments.repeats, arguments.max_tokens)
+        load = front.cpu_percent()
+
+    texts, counts = zip(*map(text_and_count, replies), strict=True)
+    num_equal = sum(text == completion.text for text, completion in zip(texts, completions, strict=True))
+    total = arguments.streams * arguments.max_tokens
+    print(f"Python API: {total / direct:,.0f} tokens/s")
+    print(f"HTTP: {total / served:,.0f} tokens/s, {direct / served:.3f} of that")
+    print(f"{sum(counts) / served:,.0f} events/s; the HTTP process used {load:.0f}% of a core")
+    print(f"{num_equal} of {arguments.streams} texts equal the Python API's")
+
+
+if __name__ == "__main__":
+    main()

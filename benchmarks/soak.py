@@ -1,0 +1,141 @@
+"""Mixed requests from many clients, with disconnects, bad requests and a cache so small that it forces preemption.
+
+Passes if nothing gets a 5xx, every finished reply equals the same request alone and without speculation, every page
+returns, and memory stays flat.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import psutil
+from serving import Server
+
+MODEL = Path(__file__).parents[1] / "tests" / "data" / "llama-small"
+FLAGS = ("--kv-cache-tokens", 768, "--max-model-len", 512)
+MOST_GROWTH = 1.05
+WORDS = "the cat saw a red fox near Zürich and 東京 then counted 1 2 3 🙂 again".split()  # noqa: SIM905
+SCHEMA = {"type": "object", "properties": {"pet": {"enum": ["cat", "dog"]}}, "required": ["pet"]}
+EXTRAS = [
+    {"temperature": 0},
+    {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "ignore_eos": True, "max_tokens": 150},
+    {"presence_penalty": 1, "repetition_penalty": 1.2, "logit_bias": {"70": 3}},
+    {"n": 2, "ignore_eos": True},
+    {"stop": ["e ", "."]},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "pet", "schema": SCHEMA}}},
+    {"regex": "[a-z]{30}-[0-9]{3}"},
+    {"prediction": {"type": "content", "content": " ".join(WORDS)}, "min_tokens": 4},
+]
+FAULTS = [{"temperature": -1}, {"n": 10**6}, {"regex": "("}, {"model": "other"}, {"logit_bias": {"99999": 1}}]
+
+
+def make_cases(count, rng):
+    cases = []
+    for index in range(count):
+        text = " ".join(rng.choices(WORDS, k=rng.randint(2, 30)))
+        body = {"seed": index, "max_tokens": rng.randint(4, 32), "return_token_ids": True} | EXTRAS[index % len(EXTRAS)]
+        if index % 3:
+            cases.append(("/v1/chat/completions", body | {"messages": [{"role": "user", "content": text}]}))
+        else:
+            cases.append(("/v1/completions", body | {"prompt": text, "logprobs": 2}))
+    return cases
+
+
+def summary(chunks):
+    """Each choice's text, token ids and finish reason, from a stream's chunks or a whole reply."""
+    choices = {}
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        text, tokens, _ = choices.get(choice["index"], ("", [], None))
+        message = choice.get("delta") or choice.get("message") or {"content": choice.get("text")}
+        text, tokens = text + (message.get("content") or ""), tokens + choice["token_ids"]
+        choices[choice["index"]] = text, tokens, choice["finish_reason"]
+    return choices
+
+
+async def attempt(client, path, body, expected, rng):
+    """Sends one request in a way chosen at random, and names how it went."""
+    way = rng.choices(["whole", "streamed", "dropped", "impatient", "bad"], [35, 40, 10, 5, 10])[0]
+    if way == "bad":
+        status = (await client.post(path, json=body | rng.choice(FAULTS))).status_code
+        return "refused" if status in (400, 404) else f"FAILED: a bad request got {status}"
+    if way == "impatient":
+        try:
+            response = await client.post(path, json=body, timeout=httpx.Timeout(None, read=0.05))
+        except httpx.ReadTimeout:
+            return "dropped"
+        return "equal" if response.is_success and summary([response.json()]) == expected else "FAILED: differs"
+    async with client.stream("POST", path, json=body | {"stream": way != "whole"}) as response:
+        if not response.is_success:
+            return f"FAILED: status {response.status_code}"
+        chunks, patience = [], rng.randrange(3) if way == "dropped" else None
+        if patience == 0:
+            return "dropped"
+        async for line in response.aiter_lines():
+            if line and line != "data: [DONE]":
+                chunks.append(json.loads(line.removeprefix("data: ")))
+            if len(chunks) == patience:
+                return "dropped"
+    return "equal" if summary(chunks) == expected else "FAILED: differs"
+
+
+def soak(server, num_requests, num_clients, num_cases):
+    """Returns the count of each outcome, and the two processes' resident bytes after each fifth of the run."""
+    cases = make_cases(num_cases, random.Random(0))
+    alone = [summary([server.http.post(path, json=body | {"speculate": False}).json()]) for path, body in cases]
+    outcomes, memory, numbers = Counter(), [], iter(range(1, num_requests + 1))
+    processes = psutil.Process(server.process.pid), server.engine
+
+    async def work(client):
+        for number in numbers:
+            rng = random.Random(number)
+            index = rng.randrange(num_cases)
+            outcome = await attempt(client, *cases[index], alone[index], rng)
+            outcomes[outcome] += 1
+            if number % (num_requests // 5) == 0:
+                memory.append([process.memory_info().rss for process in processes])
+
+    async def run():
+        async with httpx.AsyncClient(**server.client_settings) as client:
+            await asyncio.gather(*(work(client) for _ in range(num_clients)))
+
+    asyncio.run(run())
+    server.wait_until_idle()
+    return outcomes, memory
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--clients", type=int, default=64)
+    arguments = parser.parse_args()
+    with Server(MODEL, *FLAGS) as server:
+        server.ready()
+        began = time.monotonic()
+        outcomes, memory = soak(server, arguments.requests, arguments.clients, num_cases=96)
+        print(f"{arguments.requests:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
+        preemptions = server.metric("num_preemptions_total")
+        print(f"{preemptions:.0f} preemptions, {server.metric('spec_decode_num_accepted_tokens_total'):.0f} accepted")
+        for name, sizes in zip(("HTTP", "engine"), zip(*memory, strict=True), strict=True):
+            print(f"{name} process, MiB after each fifth:", *(round(size / 2**20) for size in sizes))
+        checks = {
+            "every reply is right": outcomes.keys() <= {"equal", "dropped", "refused"},
+            "no traceback is logged": "Traceback" not in server.log,
+            "requests were preempted": preemptions > 0,
+            "every page is back": server.metric("kv_cache_pages_free") == server.metric("kv_cache_pages"),
+            "memory is flat": all(
+                last < MOST_GROWTH * early for early, last in zip(memory[1], memory[-1], strict=True)
+            ),
+        }
+    for name, holds in checks.items():
+        print("ok    " if holds else "FAILED", name)
+    sys.exit(not all(checks.values()))
+
+
+if __name__ == "__main__":
+    main()

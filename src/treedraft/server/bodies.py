@@ -1,0 +1,158 @@
+"""The fields of requests. Types and the server's limits are checked here; ranges are left to `SamplingParams`."""
+
+import dataclasses
+import logging
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from treedraft import checks
+from treedraft.limits import MAX_LOGPROBS
+from treedraft.params import SamplingParams
+from treedraft.server.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+MAX_N = 128
+MAX_SAMPLES = 1024  # prompts times n
+MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_TOOLS = 512
+_MOST_LOGGED = 256
+
+# These cannot change the output.
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+
+# Options of OpenAI, vLLM and SGLang that are not built, each with the values that ask for nothing.
+_LACKING: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template", "documents", "cache_salt"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_whitespace_pattern", "ebnf", "structural_tag", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("prompt_embeds", "lora_path", "custom_logit_processor", "thinking_token_budget"), ()),
+    **dict.fromkeys(("functions", "bad_words", "allowed_token_ids", "logits_processors", "stop_regex"), ([],)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim", "echo"), (False,)),
+    **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning"), (True,)),
+    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+    "add_special_tokens": (),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "suffix": ("",),
+    "verbosity": ("medium",),
+}
+_logged: set[str] = set()
+
+
+def _few_short_stops(stop: Any) -> Any:
+    stops = [stop] if isinstance(stop, str) else stop
+    if len(stops) > MAX_STOPS or any(len(each) > MAX_STOP_LENGTH for each in stops):
+        raise ValueError(f"give at most {MAX_STOPS} stop strings, of at most {MAX_STOP_LENGTH} characters each")
+    return [each for each in stops if each]  # clients send "" for none
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+    _kept_nulls: ClassVar[tuple[str, ...]] = ()
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: dict[str, bool | None] = {}
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = Field(None, max_length=MAX_LISTED_TOKENS)
+    stop: Annotated[str | list[str], AfterValidator(_few_short_stops)] | None = None
+    stop_token_ids: list[int] | None = Field(None, max_length=MAX_LISTED_TOKENS)
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    response_format: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    prediction: dict[str, Any] | str | list[int] | None = None
+    speculate: bool | None = None
+    return_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None or name in cls._kept_nulls}
+        for name in sorted(given.keys() - cls.model_fields.keys() - _HARMLESS):
+            if name not in _LACKING and name not in ChatBody.model_fields:
+                _log_once(name)
+            elif given[name] not in _LACKING.get(name, ()):
+                raise ApiError(400, f"{name} is not supported here. Leave it out.", code="unsupported", param=name)
+        return given
+
+    def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+        """`own` holds what the two routes spell differently."""
+        given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
+        given |= {"json_schema": self._schema(), "prediction": self._prediction(), **own}
+        return SamplingParams(**{**defaults, **{name: value for name, value in given.items() if value is not None}})
+
+    def _schema(self) -> Any:
+        wanted = self.response_format or {"type": "text"}
+        kind = checks.choice("response_format.type", wanted.get("type"), ("text", "json_object", "json_schema"))
+        if kind == "text":
+            return self.json_schema
+        if self.json_schema is not None:
+            checks.refuse("json_schema", self.json_schema, "left out when response_format asks for JSON")
+        if kind == "json_object":
+            return {"type": "object"}
+        named = wanted.get("json_schema")
+        if not isinstance(named, dict) or not isinstance(named.get("schema"), dict):
+            checks.refuse("response_format.json_schema", named, 'like {"name": "answer", "schema": {...}}')
+        return named["schema"]
+
+    def _prediction(self) -> Any:
+        if not isinstance(self.prediction, dict):
+            return self.prediction or None
+        checks.choice("prediction.type", self.prediction.get("type"), ("content",))
+        content = self.prediction.get("content")
+        parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            checks.refuse("prediction.content", content, "a string or a list of text parts")
+        return "".join(part["text"] for part in parts) or None
+
+
+class CompletionBody(Body):
+    _kept_nulls = ("max_tokens",)  # as in vLLM, null lifts OpenAI's default
+
+    prompt: str | Annotated[list[Any], Field(min_length=1)]
+    max_tokens: int | None = 16
+    echo: bool = False
+    logprobs: int | None = None
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+def _log_once(name: str) -> None:
+    shown = reprlib.repr(name)  # short, and with control characters escaped
+    if shown not in _logged and len(_logged) < _MOST_LOGGED:
+        _logged.add(shown)
+        logger.warning("Ignoring the unknown request field %s", shown)

@@ -1,0 +1,140 @@
+"""/v1/chat/completions."""
+
+import inspect
+import secrets
+from typing import Any
+
+from treedraft import checks
+from treedraft.errors import TreedraftError
+from treedraft.jobs import Job
+from treedraft.server import logprobs
+from treedraft.server.bodies import ChatBody
+from treedraft.server.choices import Choice
+from treedraft.server.model import ServedModel
+from treedraft.text.message import MessageParser, ReasoningMode, ToolCall, ToolStyle, join
+from treedraft.text.style import template_source
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
+
+
+def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
+    if body.top_logprobs and not body.logprobs:
+        raise TreedraftError("top_logprobs needs logprobs. Set that to true.")
+    for message in body.messages:
+        checks.choice("A message's role", message.get("role"), _ROLES)
+    params = body.params(
+        model.defaults,
+        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    tools, must_call, name = _tool_choice(body)
+    prompt = model.jobs.encoder.conversation(body.messages, tools, _template_kwargs(model, body))
+    reasoning, style = _reasoning(model, prompt), _tool_style(model, must_call) if tools else None
+
+    grammars = model.jobs.grammars
+    grammar = grammars.for_params(params, reasoning=reasoning)
+    if style is not None and (must_call or grammar is not None):
+        params.check_beside_grammar("tool_choice")
+        grammar = grammars.for_tool_calls(
+            tools,
+            style=style,
+            name=name,
+            parallel=body.parallel_tool_calls,
+            reasoning=reasoning,
+            otherwise=None if must_call else params,
+        )
+    max_calls = None if body.parallel_tool_calls else 1
+    return [
+        _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls))
+        for index, job in enumerate(model.jobs.samples(prompt, params, grammar))
+    ]
+
+
+def _tool_choice(body: ChatBody) -> tuple[list[dict[str, Any]], bool, str | None]:
+    """The tools that the model is shown, whether it must call one, and the name of that one if it is given."""
+    names, choice = [_function_name("A tool", tool) for tool in body.tools], body.tool_choice
+    if choice in ("auto", "none"):
+        return body.tools if choice == "auto" else [], False, None
+    if not names:
+        checks.refuse("tool_choice", choice, '"auto" or "none" when there are no tools')
+    if isinstance(choice, str):
+        checks.choice("tool_choice", choice, ("auto", "none", "required"))
+        return body.tools, True, None
+    return body.tools, True, checks.choice("tool_choice's name", _function_name("tool_choice", choice), names)
+
+
+def _function_name(what: str, tool: dict[str, Any]) -> str:
+    function = tool.get("function")
+    if tool.get("type", "function") != "function" or not isinstance(function, dict):
+        checks.refuse(what, tool, 'like {"type": "function", "function": {"name": "add"}}')
+    if not isinstance(name := function.get("name"), str) or not name:
+        checks.refuse(f"{what}'s name", name, "a non-empty string")
+    return name
+
+
+def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
+    if must_call:
+        return model.tool_style or "hermes"  # under a grammar, any model can write it
+    if model.tool_style is None and model.parses_tools:
+        raise TreedraftError(
+            f"The chat template of {model.name} does not show how it writes tool calls. "
+            'Start the server with --tool-call-parser, or set tool_choice to "required" or to a function.'
+        )
+    return model.tool_style
+
+
+def _reasoning(model: ServedModel, prompt: list[int]) -> ReasoningMode:
+    if not model.reasons:
+        return "none"
+    mode = model.jobs.grammars.reasoning_after(prompt)
+    return "optional" if mode == "none" and not model.style.reasoning else mode  # the flag knows more than the template
+
+
+def _template_kwargs(model: ServedModel, body: ChatBody) -> dict[str, Any]:
+    # Transformers takes a template's variables among its own arguments, one of which is the template to run.
+    arguments = inspect.signature(model.jobs.encoder.tokenizer.apply_chat_template).parameters
+    for name in (body.chat_template_kwargs.keys() & arguments.keys()) - {"documents", *_TEMPLATE_SWITCHES}:
+        raise TreedraftError(f"chat_template_kwargs holds a template's variables, and {name} is none. Leave it out.")
+    if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
+        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
+    given = {name: getattr(body, name) for name in (*_TEMPLATE_SWITCHES, "reasoning_effort")}
+    return body.chat_template_kwargs | {name: value for name, value in given.items() if value is not None}
+
+
+class _ChatChoice(Choice):
+    def __init__(
+        self, index: int, job: Job, body: ChatBody, spellings: logprobs.Spellings, parser: MessageParser
+    ) -> None:
+        super().__init__(index, job, body, spellings)
+        self._parser, self._num_calls = parser, 0
+
+    def _write(self, choice: dict[str, Any], text: str, tokens: list[int], start: int) -> bool:
+        request, deltas = self.job.request, self._parser.feed(text)
+        if request.finish_reason is not None:
+            deltas += self._parser.finish()
+        parts = join(deltas)
+        message: dict[str, Any] = {"role": "assistant", "content": ""} if self._is_first else {}
+        if parts.content:
+            message["content"] = parts.content
+        elif self._is_first and (parts.reasoning or parts.tool_calls):
+            message["content"] = None
+        if parts.reasoning:
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning
+        if parts.tool_calls:
+            message["tool_calls"] = [self._call(call) for call in parts.tool_calls]
+        choice.update({"delta": message} if self._body.stream else {"message": message | {"refusal": None}})
+        if self._num_calls and request.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        if request.params.logprobs is not None:
+            choice["logprobs"] = logprobs.for_chat(self._spellings, request.logprobs[start:], request.params.logprobs)
+        return bool(deltas)
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        """Clients join every string that is sent twice, so only a call's first piece has its id and name."""
+        written: dict[str, Any] = {"index": call.index} if self._body.stream else {}
+        if call.index < self._num_calls:
+            return written | {"function": {"arguments": call.arguments}}
+        self._num_calls += 1
+        function = {"name": call.name, "arguments": call.arguments}
+        return written | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

@@ -1,0 +1,77 @@
+"""What the two routes' choices have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from treedraft.jobs import Job
+from treedraft.server import logprobs
+from treedraft.server.bodies import Body
+
+_COPIED_RUN = 3  # shorter runs match a prediction by chance
+
+
+class Choice(ABC):
+    """Writes one sample. A whole reply is the same as a stream that is read only once, at its end."""
+
+    def __init__(self, index: int, job: Job, body: Body, spellings: logprobs.Spellings) -> None:
+        self.index, self.job, self._body, self._spellings = index, job, body, spellings
+        self.num_tokens = 0  # of output, written so far
+        self._is_first = True
+
+    def take(self) -> dict[str, Any] | None:
+        """The choice, with what is new since the last call; None if there is nothing to say yet."""
+        request, reply = self.job
+        is_last, start = request.finish_reason is not None, self.num_tokens
+        if reply is not None and is_last:
+            reply.finish()
+        tokens = self._output(start)
+        choice: dict[str, Any] = {"index": self.index, "logprobs": None, "finish_reason": request.finish_reason}
+        has_news = self._write(choice, "" if reply is None else reply.take(), tokens, start)
+        self.num_tokens += len(tokens)
+        if not (has_news or is_last or self._is_first or choice["logprobs"] or self._body.return_token_ids):
+            return None
+        if self._body.return_token_ids:
+            choice["token_ids"] = tokens
+            if self._is_first:
+                choice["prompt_token_ids"] = request.tokens[: request.num_prompt]
+        if self._is_first and self._body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = logprobs.for_prompt(self._spellings, request.prompt_logprobs)
+        if is_last:
+            speculation = request.speculation
+            choice |= {"seed": request.seed, "speculation": {**vars(speculation), "accepted": speculation.accepted}}
+        self._is_first = False
+        return choice
+
+    def _output(self, start: int) -> list[int]:
+        return self.job.request.tokens[self.job.request.num_prompt + start :]
+
+    @abstractmethod
+    def _write(self, choice: dict[str, Any], text: str, tokens: list[int], start: int) -> bool:
+        """Adds the route's own fields for the output from token `start` on, and returns whether they hold any text."""
+
+
+def usage(choices: Sequence[Choice], n: int, with_details: bool = True) -> dict[str, Any]:
+    """A prompt counts once, however many samples it has."""
+    firsts = [choice.job.request for choice in choices[::n]]
+    prompt, output = sum(request.num_prompt for request in firsts), sum(choice.num_tokens for choice in choices)
+    counts: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+    if with_details:
+        counts["prompt_tokens_details"] = {"cached_tokens": sum(request.cached_tokens for request in firsts)}
+        if predicted := len(firsts[0].prediction) * len(choices):
+            accepted = sum(map(_num_predicted, choices))
+            counts["completion_tokens_details"] = {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": predicted - accepted,
+            }
+    return counts
+
+
+def _num_predicted(choice: Choice) -> int:
+    """OpenAI's meaning: tokens of the prediction that appear in the output, whichever source drafted them."""
+    request = choice.job.request
+    prediction, output = request.prediction, request.tokens[request.num_prompt :][: choice.num_tokens]
+    run = max(min(_COPIED_RUN, len(prediction), len(output)), 1)
+    runs = {tuple(prediction[start : start + run]) for start in range(len(prediction) - run + 1)}
+    starts = [start for start in range(len(output) - run + 1) if tuple(output[start : start + run]) in runs]
+    return min(len({start + step for start in starts for step in range(run)}), len(prediction))

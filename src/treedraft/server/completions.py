@@ -1,0 +1,78 @@
+"""/v1/completions."""
+
+import itertools
+from typing import Any
+
+from treedraft.errors import TreedraftError
+from treedraft.jobs import Job
+from treedraft.server import logprobs
+from treedraft.server.bodies import MAX_SAMPLES, CompletionBody
+from treedraft.server.choices import Choice
+from treedraft.server.model import ServedModel
+
+
+def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]:
+    is_batch = isinstance(body.prompt, list) and isinstance(body.prompt[0], str | list)
+    prompts = body.prompt if is_batch else [body.prompt]
+    if len(prompts) * body.n > MAX_SAMPLES:
+        raise TreedraftError(f"A request may ask for {MAX_SAMPLES:,} samples, its prompts times n. Split it.")
+    own: dict[str, Any] = {}
+    if body.echo and body.logprobs is not None:
+        if body.prompt_logprobs not in (None, body.logprobs):
+            raise TreedraftError("With echo, logprobs covers the prompt too. Leave prompt_logprobs out.")
+        own["prompt_logprobs"] = body.logprobs
+    if body.max_tokens == 0 and (body.echo or body.prompt_logprobs is not None):
+        own["max_tokens"] = 1  # the engine always draws a token, which is then dropped
+    params = body.params(model.defaults, **own)
+
+    choices: list[Choice] = []
+    for prompt in prompts:
+        tokens, echo = model.jobs.encoder.prompt(prompt), ""
+        if body.echo and isinstance(prompt, str):
+            echo = prompt
+        elif body.echo and model.tokenizer is not None:
+            echo = model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        for job in model.jobs.samples(tokens, params):
+            choices.append(_TextChoice(len(choices), job, body, model.spellings, echo))
+    return choices
+
+
+class _TextChoice(Choice):
+    _body: CompletionBody
+
+    def __init__(self, index: int, job: Job, body: CompletionBody, spellings: logprobs.Spellings, echo: str) -> None:
+        super().__init__(index, job, body, spellings)
+        self._echo, self._offset = echo, len(echo)
+
+    def _output(self, start: int) -> list[int]:
+        return [] if self._body.max_tokens == 0 else super()._output(start)
+
+    def _write(self, choice: dict[str, Any], text: str, tokens: list[int], start: int) -> bool:
+        request = self.job.request
+        if self._body.max_tokens == 0:
+            text, choice["finish_reason"] = "", "length"
+        choice["text"] = self._echo + text if self._is_first else text
+        if self._body.logprobs is not None:
+            entries: list[Any] = request.logprobs[start : start + len(tokens)]
+            widths = (logprobs.num_characters(self._spellings[token].content) for token in tokens)
+            *offsets, self._offset = itertools.accumulate(widths, initial=self._offset)
+            if self._is_first and self._body.echo:
+                prompt = request.tokens[: request.num_prompt]
+                tokens, entries = prompt + tokens, request.prompt_logprobs + entries
+                offsets = self._offsets_in_echo(prompt) + offsets
+            choice["logprobs"] = logprobs.for_completions(self._spellings, tokens, entries, offsets)
+        return bool(text)
+
+    def _offsets_in_echo(self, prompt: list[int]) -> list[int]:
+        """A special token takes room only if the prompt's text spells it out."""
+        offsets, offset = [], 0
+        for token in prompt:
+            text, content = self._spellings[token]
+            offsets.append(min(offset, len(self._echo)))
+            if self._echo.startswith(text, offset):
+                offset += len(text)
+            elif offset == 0 and text.startswith(" "):  # a space that the tokenizer added
+                offset += logprobs.num_characters(content) - 1
+            else:
+                offset += logprobs.num_characters(content)
+        return offsets

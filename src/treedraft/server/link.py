@@ -1,0 +1,152 @@
+"""The HTTP process's view of the engine: it sends requests, and keeps its own copy of each up to date."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from treedraft.jobs import Job
+from treedraft.server import wire
+from treedraft.server.errors import ApiError
+from treedraft.server.metrics import Metrics
+
+
+class Group:
+    """The samples of one HTTP request.
+
+    News is noted, not queued: however far a reader falls behind, nothing is held but the samples themselves.
+    """
+
+    def __init__(self, jobs: Sequence[Job], arrived_at: float) -> None:
+        self.jobs, self.arrived_at = jobs, arrived_at
+        self.num_unfinished = len(jobs)
+        self._changed: set[int] = set()
+        self._error: ApiError | None = None
+        self._news = asyncio.Event()
+
+    async def changes(self) -> list[int]:
+        """Waits for news, and returns the indices of the samples that have some."""
+        await self._news.wait()
+        if self._error is not None:
+            raise self._error
+        self._news.clear()
+        changed, self._changed = sorted(self._changed), set()
+        return changed
+
+    def note(self, index: int) -> None:
+        self._changed.add(index)
+        self._news.set()
+
+    def fail(self, error: ApiError) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+
+@dataclasses.dataclass(slots=True)
+class _Sample:
+    group: Group
+    index: int
+    job: Job
+    first_at: float = 0.0
+    latest_at: float = 0.0
+
+
+class Link(asyncio.Protocol):
+    def __init__(self, metrics: Metrics, max_queue: int, on_loss: Callable[[], None]) -> None:
+        self._metrics, self._max_queue, self._on_loss = metrics, max_queue, on_loss
+        self._unpacker, self._keys = wire.Unpacker(), itertools.count()
+        self._live: dict[int, _Sample] = {}
+        self._num_held = 0  # finished samples count too, until their reply has been sent
+        self._closed_because: str | None = None
+
+    def check_open(self) -> None:
+        if self._closed_because is not None:
+            raise ApiError(503, self._closed_because)
+
+    @contextmanager
+    def running(self, group: Group) -> Iterator[None]:
+        """However the block is left, the group's samples leave the engine."""
+        self._check_room(len(group.jobs))
+        samples = {next(self._keys): _Sample(group, index, job) for index, job in enumerate(group.jobs)}
+        requests = {key: dataclasses.replace(sample.job.request, on_token=None) for key, sample in samples.items()}
+        self._send(wire.Add(requests))
+        self._live |= samples
+        self._num_held += len(samples)
+        try:
+            yield
+        finally:
+            self._num_held -= len(samples)
+            if unfinished := [key for key in samples if key in self._live]:
+                self._send(wire.Abort(unfinished))
+            for key in unfinished:
+                samples[key].job.request.finish_reason = "abort"
+                self._retire(key, time.monotonic())
+
+    def close(self, reason: str) -> None:
+        """Fails the requests under way, and all later ones."""
+        self._closed_because = self._closed_because or reason
+        for sample in self._live.values():
+            sample.group.fail(ApiError(503, reason))
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.close("The engine has stopped, and the server is exiting.")
+        self._on_loss()
+
+    def data_received(self, data: bytes) -> None:
+        for report in self._unpacker.feed(data):
+            now = time.monotonic()
+            updates = [update for update in report.updates if update.key in self._live]
+            gaps = [now - self._live[update.key].latest_at for update in updates if update.start is None]
+            self._metrics.stepped(report.status, [self._apply(update, now) for update in updates], gaps)
+
+    def _apply(self, update: wire.Update, now: float) -> wire.Update:
+        """Returns as much of the update as was used: the engine knows no stop strings, and runs past them."""
+        sample = self._live[update.key]
+        request, sample.latest_at = sample.job.request, now
+        if update.start is not None and update.tokens:
+            request.cached_tokens, request.prompt_logprobs, _ = update.start
+            sample.first_at = now
+            self._metrics.started(request, update.start, now - sample.group.arrived_at)
+        for count, (token, logprobs) in enumerate(itertools.zip_longest(update.tokens, update.logprobs), 1):
+            request.append(token, logprobs)
+            if request.finish_reason:
+                accepted = update.accepted and min(update.accepted, count)
+                update = update._replace(tokens=update.tokens[:count], accepted=accepted)
+                break
+        else:
+            request.finish_reason, request.error = update.finish_reason, update.error
+        if update.accepted is not None:
+            request.speculation.drafted += update.drafted
+            request.speculation.accepted_per_round.append(update.accepted)
+
+        sample.group.note(sample.index)
+        if request.error:
+            sample.group.fail(ApiError(400, request.error))
+        if request.finish_reason:
+            self._retire(update.key, now)
+            if not update.finish_reason:
+                self._send(wire.Abort([update.key]))
+        return update
+
+    def _retire(self, key: int, now: float) -> None:
+        sample = self._live.pop(key)
+        sample.group.num_unfinished -= 1
+        self._metrics.finished(sample.job.request, now - sample.group.arrived_at, now - sample.first_at)
+
+    def _check_room(self, count: int) -> None:
+        self.check_open()
+        if count > self._max_queue:
+            raise ApiError(400, f"{count:,} samples are more than --max-queue, {self._max_queue:,}. Ask for fewer.")
+        if self._num_held + count > self._max_queue:
+            message = f"The server already holds {self._num_held:,} of {self._max_queue:,} samples. Try again later."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+
+    def _send(self, message: wire.Add | wire.Abort) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(wire.pack(message))

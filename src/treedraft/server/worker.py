@@ -1,0 +1,139 @@
+"""The engine's process. It adds requests, aborts them and steps; text is left to the HTTP process."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from treedraft.engine.request import Request
+from treedraft.errors import TreedraftError
+from treedraft.options import Options
+from treedraft.server import wire
+from treedraft.server.logs import log_to_stderr
+
+if TYPE_CHECKING:
+    from treedraft.engine.engine import Engine
+
+
+def work(model: str, options: Options, channel: socket.socket) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a terminal signals the whole group, and the parent must drain
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    log_to_stderr()
+
+    # Imported last, since PyTorch takes seconds.
+    from treedraft.engine.startup import start_engine
+    from treedraft.jobs import open_model
+
+    try:
+        engine = start_engine(open_model(model, options), options)
+    except TreedraftError as error:
+        channel.sendall(wire.pack(wire.Refused(str(error))))
+        return
+    gc.freeze()  # a full collection over PyTorch's objects would pause every stream
+    channel.sendall(wire.pack(wire.Ready(engine.max_model_len, engine.scheduler.pool.size)))
+    with contextlib.suppress(ConnectionError):  # the parent has gone
+        _Worker(engine, channel).run()
+
+
+def _end_with_parent() -> None:
+    """Works even while weights are loading, or a step hangs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How much of a request has been reported."""
+
+    request: Request
+    added_at: float
+    num_tokens: int
+    num_drafted: int = 0
+    num_rounds: int = 0
+    queue_seconds: float | None = None
+
+    def update(self, key: int) -> wire.Update:
+        request, known = self.request, self.num_tokens - self.request.num_prompt
+        drafted, rounds = request.speculation.drafted, request.speculation.accepted_per_round
+        update = wire.Update(
+            key,
+            request.tokens[self.num_tokens :],
+            request.logprobs[known:],
+            drafted - self.num_drafted,
+            rounds[-1] if len(rounds) > self.num_rounds else None,
+            None if known else wire.Start(request.cached_tokens, request.prompt_logprobs, self.queue_seconds or 0.0),
+            request.finish_reason,
+            request.error,
+        )
+        self.num_tokens, self.num_drafted, self.num_rounds = len(request.tokens), drafted, len(rounds)
+        return update
+
+
+class _Worker:
+    """Waits on the channel only when it has nothing to run, so a busy HTTP process never holds up a step."""
+
+    def __init__(self, engine: "Engine", channel: socket.socket) -> None:
+        self._engine, self._channel = engine, channel
+        self._live: dict[int, _Progress] = {}
+        self._unpacker, self._unsent = wire.Unpacker(), bytearray()
+        channel.setblocking(False)
+
+    def run(self) -> None:
+        while True:
+            if not self._live:
+                select.select([self._channel], [self._channel] if self._unsent else [], [])
+            if self._receive() or self._live:
+                self._unsent += wire.pack(wire.Report(self._step() if self._live else [], self._status()))
+            with contextlib.suppress(BlockingIOError):
+                while self._unsent:
+                    del self._unsent[: self._channel.send(self._unsent)]
+
+    def _receive(self) -> bool:
+        """Carries out the messages that have arrived, and returns whether there were any."""
+        messages: list[wire.Add | wire.Abort] = []
+        with contextlib.suppress(BlockingIOError):
+            while data := self._channel.recv(wire.READ_SIZE):
+                messages += self._unpacker.feed(data)
+            raise ConnectionError
+        for message in messages:
+            if isinstance(message, wire.Add):
+                for key, request in message.requests.items():
+                    self._live[key] = _Progress(request, time.monotonic(), request.num_prompt)
+                    self._engine.add(request)
+            else:
+                for key in self._live.keys() & message.keys:  # the others finished while the message was on its way
+                    self._engine.abort(self._live.pop(key).request)
+        return bool(messages)
+
+    def _step(self) -> list[wire.Update]:
+        began, updates = time.monotonic(), []
+        self._engine.step()
+        for key, progress in self._live.items():
+            request = progress.request
+            if progress.queue_seconds is None and (request.residence or request.finish_reason):
+                progress.queue_seconds = began - progress.added_at
+            if len(request.tokens) > progress.num_tokens or request.finish_reason:
+                updates.append(progress.update(key))
+        for update in updates:
+            if update.finish_reason:
+                del self._live[update.key]
+        return updates
+
+    def _status(self) -> wire.Status:
+        scheduler, plan = self._engine.scheduler, self._engine.latest_plan
+        return wire.Status(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.pool.size - scheduler.pool.num_free,
+            scheduler.num_preemptions,
+            *((plan.depth, plan.nodes, plan.budget) if plan else ()),
+        )
