@@ -1,8 +1,11 @@
 """Following a grammar along a request's output and through its trees. llguidance is imported at first use."""
 
+import re
+import textwrap
 import threading
 import weakref
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,11 +15,14 @@ from treedraft.errors import TreedraftError
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_LONGEST_ERROR = 400  # characters; llguidance may quote a whole schema
+_LONGEST_ERROR = 400  # characters
+_QUOTATION = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|<non-verbose/>", re.DOTALL)  # of Lark that no user wrote
+_DEAD_END = "no text can complete it"
+_STACK_BYTES = 2**29  # several times what the longest chain of $refs needs; touched only as it is used
 
 # One takes about a second to build, so the engine shares it with whoever makes the grammars.
 _tries: "weakref.WeakKeyDictionary[Any, dict[tuple[int, frozenset[int]], LLTokenizer]]" = weakref.WeakKeyDictionary()
-_building = threading.Lock()
+_building, _sizing_stack = threading.Lock(), threading.Lock()
 
 
 class Vocabulary:
@@ -43,9 +49,18 @@ class Vocabulary:
             return tries[key]
 
     def matcher(self, grammar: str) -> "LLMatcher":
+        """Compiles in a thread of its own: llguidance recurses along $refs, and can overflow an ordinary stack."""
         from llguidance import LLMatcher, LLParserLimits
 
-        return LLMatcher(self.trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        trie, limits = self.trie, LLParserLimits(verbose_errors=False)
+        with ThreadPoolExecutor(1) as compiler:
+            with _sizing_stack:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    matcher = compiler.submit(LLMatcher, trie, grammar, log_level=0, limits=limits)
+                finally:
+                    threading.stack_size(usual)
+            return matcher.result()
 
     def mask_of(self, tokens: Collection[int]) -> np.ndarray:
         """A mask is uint32 [V / 32, rounded up], with token t at bit t % 32 of word t // 32."""
@@ -108,10 +123,11 @@ class Cursor:
             self._matcher.consume_tokens(self._output)
 
     def _fail(self) -> None:
-        reason = error_of(self._matcher) or "it allows no token of this model"
+        reason = error_of(self._matcher) or _DEAD_END
         self.error = self.error or f"The grammar failed while generating: {reason}"
 
 
 def error_of(matcher: "LLMatcher") -> str:
     """On one line; empty if there is none."""
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:_LONGEST_ERROR]
+    error = _QUOTATION.sub("", matcher.get_error()).replace("NoExtensionBias", _DEAD_END)
+    return textwrap.shorten(error, _LONGEST_ERROR, placeholder=" ...")

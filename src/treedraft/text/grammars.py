@@ -15,12 +15,14 @@ Reasoning = Literal["none", "optional", "open"]
 """Whether free text in a think block comes first: no, if the reply opens one, or since the prompt has."""
 ToolStyle = Literal["hermes", "llama3"]
 
-MAX_REGEX_CHARS = 100_000
+MAX_REGEX_CHARS = 20_000
 
 _THINK, _END_THINK = "<think>", "</think>"
 _TAIL = 16  # tokens at the end of a prompt that are searched for those
 # Given any more room for whitespace, a model that wants to say something else pads its reply to the limit.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Forcing would spell out all the text that must follow, however long, for every mask.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -89,6 +91,7 @@ class Grammars:
             thought = f"thought[lazy]: TEXT {end}" if end == _literal(_END_THINK) else f"thought: TEXT {end}"
             rules = f"start: {start} answer", thought, "TEXT: /(?s:.*)/", r"gap: /[ \n]{1,2}/", f"answer: {answer}"
             grammar = "\n".join(rules)
+        grammar = _OPTIONS + grammar
         try:
             grammar.encode()
         except UnicodeEncodeError:
@@ -133,6 +136,8 @@ def _regex(pattern: str) -> str:
 
     if len(pattern) > MAX_REGEX_CHARS:
         raise TreedraftError(f"regex is over the limit of {MAX_REGEX_CHARS:,} characters. Shorten it.")
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would let it pass
+        raise TreedraftError("regex ends in a lone backslash. Double it, or leave it out.")
     try:
         return f"/{regex_to_lark(pattern, 'dw')}/"  # \d and \w are ASCII, as in a schema's patterns
     except UnicodeEncodeError:

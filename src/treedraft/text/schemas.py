@@ -9,6 +9,9 @@ from treedraft.errors import TreedraftError
 
 MAX_SCHEMA_CHARS = 500_000  # as JSON; for tools, all of their schemas together
 MAX_SCHEMA_DEPTH = 100  # objects and arrays inside each other
+MAX_PROPERTIES = 5_000  # over all objects; the time to compile an object grows with the square of its own
+
+_CONTAINERS = list, tuple, dict, Mapping
 
 
 def checked_schema(name: str, schema: Any) -> dict[str, Any]:
@@ -42,20 +45,26 @@ def check_size(name: str, size: int) -> None:
 def _check_values(name: str, schema: Mapping[str, Any]) -> None:
     """Counts as it goes, since a mapping may hold itself, or hold one value any number of times."""
     pending: list[tuple[Any, int]] = [(schema, 1)]
-    size = 0  # at most the length of the JSON
+    size = num_properties = 0  # the size is at most the length of the JSON
     while pending:
         value, depth = pending.pop()
-        if isinstance(value, str | Mapping | list | tuple):
-            size += len(value)
-            check_size(name, size)
+        if depth > MAX_SCHEMA_DEPTH:
+            raise _too_deep(name)
         if isinstance(value, Mapping):
             if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
                 checks.refuse(f"A $ref in {name}", target, 'a place in the same schema, such as "#/$defs/item"')
+            names = [value[key] for key in ("properties", "required") if key in value]
+            num_properties += max([0, *(len(each) for each in names if isinstance(each, _CONTAINERS))])
+            if num_properties > MAX_PROPERTIES:
+                raise TreedraftError(f"{name} is over the limit of {MAX_PROPERTIES:,} properties. Shorten it.")
             value = [*value, *value.values()]
-        if isinstance(value, list | tuple):
-            if depth > MAX_SCHEMA_DEPTH:
-                raise _too_deep(name)
-            pending += [(each, depth + 1) for each in value]
+        for each in value:
+            size += 2  # a separator
+            if isinstance(each, str):
+                size += len(each) + 2
+            elif isinstance(each, _CONTAINERS):
+                pending.append((each, depth + 1))
+            check_size(name, size)
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:
