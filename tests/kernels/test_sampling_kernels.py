@@ -1,5 +1,7 @@
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import scipy.stats
 import torch
@@ -46,6 +48,65 @@ def test_sample(batch, ties):
         kernels.sample, logits.round() if ties else logits, rows, tables.sequences, tables.sampling
     )
     assert len(draws.unique()) > 4
+
+
+def under_grammars(settings):
+    """Tables and slots for these settings, each with a grammar whose masks allow nothing yet."""
+    settings = [replace(one, regex="a", min_tokens=0) for one in settings]
+    return filled_slots([[1, 2, 3, 4]] * len(settings), VOCAB, settings)[:2]
+
+
+def allow(tables, allowed):
+    """Packs booleans [N, V] into the first rows' masks."""
+    bits = np.pad(allowed.numpy(), ((0, 0), (0, -allowed.shape[1] % 32)))
+    tables.sampling.allowed[: len(bits)] = torch.from_numpy(np.packbits(bits, 1, "little").view(np.int32))
+
+
+def test_each_row_draws_under_its_own_mask():
+    tables, slots = under_grammars(SETTINGS)
+    tables.sampling.constrained[slots[2]] = 0
+    rows = tree_rows(random.Random(0), tables, slots, [40 if ON_GPU else 4] * len(slots), padding=1)
+    logits, allowed = peaked_logits(len(rows.tokens)), torch.rand(len(rows.tokens), VOCAB) < 0.3
+    allowed[::3] = False  # leaving one token, which is fewer than top-k asks for
+    allowed[::6, 63], allowed[3::6, -1] = True, True  # a word's sign bit, and the last word
+    allow(tables, allowed)
+    draws, _ = assert_twins_agree(kernels.sample, logits, rows, tables.sequences, tables.sampling)
+
+    is_constrained = tables.sampling.constrained[rows.slots] != 0
+    assert allowed[torch.arange(len(draws)), draws][is_constrained].all()
+    tables.sampling.constrained.zero_()
+    masked = logits.masked_fill(~allowed & is_constrained[:, None], -torch.inf)
+    assert torch.equal(draws, kernels.sample(masked, rows, tables.sequences, tables.sampling))
+
+
+def test_a_row_with_nothing_allowed_still_draws_a_token():
+    tables, slots = under_grammars(SETTINGS)
+    rows = fan_rows([1], tables, slots)
+    logits, state = peaked_logits(len(rows.tokens)), (rows, tables.sequences, tables.sampling)
+    for draws, _ in both(kernels.sample, logits, *state):
+        assert ((draws >= 0) & (draws < VOCAB)).all()
+    for _, (_, draws, *_) in both(kernels.relax_draws, logits, torch.zeros_like(rows.tokens), *state, Thresholds(0, 0)):
+        assert not draws.any()
+
+
+@pytest.mark.parametrize("thresholds", [Thresholds(0, 1), Thresholds(1, 0)])
+@pytest.mark.parametrize(("forbidden", "expected"), [([2], 3), ([3], 2), ([2, 3], 0)])
+def test_relaxing_takes_no_child_that_a_grammar_forbids(thresholds, forbidden, expected):
+    tables, slots, _ = filled_slots([[1, 1]], 4, [SamplingParams(regex="a")])
+    allow(tables, torch.tensor([[token not in forbidden for token in range(4)]]))
+    rows, logits = fan_rows([3, 2], tables, slots), torch.tensor([[0.4, 0.3, 0.2, 0.1]] * 3).log()
+    arguments = logits, torch.zeros_like(rows.tokens), rows, tables.sequences, tables.sampling, thresholds
+    _, (_, draws, *_) = assert_twins_agree(kernels.relax_draws, *arguments)
+    assert draws.tolist() == [expected, 0, 0]
+
+
+def test_drafters_do_not_read_the_targets_masks():
+    tables, slots = under_grammars(SETTINGS[:1])
+    roots, logits = root_rows(tables.sequences, slots), peaked_logits(1)
+    frontier, candidates = Frontier(roots, roots.parents, torch.ones(1)), Candidates.empty(1, 1, CPU)
+    arguments = logits, None, frontier, tables.sequences, tables.sampling, candidates, 0, 1
+    for _, (*_, drafted, _, _) in both(kernels.add_children, *arguments):
+        assert drafted.tokens.item() == logits.argmax()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])

@@ -64,6 +64,7 @@ def filled_slots(texts, vocab_size, params=None, room=320, predictions=None):
     tables = Slots(len(texts), max(map(len, texts)) + room, vocab_size, CPU)
     tables.sampling.marks.zero_()
     tables.sampling.bias.zero_()
+    tables.sampling.allowed.zero_()
     counts = [(len(text) + room) // PAGE_SIZE + 1 for text in texts]
     pages = random.Random(0).sample(range(1, sum(counts) + 1), sum(counts))
     slots = list(range(len(texts), 0, -1))
@@ -72,6 +73,7 @@ def filled_slots(texts, vocab_size, params=None, room=320, predictions=None):
         stop_ids = frozenset(settings.stop_token_ids or ())
         request = Request(list(text), (len(text) + 1) // 2, len(text) + room, settings, settings.seed or 0, stop_ids)
         request.prediction = predictions[index] if predictions else ()
+        request.grammar = settings.regex  # only sets the slot's flag
         tables.admit(Seat(request, Residence(slot, [pages.pop() for _ in range(count)], 0, 0, 0)))
     return tables, torch.tensor(slots, dtype=torch.int32), sum(counts) + 1
 
