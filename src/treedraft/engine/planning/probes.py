@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_SHARE = 0.004  # of the time
-_LEAST_INTERVAL = 4  # rounds
+_SHARE, _CATCH_UP_SHARE = 0.004, 0.02  # of the time
+_LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds
 
 
 @dataclass
@@ -19,12 +19,17 @@ class Probes:
     def is_due(self, cost: float, is_known: bool) -> bool:
         """Asked once in each idle round. `cost` is what a probe adds to a round's time, as a share of it."""
         self._idle_rounds += 1
-        if is_known and not self._did_well and self._idle_rounds < max(cost / _SHARE, _LEAST_INTERVAL):
+        interval = min(max(cost / _SHARE, _LEAST_INTERVAL), _MOST_INTERVAL)
+        if is_known and not self._did_well and self._idle_rounds < interval:
             return False
         self._idle_rounds, self._did_well = 0, False
         return True
 
-    def note_result(self, chances: np.ndarray, hits: np.ndarray) -> None:
-        """A probe that did clearly better than its chances said is followed up at once."""
+    def note_result(self, chances: np.ndarray, hits: np.ndarray, catch_up_cost: float) -> None:
+        """A probe that did clearly better than its chances said is followed up at once.
+
+        One for which a draft model had much text to read, at `catch_up_cost` rounds' time, puts off the next.
+        """
+        self._idle_rounds = -int(catch_up_cost / _CATCH_UP_SHARE)
         expected = float(chances.sum())
         self._did_well = bool(hits.sum() > expected + max(0.5, 2 * expected**0.5 - 1))
