@@ -151,6 +151,14 @@ def test_repeated_stops(cli):
     assert cli("generate", STORY, "--temperature=0", "--stop=farm", "--stop= dog").out == "Zoë was a sad\n"
 
 
+def test_a_prediction_is_text(cli):
+    flags = "--temperature=0", "--draft=none", "--tree=chain:8", "--json"
+    plain = json.loads(cli("generate", STORY, *flags).out)
+    predicted = json.loads(cli("generate", STORY, *flags, "--prediction", plain["text"]).out)
+    assert predicted["token_ids"] == plain["token_ids"]
+    assert predicted["speculation"]["accepted"] > len(plain["token_ids"]) / 2
+
+
 def test_a_model_without_a_template(cli, llm, base_model):
     [expected] = llm.generate("Max was", SamplingParams(temperature=0, max_tokens=8))
     code, out, err = cli("generate", "Max was", *SHORT, model=base_model)

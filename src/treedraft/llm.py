@@ -3,7 +3,6 @@
 import gc
 import logging
 import os
-import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
@@ -17,6 +16,7 @@ from treedraft.engine.engine import Engine
 from treedraft.engine.request import Request
 from treedraft.engine.startup import start_engine
 from treedraft.errors import TreedraftError
+from treedraft.fair_lock import FairLock
 from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import Options
 from treedraft.params import SamplingParams
@@ -43,7 +43,7 @@ class LLM:
         self.max_model_len: int = self._engine.max_model_len
         self._maker = JobMaker(files, self.max_model_len)
         self._encoder = self._maker.encoder
-        self._lock = threading.Lock()
+        self._lock = FairLock()
         self._abandoned: deque[Request] = deque()
 
     def generate(
@@ -93,6 +93,8 @@ class LLM:
         """Aborts what is running, and frees the weights and the cache."""
         with self._lock:
             engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.abort_all()
         if engine is not None:
             device = engine.slots.device
             del engine
@@ -146,9 +148,8 @@ class LLM:
 
     def _advance(self, request: Request) -> None:
         with self._lock:
-            engine = self._open_engine()
-            if request.finish_reason is None:  # another thread's step may have finished it
-                engine.step()
+            if request.finish_reason is None:  # another thread may have finished it
+                self._open_engine().step()
 
     def _abandon(self, jobs: Sequence[Job]) -> None:
         """Never blocks: the garbage collector may close a stream in the middle of a step."""

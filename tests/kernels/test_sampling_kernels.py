@@ -79,12 +79,12 @@ def test_each_row_draws_under_its_own_mask():
     assert torch.equal(draws, kernels.sample(masked, rows, tables.sequences, tables.sampling))
 
 
-def test_a_row_with_nothing_allowed_still_draws_a_token():
+def test_a_row_with_nothing_allowed_draws_no_token():
     tables, slots = under_grammars(SETTINGS)
     rows = fan_rows([1], tables, slots)
     logits, state = peaked_logits(len(rows.tokens)), (rows, tables.sequences, tables.sampling)
     for draws, _ in both(kernels.sample, logits, *state):
-        assert ((draws >= 0) & (draws < VOCAB)).all()
+        assert (draws == -1).all()
     for _, (_, draws, *_) in both(kernels.relax_draws, logits, torch.zeros_like(rows.tokens), *state, Thresholds(0, 0)):
         assert not draws.any()
 
@@ -110,11 +110,11 @@ def test_drafters_do_not_read_the_targets_masks():
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_draw_a_token(batch, value):
+def test_logits_without_a_possible_token_draw_none(batch, value):
     _, tables, slots = batch
     logits = torch.full((len(slots), VOCAB), value)
     for draws, _ in both(kernels.sample, logits, root_rows(tables.sequences, slots), tables.sequences, tables.sampling):
-        assert ((draws >= 0) & (draws < VOCAB)).all()
+        assert ((draws >= 0) & (draws < VOCAB) if value > 0 else draws == -1).all()
 
 
 @pytest.mark.parametrize("thresholds", [Thresholds(0.05, 1), Thresholds(1, 0.3), Thresholds(0, 0), Thresholds(1, 1)])

@@ -125,4 +125,5 @@ def _scalar(hint: Any) -> type | None:
 
 def _item(hint: Any) -> type | None:
     lists = [member for member in _alternatives(hint) if get_origin(member) in (Sequence, list)]
-    return _scalar(get_args(lists[0])[0]) if lists else None
+    item = _scalar(get_args(lists[0])[0]) if lists else None
+    return item if _scalar(hint) in (None, item) else None  # a flag has one type

@@ -15,23 +15,25 @@ from treedraft.drafters.shape import Shape
 from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
-from treedraft.models.config import with_overrides
+from treedraft.models.config import ModelConfig, with_overrides
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.options import Options
 
-Loader = Callable[[Context], Drafter]
 _SPARE = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators keeps these for training
 
 
-class _Opened(NamedTuple):
-    load: Loader
+class Opened(NamedTuple):
+    """A drafter that has passed its checks, and whose weights have not been loaded."""
+
+    load: Callable[[Context], Drafter]
     max_depth: int = MAX_DEPTH
+    model: tuple[str, ModelConfig] | None = None  # its name and config, if it is a whole language model
 
 
-def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Loader]:
-    """Checks the drafters against the target and the tree before any weights are loaded, and returns their loaders."""
+def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Opened]:
+    """Checks the drafters against the target and the tree, before any weights are loaded."""
     names = options.drafters
     if all(name == "ngram" for name in names):
         for option in ("draft_window", "draft_config_overrides"):
@@ -41,15 +43,15 @@ def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> 
             raise TreedraftError(
                 f"A static tree needs a neural drafter, and draft is {options.draft!r}. Use a dynamic tree."
             )
-    opened = [_Opened(Ngram) if name == "ngram" else _open(name, options, target) for name in names]
+    opened = [Opened(Ngram) if name == "ngram" else _open(name, options, target) for name in names]
     if shape and opened and shape.depth > (deepest := max(each.max_depth for each in opened)):
         raise TreedraftError(
             f"The tree has depth {shape.depth}, and the drafter's block holds {deepest} drafts. Lower the depth."
         )
-    return [each.load for each in opened]
+    return opened
 
 
-def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> _Opened:
+def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> Opened:
     source = Source(name)
     saved = ModelFiles(source, source.read_config(), target.random_weights)
     tensors = saved.tensor_names()
@@ -72,17 +74,17 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
     return _draft_model(files, target, options.draft_window)
 
 
-def _trained_on_features(family: Callable[..., Drafter], config: Any, files: ModelFiles, window: int | None) -> _Opened:
+def _trained_on_features(family: Callable[..., Drafter], config: Any, files: ModelFiles, window: int | None) -> Opened:
     def load(context: Context) -> Drafter:
         checkpoint = files.checkpoint(context.device, context.dtype, config.layers.stored_dtype)
         drafter = family(context, checkpoint, replace(config, layers=config.layers.with_window(window)))
         checkpoint.finish(*_SPARE)
         return drafter
 
-    return _Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
+    return Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
 
 
-def _draft_model(files: ModelFiles, target: ModelFiles, window: int | None) -> _Opened:
+def _draft_model(files: ModelFiles, target: ModelFiles, window: int | None) -> Opened:
     config = files.config.with_window(window)
     check_same_tokenizer(files, target)
 
@@ -90,4 +92,4 @@ def _draft_model(files: ModelFiles, target: ModelFiles, window: int | None) -> _
         checkpoint = files.checkpoint(context.device, context.dtype, config.stored_dtype)
         return DraftModel(context, Decoder(checkpoint, config, context.sequences.pages))
 
-    return _Opened(load)
+    return Opened(load, model=(files.name, config))

@@ -1,6 +1,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 import torch
 
@@ -50,17 +51,25 @@ class Engine:
     max_batch_tokens: int
     overlap: bool
     latest_plan: Plan | None = None  # of the last round that was read
+    _requests: WeakSet[Request] = field(default_factory=WeakSet)
     _in_flight: _Step | None = None
     _prefilled_last: bool = False
     _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     def add(self, request: Request) -> None:
+        self._requests.add(request)
         self.scheduler.waiting.append(request)
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
             request.finish_reason = "abort"
             self.scheduler.remove(request)
+
+    def abort_all(self) -> None:
+        """Trusts none of the scheduler's state, not even the prefix cache: it may list pages whose pass never ran."""
+        self.scheduler, self._in_flight = self.scheduler.emptied(), None
+        for request in list(self._requests):
+            request.finish_reason, request.residence = request.finish_reason or "abort", None
 
     def step(self) -> None:
         """Advances the requests. If it is interrupted or fails, they are all aborted and the engine is as new."""
@@ -76,10 +85,7 @@ class Engine:
                 if step:
                     self._read(step)
         except BaseException:
-            # The prefix cache goes too: it may list pages whose pass never ran.
-            broken, self.scheduler, self._in_flight = self.scheduler, self.scheduler.emptied(), None
-            for request in [*broken.waiting, *(seat.request for seat in broken.running)]:
-                request.finish_reason, request.residence = request.finish_reason or "abort", None
+            self.abort_all()
             raise
 
     def _launch(self) -> _Step | None:

@@ -1,13 +1,16 @@
 """How large the KV cache can be."""
 
 import logging
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import torch
 
 from treedraft.engine.pages import pages_for
 from treedraft.errors import TreedraftError
+from treedraft.kernels.packing import can_pack
 from treedraft.limits import PAGE_SIZE
 from treedraft.models.config import ModelConfig
 from treedraft.options import Options
@@ -20,19 +23,31 @@ _CPU_CACHE_BYTES = 4 * 2**30
 
 def free_memory(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _free_in_container())
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def _free_in_container() -> int:
+    try:
+        limit, usage = (Path("/sys/fs/cgroup", name).read_text() for name in ("memory.max", "memory.stat"))
+        return int(limit) - int(dict(line.split() for line in usage.splitlines())["anon"])
+    except (OSError, ValueError, KeyError):  # no cgroup, or no limit
+        return sys.maxsize
 
 
 def gigabytes(count: float) -> str:
     return f"{max(count, 0) / 1e9:,.2f} GB"
 
 
-def check_weights_fit(name: str, config: ModelConfig, itemsize: int, free: int) -> None:
+def check_weights_fit(name: str, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """For a whole language model. On a CPU, running out would kill the process."""
+    is_packed = device.type == "cpu" and config.stored_dtype.itemsize == 2 and can_pack()
     heads = 2 * (config.num_heads + config.num_kv_heads) * config.head_size
-    rows = config.num_layers * (heads + 3 * config.intermediate_size) + (2 - config.tied_head) * config.vocab_size
-    if (size := rows * config.hidden_size * itemsize) > free:
+    tables = 1 if config.tied_head and not is_packed else 2
+    rows = config.num_layers * (heads + 3 * config.intermediate_size) + tables * config.vocab_size
+    size, free = rows * config.hidden_size * (2 if is_packed else dtype.itemsize), free_memory(device)
+    if size > free:
         raise TreedraftError(
             f"The weights of {name} need {gigabytes(size)}, and {gigabytes(free)} of memory is free. "
             "Free some, or use a smaller model or a 16-bit dtype."

@@ -5,6 +5,11 @@ from treedraft.completion import FinishReason, Logprobs, Speculation
 from treedraft.engine.grammar import Cursor
 from treedraft.params import SamplingParams
 
+_NO_TOKEN = (
+    "No token could be drawn: the model's logits are NaN, or the request rules out every token. "
+    "If dtype is float16, try bfloat16 or float32."
+)
+
 
 @dataclass(eq=False)
 class Residence:
@@ -60,7 +65,11 @@ class Request:
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         """Takes one output token. Every way in which a request ends by itself is decided here."""
-        if self.residence and (cursor := self.residence.cursor) and not cursor.take(token):
+        cursor = self.residence and self.residence.cursor
+        if token < 0 and not (cursor and cursor.error):
+            self.finish_reason, self.error = "abort", _NO_TOKEN
+            return
+        if cursor and not cursor.take(token):
             self.finish_reason, self.error = "abort", cursor.error
             return
         self.tokens.append(token)

@@ -7,7 +7,7 @@ import torch
 
 from treedraft import checks
 from treedraft.drafters.base import Context
-from treedraft.drafters.loading import Loader, open_drafters
+from treedraft.drafters.loading import Opened, open_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.engine.engine import Engine
@@ -23,7 +23,6 @@ from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Scheduler
 from treedraft.engine.slots import Slots
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import can_pack
 from treedraft.kernels.rows import Run, run_rows
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
@@ -47,12 +46,12 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
         raise TreedraftError(
             'max_draft_depth and max_draft_topk are ceilings for tree="auto". Leave them out, or the tree.'
         )
-    loaders = open_drafters(options, files, shape)
-    if shape and not loaders:
+    drafters = open_drafters(options, files, shape)
+    if shape and not drafters:
         logger.info('With draft="none", the tree applies only to requests that bring a prediction.')
     try:
         with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
-            return _assemble(files, options, device, loaders, shape)
+            return _assemble(files, options, device, drafters, shape)
     except torch.OutOfMemoryError:
         pass  # leaves the block, so that the tensors in the traceback are freed
     raise TreedraftError(
@@ -81,7 +80,7 @@ def _choose_device(options: Options) -> torch.device:
 
 
 def _assemble(
-    files: ModelFiles, options: Options, device: torch.device, loaders: Sequence[Loader], shape: Shape | None
+    files: ModelFiles, options: Options, device: torch.device, drafters: Sequence[Opened], shape: Shape | None
 ) -> Engine:
     config, on_gpu = files.config, device.type == "cuda"
     dtype = DTYPES.get(options.dtype, config.stored_dtype if on_gpu else torch.float32)
@@ -90,13 +89,17 @@ def _assemble(
     max_len = options.max_model_len or config.max_positions
 
     free_at_start = free_memory(device)
-    is_packed = not on_gpu and config.stored_dtype.itemsize == 2 and can_pack()
-    check_weights_fit(files.name, config, 2 if is_packed else dtype.itemsize, free_at_start)
+    check_weights_fit(files.name, config, device, dtype)
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype), config, slots.sequences.pages)
     context = Context(target, slots.sequences, slots.sampling, device, dtype)
-    sources = [*(load(context) for load in loaders), Ngram(context, slots.predictions)]
+    sources = []
+    for drafter in drafters:
+        if drafter.model:
+            check_weights_fit(*drafter.model, device, dtype)
+        sources.append(drafter.load(context))
+    sources.append(Ngram(context, slots.predictions))
     limits = Limits(
         max_requests,
         min(max_batch_tokens, MAX_ROUND_ROWS),
@@ -116,7 +119,7 @@ def _assemble(
         for stack in stacks:
             stack.allocate(1)
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
-        taken += _warm_up(prefill, round_, planner.all_plans[0], slots, max_batch_tokens, max_len, max_requests)
+        taken += _warm_up(prefill, round_, planner.all_plans, slots, max_batch_tokens, max_len, max_requests)
     use = MemoryUse(free_at_start, taken, sum(stack.page_bytes for stack in stacks))
     num_pages, max_len = size_cache(options, device, use, max_requests, max_len)
     for stack in stacks:
@@ -149,7 +152,13 @@ def _thresholds(options: Options) -> Thresholds | None:
 
 
 def _warm_up(
-    prefill: Prefill, round_: Round, largest: Plan, slots: Slots, num_tokens: int, max_len: int, max_requests: int
+    prefill: Prefill,
+    round_: Round,
+    plans: Sequence[Plan],
+    slots: Slots,
+    num_tokens: int,
+    max_len: int,
+    max_requests: int,
 ) -> int:
     """Runs the largest steps on the scratch slot, and returns the GPU memory to keep for their scratch."""
 
@@ -165,8 +174,12 @@ def _warm_up(
         slots.sequences.lengths[SCRATCH_SLOT].zero_()
         round_.drafting.catch_up(run_rows(slots.sequences, runs))
 
+    def run_rounds() -> None:
+        for plan in plans[0], max(plans, key=lambda plan: plan.num_requests * plan.depth):
+            round_.launch([], [], plan, plan.depth + 1)
+
     progress.info("Compiling kernels and measuring memory")
     # Graphs keep a pool of their own, so the two peaks add up.
-    scratch = peak_of(read_prompts) + peak_of(lambda: round_.launch([], [], largest, largest.depth + 1))
+    scratch = peak_of(read_prompts) + peak_of(run_rounds)
     torch.cuda.empty_cache()
     return scratch

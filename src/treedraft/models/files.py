@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,10 +18,13 @@ class ModelFiles:
     source: Source
     raw: dict[str, Any]  # config.json, with overrides
     random_weights: bool
+    overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def open(source: Source, overrides: Mapping[str, Any] | None, random_weights: bool) -> "ModelFiles":
-        return ModelFiles(source, with_overrides(source.read_config(), overrides, "config_overrides"), random_weights)
+        return ModelFiles(
+            source, with_overrides(source.read_config(), overrides, "config_overrides"), random_weights, overrides or {}
+        )
 
     @property
     def name(self) -> str:
@@ -45,10 +48,12 @@ class ModelFiles:
         return None if self.random_weights else list(tensor_readers(self.source))
 
     def eos_token_ids(self) -> frozenset[int]:
-        """Every end-of-sequence id that the config, the generation config or the tokenizer names."""
+        """Every end-of-sequence id that the config, the generation config or the tokenizer names, unless overridden."""
         generation = self.source.read_json("generation_config.json") or {}
         named = [self.raw.get("eos_token_id"), generation.get("eos_token_id")]
         named.append(None if self.tokenizer is None else self.tokenizer.eos_token_id)
+        if "eos_token_id" in self.overrides:
+            del named[1:]
         ids = [
             token for entry in named if entry is not None for token in (entry if isinstance(entry, list) else [entry])
         ]

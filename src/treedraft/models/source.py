@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -22,6 +23,10 @@ _TOKENIZER_TEXTS = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json"),
 )
 
+logger = logging.getLogger(__name__)
+
+_NEEDED_IF_PRESENT = ("generation_config.json", "tokenizer.json")
+
 
 class Source:
     def __init__(self, name: str | os.PathLike[str]) -> None:
@@ -40,8 +45,14 @@ class Source:
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, filename))
         except hub_errors.EntryNotFoundError as error:
-            if isinstance(error, hub_errors.LocalEntryNotFoundError) and filename == "config.json":
+            is_offline = isinstance(error, hub_errors.LocalEntryNotFoundError)
+            if is_offline and filename == "config.json":
                 raise self._unavailable("the hub did not serve it, and it is not in the local cache") from error
+            if is_offline and huggingface_hub.try_to_load_from_cache(self.name, filename) is None:  # nor known absent
+                level = logging.WARNING if filename in _NEEDED_IF_PRESENT else logging.DEBUG
+                logger.log(
+                    level, "Going on without %s of %s: it is not cached, nor served by the hub.", filename, self.name
+                )
             return None
         except hub_errors.HFValidationError as error:
             raise TreedraftError(f"{self.name!r} is neither a folder nor a hub name. Check the path.") from error

@@ -59,7 +59,8 @@ def _commit(
     slot, prefix = tl.load(rows.slots + start, count > 0, 0), tl.load(rows.prefixes + start, count > 0, 0)
     on_path = steps < count
     path = tl.where(on_path, start + tl.load(accepted.nodes + request * MAX_PATH + steps), 0)
-    gained = tl.load(draws + path, on_path, 0)
+    drawn = tl.load(draws + path, on_path, 0)
+    gained = tl.maximum(drawn, 0)
 
     tl.store(sequences.tokens + slot * sequences.width + prefix + 1 + steps, gained, on_path)
     tl.store(sequences.lengths + slot, tl.minimum(prefix + count, tl.load(sequences.ends + slot) - 1), count > 0)
@@ -72,7 +73,7 @@ def _commit(
     report = committed.report + request * _REPORT
     tl.store(report, count)
     tl.store(report + 1, tl.load(rows.starts + request + 1) - start)
-    tl.store(report + 2 + steps, gained)
+    tl.store(report + 2 + steps, drawn)
     tl.store(report + 2 + MAX_PATH + steps, path)
 
 

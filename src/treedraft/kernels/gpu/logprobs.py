@@ -35,7 +35,7 @@ def _top_logprobs(
         masses += tl.exp(_load(logits, start + tl.arange(0, _SWEEP), size) - peak)
     log_mass = tl.log(tl.sum(masses))
 
-    token = tl.load(tokens + row)
+    token = tl.maximum(tl.load(tokens + row), 0)
     tl.store(ids + row * _WIDTH, token)
     tl.store(values + row * _WIDTH, tl.load(logits + token) - peak - log_mass)
     for rank in range(1, count + 1):

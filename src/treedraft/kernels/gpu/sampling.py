@@ -12,7 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, midpoint, sort_key
+from treedraft.kernels.gpu.common import (
+    NO_KEY,
+    Block,
+    Pointer,
+    Scalar,
+    block_size,
+    key_index,
+    key_score,
+    midpoint,
+    sort_key,
+)
 from treedraft.kernels.gpu.scores import CHUNK, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
@@ -80,8 +90,8 @@ def _score(
 def _draw(draws: Pointer, first: Scalar, rows: Rows, sampling: Sampling, scored: Scored, CHUNKS: tl.constexpr) -> None:
     index, size = tl.program_id(0), sampling.vocab_size
     row, scores = first + index, scored.scores + index * size
-    token = key_index(best_of_chunks(scored.winners, size, NO_KEY, CHUNKS))
-    slot = tl.load(rows.slots + row)
+    winner = best_of_chunks(scored.winners, size, NO_KEY, CHUNKS)
+    token, slot = key_index(winner), tl.load(rows.slots + row)
     if _is_filtered(slot, sampling):
         peak, top_p = best_of_chunks(scored.peaks, size, -math.inf, CHUNKS), tl.load(sampling.top_p + slot)
         top_k_floor, floor = floors_but_top_p(scores, peak, slot, sampling)
@@ -95,7 +105,7 @@ def _draw(draws: Pointer, first: Scalar, rows: Rows, sampling: Sampling, scored:
                 floor = sort_key(tl.load(scores + token), token) + 1
                 ahead, kept = masses_above(scores, size, peak, floor, top_k_floor)
                 rejected = (ahead > 0) & (ahead >= top_p * kept)
-    tl.store(draws + row, token)
+    tl.store(draws + row, tl.where(key_score(winner) > -math.inf, token, -1))
 
 
 @triton.jit

@@ -32,7 +32,8 @@ def accept(tokens: Tensor, parents: Tensor, starts: Tensor, draws: Tensor) -> Ac
 def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling) -> Committed:
     """Appends the accepted path's draws to each slot's text. The last of them is the next root.
 
-    A length stops at the request's end, so a round launched before the host saw it finish stays in bounds.
+    A length stops at the request's end, so a round launched before the host saw it finish stays in bounds. For
+    the same reason a draw of -1 is reported, but stored as token 0.
     """
     report = draws.new_zeros(len(accepted.counts), 2 + 2 * MAX_PATH)
     addresses, wanted, last_rows = (
@@ -45,7 +46,7 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
             continue
         slot, prefix, count = rows.slots[start], int(rows.prefixes[start]), int(accepted.counts[request])
         path = start + accepted.nodes[request, :count]
-        gained = draws[path]
+        gained = draws[path].clamp(min=0)
         sequences.tokens[slot, prefix + 1 : prefix + 1 + count] = gained
         sequences.lengths[slot] = min(prefix + count, int(sequences.ends[slot]) - 1)
         if sampling.adjusted[slot]:
@@ -53,7 +54,7 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
         addresses[path], wanted[path] = rows.addresses[start : start + count], sampling.logprobs[slot]
         last_rows[request] = path[-1]
         report[request, 0], report[request, 1] = count, stop - start
-        report[request, 2:].view(2, MAX_PATH)[:, :count] = torch.stack([gained, path])
+        report[request, 2:].view(2, MAX_PATH)[:, :count] = torch.stack([draws[path], path])
     return Committed(report, addresses, wanted, last_rows)
 
 

@@ -18,7 +18,7 @@ def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor
     values = torch.empty_like(ids, dtype=torch.float32)
     for row, count in enumerate(wanted.tolist()):
         if count >= 0:
-            ids[row, 0] = tokens[row]
+            ids[row, 0] = tokens[row].clamp(min=0)
             if count:
                 ids[row, 1 : 1 + count] = best_first(logits[row].where(~logits[row].isnan(), -math.inf), count)
             values[row, : 1 + count] = logits[row].log_softmax(0)[ids[row, : 1 + count]]

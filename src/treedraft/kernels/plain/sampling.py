@@ -10,12 +10,19 @@ from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 @operation
 def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
-    """The token [N] that plain decoding would draw after each row, from float32 logits [N, V]."""
+    """The token [N] that plain decoding would draw after each row, from float32 logits [N, V].
+
+    It is -1 where no token is possible, as when the logits are NaN.
+    """
     draws = []
     for row, slot in enumerate(rows.slots.tolist()):
         scores = target_scores(logits[row], row, rows, sequences, sampling)
-        noisy = with_noise(scores, slice(None), row, rows, sampling)
-        draws.append(_draw(scores, noisy, slot, sampling) if sampling.temperature[slot] > 0 else int(scores.argmax()))
+        token = int(scores.argmax())
+        if scores[token] == -math.inf:
+            token = -1
+        elif sampling.temperature[slot] > 0:
+            token = _draw(scores, with_noise(scores, slice(None), row, rows, sampling), slot, sampling)
+        draws.append(token)
     return rows.tokens.new_tensor(draws)
 
 
