@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -37,7 +37,6 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
     **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning"), (True,)),
     **dict.fromkeys(("best_of", "length_penalty"), (1,)),
-    "add_special_tokens": (),
     "function_call": ("none",),
     "modalities": (["text"],),
     "priority": (0,),
@@ -135,6 +134,7 @@ class CompletionBody(Body):
     max_tokens: int | None = 16
     echo: bool = False
     logprobs: int | None = None
+    add_special_tokens: Literal[True] = True
 
 
 class ChatBody(Body):
@@ -149,6 +149,7 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    add_special_tokens: Literal[False] = False  # the template puts them in
 
 
 def _log_once(name: str) -> None:

@@ -44,6 +44,8 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
             reasoning=reasoning,
             otherwise=None if must_call else params,
         )
+    if model.reasons and reasoning == "none":  # a model may think though its prompt says not to
+        reasoning = "optional"
     max_calls = None if body.parallel_tool_calls else 1
     return [
         _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls))

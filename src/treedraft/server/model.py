@@ -1,9 +1,11 @@
 """What the HTTP process knows of the model: everything but its weights."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
+from treedraft.engine.grammar import Vocabulary
 from treedraft.errors import TreedraftError
 from treedraft.jobs import JobMaker, open_model
 from treedraft.models.files import ModelFiles
@@ -26,6 +28,8 @@ class ServedModel:
         self._files = open_model(model, options)
         self.defaults = _generation_defaults(self._files)
         self.tokenizer = self._files.tokenizer
+        with contextlib.suppress(TreedraftError):  # built now, as in the engine's process
+            _ = Vocabulary(self.tokenizer, self._files.config.vocab_size, self._files.eos_token_ids()).trie
         self.spellings = Spellings(self.tokenizer)
         if settings.chat_template is not None:
             if self.tokenizer is None:

@@ -1,8 +1,6 @@
-"""The server's life: starting, draining and exiting."""
+"""Uvicorn's server, which here also drains, and exits if the engine dies."""
 
 import asyncio
-import contextlib
-import gc
 import logging
 import os
 import socket
@@ -10,62 +8,19 @@ from types import FrameType
 
 import uvicorn
 
-from treedraft.errors import TreedraftError
-from treedraft.options import Options
 from treedraft.server.app import make_app
 from treedraft.server.link import Link
-from treedraft.server.logs import log_to_stderr
 from treedraft.server.metrics import Metrics
 from treedraft.server.model import ServedModel
-from treedraft.server.process import EngineProcess
 from treedraft.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-_STALL_SECONDS = 120  # after which the kernel drops a client that reads nothing
 _FAREWELL_SECONDS = 3  # for sending errors to the clients that were cut off
 _KEEP_ALIVE_SECONDS = 75  # longer than clients' and proxies' own, so that they are the ones to close
 
 
-def run(model: str, options: Options, settings: ServerSettings) -> int:
-    log_to_stderr()
-    with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
-        logger.info("Loading %s", model)
-        served = ServedModel(model, options, settings)
-        ready = engine.wait_until_ready()
-        served.attach(ready.max_model_len)
-        server = _Server(served, settings, engine.channel, ready.num_pages)
-        try:
-            listener.listen()  # only now, so that a probe is refused while the model loads, and not left waiting
-        except OSError as error:
-            raise _cannot_listen(settings, error) from None
-        gc.freeze()  # a full collection over PyTorch's objects would pause every stream
-        server.run([listener])
-    return server.exit_code
-
-
-def _bind(settings: ServerSettings) -> socket.socket:
-    """Comes first, so that a port in use is reported before any weights are read."""
-    try:
-        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        with contextlib.ExitStack() as on_failure:
-            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALL_SECONDS)
-            listener.bind(address)
-            on_failure.pop_all()
-    except (OSError, UnicodeError) as error:
-        raise _cannot_listen(settings, error) from None
-    return listener
-
-
-def _cannot_listen(settings: ServerSettings, error: Exception) -> TreedraftError:
-    return TreedraftError(f"Cannot listen on {settings.host}:{settings.port} ({error}). Change --host or --port.")
-
-
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     def __init__(self, model: ServedModel, settings: ServerSettings, channel: socket.socket, num_pages: int) -> None:
         self.exit_code = 0
         self._name, self._channel, self._drain_seconds = model.name, channel, settings.drain_seconds

@@ -1,0 +1,58 @@
+"""From settings to a listening server."""
+
+import contextlib
+import gc
+import logging
+import socket
+
+from treedraft.errors import TreedraftError
+from treedraft.options import Options
+from treedraft.server.logs import log_to_stderr
+from treedraft.server.process import EngineProcess
+from treedraft.server.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+_STALL_SECONDS = 120  # after which the kernel drops a client that reads nothing
+
+
+def run(model: str, options: Options, settings: ServerSettings) -> int:
+    log_to_stderr()
+    with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
+        logger.info("Loading %s", model)
+        # Imported last, so that the two processes wait for PyTorch at the same time.
+        from treedraft.server.model import ServedModel
+        from treedraft.server.running import Server
+
+        served = ServedModel(model, options, settings)
+        ready = engine.wait_until_ready()
+        served.attach(ready.max_model_len)
+        server = Server(served, settings, engine.channel, ready.num_pages)
+        try:
+            listener.listen()  # only now, so that a probe is refused while the model loads, and not left waiting
+        except OSError as error:
+            raise _cannot_listen(settings, error) from None
+        gc.freeze()  # a full collection over PyTorch's objects would pause every stream
+        server.run([listener])
+    return server.exit_code
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    """Comes first, so that a port in use is reported before any weights are read."""
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALL_SECONDS)
+            listener.bind(address)
+            on_failure.pop_all()
+    except (OSError, UnicodeError) as error:
+        raise _cannot_listen(settings, error) from None
+    return listener
+
+
+def _cannot_listen(settings: ServerSettings, error: Exception) -> TreedraftError:
+    return TreedraftError(f"Cannot listen on {settings.host}:{settings.port} ({error}). Change --host or --port.")
