@@ -1,0 +1,113 @@
+"""Clients that leave, stall or crowd in, and the metrics that show it."""
+
+import contextlib
+import json
+import socket
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+from http_support import ENDLESS, KEY, TEXT, chat, complete, complete_chunks, pieces
+from serving import wait_for
+from soak import soak
+
+from treedraft import SamplingParams
+
+
+@contextlib.contextmanager
+def sent(server, body):
+    """A connection that has sent its request, and reads only when told to."""
+    url, content = urlsplit(server.url), json.dumps(body)
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect((url.hostname, url.port))
+        head = f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+        yield connection
+
+
+def assert_all_pages_return(server):
+    server.wait_until_idle()
+    assert server.metric("kv_cache_pages_free") == server.metric("kv_cache_pages") == 16
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_frees_its_requests(server, stream):
+    before = server.metric("request_success_total", finished_reason="abort")
+    with sent(server, ENDLESS | {"n": 20, "stream": stream}):
+        wait_for(lambda: server.metric("num_requests_waiting"), "a queue")
+        assert server.metric("kv_cache_usage_perc") > 0
+    assert_all_pages_return(server)
+    assert server.metric("request_success_total", finished_reason="abort") >= before + 15
+
+
+def test_a_full_queue_is_a_429_until_there_is_room(server, client):
+    with sent(server, ENDLESS | {"n": 48}):
+        wait_for(lambda: server.metric("num_requests_waiting"), "a queue")
+        with pytest.raises(openai.RateLimitError):
+            complete(client)
+    assert_all_pages_return(server)
+    assert len(complete(client, n=48, max_tokens=1).choices) == 48
+
+
+def test_a_reader_that_stalls_delays_nobody_and_loses_nothing(server, client):
+    body = {"prompt": [7] * 400, "max_tokens": 8, "ignore_eos": True, "seed": 0, "logprobs": 1}
+    before = server.metric("request_success_total")
+    with sent(server, body | {"stream": True, "n": 12, "prompt_logprobs": 20}) as connection:
+        wait_for(lambda: server.metric("request_success_total") == before + 12, "the unread request to finish")
+        [expected] = complete(client, **body).choices
+        content = connection.makefile("rb").read()
+    assert len(content) > 4 * 2**20  # more than the sockets' buffers hold
+    chunks = [json.loads(line[6:])["choices"][0] for line in content.splitlines() if line.startswith(b"data: {")]
+    chunks = [chunk for chunk in chunks if chunk["index"] == 0]
+    assert "".join(chunk["text"] for chunk in chunks) == expected.text
+    assert [token for chunk in chunks for token in chunk["logprobs"]["tokens"]] == expected.logprobs.tokens
+
+
+def test_metrics_count_what_replies_report(server, client):
+    names = {
+        "prompt": "prompt_tokens_total",
+        "output": "generation_tokens_total",
+        "hits": "prefix_cache_hits_total",
+        "drafted": "spec_decode_num_draft_tokens_total",
+        "accepted": "spec_decode_num_accepted_tokens_total",
+        "by depth": "spec_decode_num_accepted_tokens_per_pos_total",
+        "first": "time_to_first_token_seconds_count",
+        "gaps": "inter_token_latency_seconds_count",
+        "whole": "e2e_request_latency_seconds_count",
+    }
+    messages = [{"role": "user", "content": "Repeat: " + "the cat saw a red fox. " * 12}]
+    chat(client, messages, max_tokens=1)
+    before = {key: server.metric(name) for key, name in names.items()}
+    reply = chat(client, messages, temperature=0, max_tokens=24, ignore_eos=True)
+    usage, speculation = reply.usage, reply.choices[0].speculation
+    assert min(usage.prompt_tokens_details.cached_tokens, speculation["accepted"]) > 0
+    assert {key: server.metric(name) - before[key] for key, name in names.items()} == {
+        "prompt": usage.prompt_tokens,
+        "output": 24,
+        "hits": usage.prompt_tokens_details.cached_tokens,
+        "drafted": speculation["drafted"],
+        "accepted": speculation["accepted"],
+        "by depth": speculation["accepted"],
+        "first": 1,
+        "gaps": len(speculation["accepted_per_round"]),
+        "whole": 1,
+    }
+    assert (server.metric("planner_depth"), server.metric("planner_nodes")) == (3, 6)
+
+
+def test_preemption_loses_no_token_and_repeats_none(server, client, llm):
+    settings, before = (
+        {"n": 8, "max_tokens": 130, "ignore_eos": True, "seed": 0},
+        server.metric("num_preemptions_total"),
+    )
+    chunks = complete_chunks(client, **settings)
+    texts = ["".join(each.text for each in pieces(chunks, index)) for index in range(8)]
+    assert texts == [each.text for each in llm.generate(TEXT, SamplingParams(speculate=False, **settings))]
+    assert server.metric("num_preemptions_total") > before
+
+
+def test_a_short_soak(server):
+    outcomes, _ = soak(server, num_requests=60, num_clients=16, num_cases=8)
+    assert outcomes.keys() == {"equal", "dropped", "refused"}
+    assert_all_pages_return(server)

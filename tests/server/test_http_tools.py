@@ -1,0 +1,98 @@
+"""Structured output, tool calls and reasoning over HTTP."""
+
+import json
+import re
+from typing import Literal
+
+import pydantic
+import pytest
+from http_support import CITY, HI, NO_THOUGHT, TOOLS, chat, chat_chunks, complete, dictated, joined, pieces, tool_turns
+from transformers import AutoTokenizer
+
+from treedraft import SamplingParams
+
+CALLS = [("weather", '{"city": "東京"}'), ("time", "{}"), ("weather", '{"city": "Bern"}')]
+WRITTEN = "Sure.\n" + "\n".join(f'<tool_call>\n{{"name": "{n}", "arguments": {a}}}\n</tool_call>' for n, a in CALLS)
+FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+NO_MARKUP = {"27": -100}  # the token "<"
+
+
+def calls_of(message):
+    return [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+
+
+def test_a_schema_equals_the_python_api(client, llm):
+    expected = llm.chat(HI, SamplingParams(json_schema=CITY, seed=0, n=4, logit_bias=NO_MARKUP))
+    reply = chat(client, response_format=FORMAT, seed=0, n=4, logit_bias=NO_MARKUP)
+    assert [choice.message.content for choice in reply.choices] == [each.text for each in expected]
+    assert all(json.loads(each.text)["city"] in ("Bern", "東京") for each in expected)
+
+
+def test_the_clients_own_parsing(client):
+    class Pet(pydantic.BaseModel):
+        kind: Literal["cat", "dog"]
+        is_old: bool
+
+    reply = client.chat.completions.parse(model="model", messages=HI, response_format=Pet, logit_bias=NO_MARKUP, seed=0)
+    assert isinstance(reply.choices[0].message.parsed, Pet)
+
+
+def test_a_regex_and_any_json(client):
+    pattern = "cat-[0-9]{3}|dog-[a-z]{3}"
+    choices = complete(client, regex=pattern, n=8, seed=0, logit_bias=NO_MARKUP).choices
+    assert [bool(re.fullmatch(pattern, choice.text)) for choice in choices] == [True] * 8
+    reply = chat(client, response_format={"type": "json_object"}, seed=0, max_tokens=4, logit_bias=NO_MARKUP)
+    assert reply.choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_streamed_calls_join_to_the_whole_reply(client, parallel):
+    fields = {"tools": TOOLS, "parallel_tool_calls": parallel, "logit_bias": NO_MARKUP} | dictated(WRITTEN)
+    [whole] = chat(client, **fields).choices
+    with client.chat.completions.stream(model="model", messages=HI, extra_body=fields) as stream:
+        [streamed] = stream.get_final_completion().choices
+    for choice in (whole, streamed):
+        assert calls_of(choice.message) == (CALLS if parallel else CALLS[:1])
+        assert (choice.message.content, choice.finish_reason) == ("Sure.", "tool_calls")
+        assert len({call.id for call in choice.message.tool_calls}) == len(choice.message.tool_calls)
+    assert whole.speculation["accepted"] > 0
+
+
+def test_tool_choice(client):
+    fields = {"tools": TOOLS, "seed": 0, "temperature": 2} | NO_THOUGHT
+    for choice in chat(client, tool_choice="required", parallel_tool_calls=False, n=2, **fields).choices:
+        [(name, arguments)] = calls_of(choice.message)
+        assert (name, json.loads(arguments)) in [(name, json.loads(arguments)) for name, arguments in CALLS]
+    [cut] = chat(client, tool_choice="required", max_tokens=5, **fields).choices
+    assert cut.finish_reason == "length"
+    unarmed = chat(client, tool_choice="none", max_tokens=8, **fields)
+    assert (
+        unarmed.choices[0].message == chat(client, seed=0, temperature=2, max_tokens=8, **NO_THOUGHT).choices[0].message
+    )
+
+
+def test_with_tools_and_a_format_the_reply_is_either(client):
+    fields = {"tools": TOOLS, "response_format": FORMAT, "parallel_tool_calls": False, "temperature": 0} | NO_THOUGHT
+    assert "city" in json.loads(chat(client, logit_bias=NO_MARKUP, **fields).choices[0].message.content)
+    assert calls_of(chat(client, logit_bias=dict.fromkeys(NO_MARKUP, 100), **fields).choices[0].message)
+
+
+def test_a_tool_conversation_gives_transformers_prompt_ids(client, model):
+    actual, expected = zip(*tool_turns(client, AutoTokenizer.from_pretrained(model)), strict=True)
+    assert actual == expected
+
+
+def test_reasoning_comes_apart_under_both_names(client):
+    fields = {"chat_template_kwargs": {"enable_thinking": True}, "temperature": 0, "max_tokens": 8, "min_tokens": 8}
+    [choice] = chat(client, **fields).choices
+    chunks = chat_chunks(client, **fields)
+    assert choice.message.reasoning
+    assert choice.message.reasoning == choice.message.reasoning_content
+    assert choice.message.reasoning == joined(chunks, "reasoning") == joined(chunks, "reasoning_content")
+    assert (choice.message.content, joined(chunks), pieces(chunks)[-1].finish_reason) == (None, "", "length")
+
+
+def test_an_answer_follows_its_reasoning(client):
+    fields = dictated("<think>\nHm.\n</think>\n\nYes.") | NO_THOUGHT
+    message, chunks = chat(client, **fields).choices[0].message, chat_chunks(client, **fields)
+    assert (message.reasoning, message.content) == (joined(chunks, "reasoning"), joined(chunks)) == ("Hm.", "Yes.")
