@@ -7,7 +7,8 @@ from treedraft.cli.batch.rows import Row
 from treedraft.completion import Completion
 
 if TYPE_CHECKING:
-    from treedraft.llm import LLM, _Job
+    from treedraft.jobs import Job
+    from treedraft.llm import LLM
 
 
 class Finished(NamedTuple):
@@ -19,7 +20,7 @@ class Finished(NamedTuple):
 class Pool:
     def __init__(self, llm: "LLM") -> None:
         self._llm = llm
-        self._running: list[tuple[Row, list[int], list[_Job]]] = []
+        self._running: list[tuple[Row, list[int], list[Job]]] = []
         self.num_samples = 0
 
     @property
