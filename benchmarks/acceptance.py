@@ -18,7 +18,7 @@ CASES = json.loads((DATA / "qwen3" / "expected.json").read_text())["cases"]
 
 
 def tiny(name, prompts, params, **options):
-    with LLM(DATA / "qwen3", draft=name if name == "ngram" else DATA / name, max_requests=8, **options) as llm:
+    with LLM(DATA / "qwen3", draft=name if name == "ngram" else DATA / name, device="cpu", **options) as llm:
         return [tokens_per_round(llm.generate(prompts, each)) for each in params]
 
 

@@ -33,7 +33,7 @@ class Server:
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        source = str(Path(treedraft.__file__).parents[1])
+        source = os.pathsep.join([str(Path(treedraft.__file__).parents[1]), *sys.path])
         environment = os.environ | {"PYTHONPATH": source, "TREEDRAFT_API_KEY": key or ""}
         line = ["serve", model, "--host", "127.0.0.1", "--port", 0, "--served-model-name", "model", *flags]
         with self._log.open("w") as log:

@@ -218,6 +218,8 @@ def assert_follows(formulas, folder, topk=3, **options):
     """Each node of a branching tree has the children that a chain forced down its path would have."""
     llm, proposals = spied(folder, f"dynamic:4,{topk},12", **options)
     llm.generate([PROMPTS[0], PROMPTS[5]], SamplingParams(temperature=0, max_tokens=7))  # the second fills a page
+    # A GPU launches one more round before it learns that a request has ended.
+    proposals = [each for each in proposals if each.text[:-7] not in (PROMPTS[0], PROMPTS[5])]
     assert len(proposals) >= 4
     for proposal in proposals[:2] + proposals[-2:]:
         for node, first in enumerate(range(0, len(proposal.tokens), topk)):

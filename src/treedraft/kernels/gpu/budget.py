@@ -59,20 +59,23 @@ def _allot_nodes(
     tl.debug_barrier()
 
     k = tl.load(budget)
-    floor, reached = _bisect(keys, num_keys, k, entrants, tl.full((), _ABOVE_ONE, tl.int32), SWEEP)
+    floor, reached = tl.where(k > 0, 1, _ABOVE_ONE), tl.where(k > 0, entrants, 0)
+    floor, reached = _bisect(keys, num_keys, k, floor, reached, tl.full((), _ABOVE_ONE, tl.int32), SWEEP)
     if reached > k:  # some that tie at the floor must lose: key those by depth and place, below the sure winners
         num_cells = num_requests * width
         top = (width - 1) * num_cells + 1
+        lowest, highest = top, tl.zeros_like(top)
         tl.debug_barrier()
         for first in range(0, num_keys, SWEEP):
             index = first + tl.arange(0, SWEEP)
             cells, old = index // DRAFTS * width + 1 + index % DRAFTS, tl.load(keys + index)
-            behind = (tl.load(trees.depths + cells, old == floor, 1) - 1) * num_cells + cells
-            tl.store(
-                keys + index, tl.where(old > floor, top, tl.where(old == floor, top - 1 - behind, tl.minimum(old, 0)))
-            )
+            tied = old == floor
+            new = top - 1 - ((tl.load(trees.depths + cells, tied, 1) - 1) * num_cells + cells)
+            tl.store(keys + index, tl.where(old > floor, top, tl.where(tied, new, tl.minimum(old, 0))))
+            lowest = tl.minimum(lowest, tl.min(tl.where(tied, new, top)))
+            highest = tl.maximum(highest, tl.max(tl.where(tied, new, 0)))
         tl.debug_barrier()
-        floor, reached = _bisect(keys, num_keys, k, reached, top + 1, SWEEP)
+        floor, reached = _bisect(keys, num_keys, k, lowest, reached, highest + 1, SWEEP)
 
     total, members = 0, tl.arange(0, SWEEP // DRAFTS)
     tl.store(starts, 0)
@@ -88,10 +91,9 @@ def _allot_nodes(
 
 @triton.jit
 def _bisect(
-    keys: Pointer, num_keys: Scalar, k: Scalar, positive: Scalar, high: Scalar, SWEEP: tl.constexpr
+    keys: Pointer, num_keys: Scalar, k: Scalar, low: Scalar, reached: Scalar, high: Scalar, SWEEP: tl.constexpr
 ) -> tuple[Scalar, Scalar]:
-    """A floor that as few keys as possible, but k, reach; and how many do. `positive` keys reach 1, and none `high`."""
-    low, reached = tl.where(k > 0, 1, high), tl.where(k > 0, positive, 0)
+    """Raises the floor `low`, which `reached` keys reach, as far as k still do. Fewer than k reach `high`."""
     while (reached > k) & (high - low > 1):
         middle = low + (high - low) // 2
         passing = tl.zeros((SWEEP,), tl.int32)
