@@ -42,7 +42,7 @@ def test_a_llama_style_server_from_its_first_reply_to_its_drain(copy):
     backend.save(str(copy / "tokenizer.json"))
     edit_json(copy / "tokenizer_config.json", bos_token=BOS)
     edit_json(copy / "generation_config.json", temperature=5, top_k=1, max_new_tokens=60)
-    with Server(copy, *SMALL, "--chat-template", template("llama3"), key=KEY) as server:
+    with Server(copy, *SMALL, "--chat-template", template("llama3"), "--drain-seconds", 600, key=KEY) as server:
         tokenizer = AutoTokenizer.from_pretrained(copy)
         tokenizer.chat_template = template("llama3").read_text()
         client = connect(server.ready())
@@ -59,11 +59,15 @@ def test_a_llama_style_server_from_its_first_reply_to_its_drain(copy):
         stream = client.chat.completions.create(
             model="model", messages=HI, stream=True, extra_body={"ignore_eos": True}
         )
+        too_long = client.completions.create(model="model", prompt="", stream=True, extra_body=ENDLESS | {"n": 128})
         server.process.terminate()
         server.engine.terminate()  # as a supervisor that signals every process would
         wait_for(lambda: "Shutting down" in server.log, "the drain to start")
         server.engine.resume()
         assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == greedy.choices[0].message.content
+        server.process.terminate()  # a second signal ends the drain
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(too_long)
         assert server.process.wait() == 0
         assert has_ended(server.engine)
         assert "Traceback" not in server.log

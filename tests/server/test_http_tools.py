@@ -4,6 +4,7 @@ import json
 import re
 from typing import Literal
 
+import openai
 import pydantic
 import pytest
 from http_support import CITY, HI, NO_THOUGHT, TOOLS, chat, chat_chunks, complete, dictated, joined, pieces, tool_turns
@@ -43,6 +44,18 @@ def test_a_regex_and_any_json(client):
     assert [bool(re.fullmatch(pattern, choice.text)) for choice in choices] == [True] * 8
     reply = chat(client, response_format={"type": "json_object"}, seed=0, max_tokens=4, logit_bias=NO_MARKUP)
     assert reply.choices[0].message.content.startswith("{")
+
+
+def test_a_grammar_that_fails_while_running_fails_only_its_request(client):
+    endless = {"$ref": "#/$defs/endless"}
+    schema = {"type": "array", "items": endless, "minItems": 1, "$defs": {"endless": endless}}
+    fields = {"ignore_eos": True, "seed": 0, "max_tokens": 40}
+    beside = client.completions.create(model="model", prompt="The", stream=True, extra_body=fields)
+    with pytest.raises(openai.BadRequestError, match="grammar failed"):
+        chat(client, json_schema=schema, **NO_THOUGHT)
+    with pytest.raises(openai.APIError, match="grammar failed"):
+        chat_chunks(client, json_schema=schema, **NO_THOUGHT)
+    assert "".join(each.text for each in pieces(beside)) == complete(client, "The", **fields).choices[0].text
 
 
 @pytest.mark.parametrize("parallel", [True, False])
