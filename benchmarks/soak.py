@@ -18,7 +18,8 @@ import psutil
 from serving import Server
 
 MODEL = Path(__file__).parents[1] / "tests" / "data" / "llama-small"
-FLAGS = ("--kv-cache-tokens", 768, "--max-model-len", 512)
+# The tree is pinned because the planner would find that drafting does not pay on so small a model.
+FLAGS = ("--tree", "chain:3", "--kv-cache-tokens", 768, "--max-model-len", 512)
 MOST_GROWTH = 1.05
 WORDS = "the cat saw a red fox near Zürich and 東京 then counted 1 2 3 🙂 again".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"pet": {"enum": ["cat", "dog"]}}, "required": ["pet"]}
