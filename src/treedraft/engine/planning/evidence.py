@@ -34,6 +34,7 @@ class Evidence:
     tried: np.ndarray  # its parent was accepted, so the right token for its place is known
     hit: np.ndarray  # it was tried, and holds that token
     worths: np.ndarray | float = 1.0  # of a token of its request, beside the sample's mean of 1
+    novelty: float = 0.0  # the share of those requests for which this was the first round
 
     @staticmethod
     def gather(
@@ -60,6 +61,7 @@ class Evidence:
         for _ in range(int(depths.max(initial=0)).bit_length()):
             survivals, hit, ancestors = survivals * survivals[ancestors], hit & hit[ancestors], ancestors[ancestors]
         tried = hit[above] & (right >= 0)
+        novelty = sum(len(request.speculation.accepted_per_round) <= 1 for request in requests) / len(requests)
         kinds = np.array([kind_of(request.params.temperature) for request in requests])
         return Evidence(
             masks,
@@ -72,6 +74,7 @@ class Evidence:
             tried,
             hit[:-1],
             _worths(requests)[owners],
+            novelty,
         )
 
 

@@ -37,9 +37,9 @@ class Gains:
                 continue
             last, self._last_rounds[neural] = self._last_rounds[neural], now
             self._samples[neural] += sample
-            weight = max(
-                min((now - last) * sample**0.5 / _MEMORY, 1 - 0.6 / sample**0.5), sample / self._samples[neural]
-            )
+            # The past counts for less after a pause, or when the requests are new; a small sample never rules alone.
+            staleness = max((now - last) * sample**0.5 / _MEMORY, evidence.novelty)
+            weight = max(min(staleness, 1 - 0.6 / sample**0.5), sample / self._samples[neural])
             self._cells[:, rows] += weight * (seen[:, rows] / sample - self._cells[:, rows])
             if neural:
                 found = evidence.sources & self._neural > 0
