@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
-from workloads import DRAFT, MIXED, TARGET, conversations, tokens_per_round
+from workloads import DRAFT, MIXED, conversations, start, tokens_per_round
 
 from treedraft import LLM, SamplingParams
 
@@ -38,20 +38,20 @@ def windows():
     print("| Drafter | History |", *(f"Window {size} |" for size in sizes))
     for name in ("eagle3", "eagle3-deepspec", "dspark-deepspec"):
         for length in lengths:
-            start = history.index(509, len(history) - length) if length else len(history)
+            first = history.index(509, len(history) - length) if length else len(history)
             prompts, params = (
-                [history[start:] + case["prompt_ids"] for case in CASES],
+                [history[first:] + case["prompt_ids"] for case in CASES],
                 [SamplingParams(temperature=0, max_tokens=64)],
             )
             rates = [
                 tiny(name, prompts, params, tree=f"chain:{DRAFTERS[name]}", draft_window=size)[0] for size in sizes
             ]
-            print(f"| {name} | {len(history) - start} |", *(f"{rate:.2f} |" for rate in rates), flush=True)
+            print(f"| {name} | {len(history) - first} |", *(f"{rate:.2f} |" for rate in rates), flush=True)
 
 
 def noise():
     """At temperature 1 on the SmolLM2 pair. Without the noise, the drafter proposes its plain top-k."""
-    with LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
+    with start(draft=DRAFT, tree="dynamic:3,2,6") as llm:
         params = [SamplingParams(seed=index, max_tokens=64) for index in range(len(MIXED))]
         print(f"shared noise: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}", flush=True)
         with mock.patch("treedraft.kernels.plain.drafting.with_noise", lambda scores, *_: scores):

@@ -4,9 +4,7 @@ import time
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import DRAFT, EASY, EDITS, HARD, TARGET, conversations, greedy, tokens_per_round
-
-from treedraft import LLM
+from workloads import DRAFT, EASY, EDITS, HARD, TARGET, conversations, greedy, start, tokens_per_round
 
 PROMPTS = {"code": EASY[0], "arithmetic": EASY[4], "prose": HARD[0], "code edit": EDITS[0]}
 NUM_TOKENS = 64
@@ -53,7 +51,7 @@ def run_ours(llm, prompt, speculate):
 def main():
     theirs = run_transformers()
     print(f"{torch.get_num_threads()} threads; decoding tokens a second, {NUM_TOKENS} tokens")
-    with LLM(TARGET, draft=DRAFT, device="cpu", prefix_cache=False) as llm:
+    with start(draft=DRAFT) as llm:
         llm.chat(conversations([HARD[1]]), greedy(32))
         for kind, prompt in PROMPTS.items():
             (plain, _), (ours, completion) = (run_ours(llm, prompt, speculate) for speculate in (False, True))
