@@ -3,11 +3,11 @@
 import json
 from math import inf, nan
 
-import httpx
 import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import httpx
 
 from random_models import SMALL, copy_model, eager_llm, edit_json, edit_tensors, remove_tokenizer, save_random_model
 from support import make_llm, reference

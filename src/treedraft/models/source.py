@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import httpx
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import httpx  # whichever fork this release uses
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
