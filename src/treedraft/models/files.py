@@ -8,6 +8,7 @@ import torch
 from treedraft import checks
 from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint, tensor_readers
 from treedraft.models.config import ModelConfig, parse_decoder, with_overrides
+from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
 
 
@@ -39,7 +40,9 @@ class ModelFiles:
     def tokenizer(self) -> Any | None:
         return self.source.load_tokenizer()
 
-    def checkpoint(self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype) -> Checkpoint:
+    def checkpoint(
+        self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: Ranks = ALONE
+    ) -> Checkpoint:
         if self.random_weights:
             return RandomCheckpoint(self.name, device, dtype, stored_dtype)
         return StoredCheckpoint(self.source, device, dtype)
