@@ -23,11 +23,20 @@ SIZES = {
     "head_dim": 32,
     "max_position_embeddings": 256,
 }
+MODEL_TYPES = {"Qwen3Moe": "qwen3_moe", "DeepseekV3": "deepseek_v3"}
+QWEN_MOE = {"family": "Qwen3Moe", "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+DEEPSEEK = {
+    **{"family": "DeepseekV3", "num_key_value_heads": 4, "head_dim": 16, "num_nextn_predict_layers": 0},
+    **{"q_lora_rank": 48, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32},
+    **{"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 32},
+    "first_k_dense_replace": 1,
+}
 SCORED = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=20, prompt_logprobs=20)
 
 
 def write_config(folder, family="Llama", **settings):
-    config = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower(), **SIZES, **settings}
+    model_type = MODEL_TYPES.get(family, family.lower())
+    config = {"architectures": [f"{family}ForCausalLM"], "model_type": model_type, **SIZES, **settings}
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -37,10 +46,10 @@ def save_random_model(folder, family="Llama", stored=torch.float32, shard_size="
     """Every layer keeps its input's scale, so attention is sharp and a misplaced key or norm moves the logits."""
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(write_config(folder, family, **settings)))
     generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict(keep_vars=True).items():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 2:
-            parameter.data = noise * 1.3 / parameter.shape[1] ** 0.5
+        if parameter.ndim >= 2:
+            parameter.data = noise * 1.3 / parameter.shape[-1] ** 0.5
         else:
             parameter.data = 0.3 * noise + ("norm" in name)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
@@ -65,6 +74,28 @@ def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
     save_file(tensors, path)
+
+
+def quantise(folder, block, keeps=lambda name: False):
+    """Rewrites a model in block-scaled FP8, and returns a float32 copy that holds the same values."""
+    widened, (rows, columns) = {}, block
+
+    def change(tensors):
+        for name, tensor in list(tensors.items()):
+            widened[name] = tensor.float()
+            if ("_proj" in name and "eh_proj" not in name) and tensor.ndim == 2 and not keeps(name):
+                peaks = torch.nn.functional.max_pool2d(tensor.float().abs()[None], block, ceil_mode=True)[0]
+                scales = peaks / 448 * (1 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(len(name))))
+                factors = torch.kron(scales, torch.ones(rows, columns))[: tensor.shape[0], : tensor.shape[1]]
+                tensors[name], tensors[f"{name}_scale_inv"] = (tensor / factors).to(torch.float8_e4m3fn), scales
+                widened[name] = tensors[name].float() * factors
+
+    copy = copy_model(folder.with_name(f"{folder.name}-widened"), folder, torch_dtype="float32")
+    edit_tensors(folder, change)
+    save_file(widened, copy / "model.safetensors")
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
+    edit_json(folder / "config.json", quantization_config=settings)
+    return copy
 
 
 def remove_tokenizer(folder):

@@ -47,8 +47,8 @@ def with_costs(llm, free_rows=32, level=0.03):
     return llm
 
 
-def reference(name):
-    return json.loads((DATA / name / "expected.json").read_text())
+def reference(name, filename="expected.json"):
+    return json.loads((DATA / name / filename).read_text())
 
 
 def assert_same(actual, expected):

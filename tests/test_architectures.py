@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from random_models import (
+    DEEPSEEK,
     EMBEDDING,
+    QWEN_MOE,
     SCORED,
     SMALL,
     complete,
@@ -25,6 +27,7 @@ from treedraft import SamplingParams
 
 TOLERANCE = 1e-3
 WINDOWED = {"use_sliding_window": True, "sliding_window": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {
     "llama": {},
     "llama-biases": {"attention_bias": True, "mlp_bias": True},
@@ -38,8 +41,13 @@ MODELS = {
     "head-64-group-3-odd-vocabulary": {"family": "Qwen2", "head_dim": 64, "num_attention_heads": 6, "vocab_size": 333},
     "head-80-no-group": {"family": "Qwen3", "head_dim": 80, "num_attention_heads": 2, "intermediate_size": 200},
     "head-128-one-kv-head": {"family": "Mistral", "head_dim": 128, "num_key_value_heads": 1, "sliding_window": None},
+    "qwen3-moe": QWEN_MOE | {"norm_topk_prob": True, "stored": torch.bfloat16},
+    "qwen3-moe-unnormalised-some-dense": QWEN_MOE
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
+    "deepseek-yarn": DEEPSEEK | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "rms_norm_eps": 0.01},
+    "deepseek-direct-queries-two-shared": DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2, "topk_group": 3},
+    "deepseek-biases-halves": DEEPSEEK | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},
 }
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 SCALINGS = {
     "default": {"rope_type": "default"},
     "linear": {"type": "linear", "factor": 4.0},

@@ -316,7 +316,7 @@ def test_packed_weights_agree_with_the_portable_path(tmp_path, monkeypatch):
     for can_pack in (True, False):
         monkeypatch.setattr(packing, "can_pack", lambda answer=can_pack: answer)
         with eager_llm(tmp_path, device="cpu", dtype="auto") as llm:
-            assert is_packed(llm._engine.target.head) == can_pack
+            assert is_packed(llm._engine.target.head.weight) == can_pack
             completions += llm.generate([random_prompt(70, 333)], SCORED)
     fast, portable = completions
     assert fast.token_ids == portable.token_ids
@@ -326,7 +326,9 @@ def test_packed_weights_agree_with_the_portable_path(tmp_path, monkeypatch):
 def test_a_float32_checkpoint_is_not_packed_whatever_its_config_says(tmp_path):
     edit_json(save_random_model(tmp_path) / "config.json", torch_dtype="bfloat16")
     with eager_llm(tmp_path, device="cpu") as llm:
-        assert torch.equal(llm._engine.target.head.matrix, load_file(tmp_path / "model.safetensors")["lm_head.weight"])
+        assert torch.equal(
+            llm._engine.target.head.weight.matrix, load_file(tmp_path / "model.safetensors")["lm_head.weight"]
+        )
 
 
 @needs_packing

@@ -8,7 +8,7 @@ import torch
 from draft_spy import assert_reproduces, generate, params_for, spied
 from transformers import AutoModelForCausalLM
 
-from support import DATA, reference
+from support import DATA, TARGET, reference
 from treedraft import SamplingParams
 from treedraft.limits import PAGE_SIZE
 
@@ -16,12 +16,14 @@ EAGLES = ["eagle1", "eagle3", "eagle3-speculators", "eagle3-deepspec"]
 BLOCKS = ["dflash-zlab", "dflash-deepspec", "dspark-deepspec"]
 SHORT, NEARLY_A_PAGE, TWO_PAGES = 0, 5, 7  # the cases with prompts of 19, 60 and 133 tokens
 
-every_drafter = pytest.mark.parametrize("name", [*EAGLES, *BLOCKS, "llama-small"])
+every_drafter = pytest.mark.parametrize("name", [*EAGLES, *BLOCKS, "llama-small", "mtp"])
 
 
 @functools.cache
 def recorded(name):
     """A drafter's expected.json; for the draft model, the same from transformers."""
+    if name == "mtp":
+        return reference("deepseek-v3", "expected-mtp.json")
     if name != "llama-small":
         return reference(name)
     model = AutoModelForCausalLM.from_pretrained(DATA / name, dtype=torch.float32)
@@ -47,7 +49,8 @@ def with_rounds(case, model, depth):
 def chain_of(name, *indices, **options):
     """An engine with the reference's depth, its proposals, and the cases at these indices or else all."""
     expected = recorded(name)
-    llm, proposals = spied(DATA / name, f"chain:{expected['depth']}", **options)
+    draft, model = (name, DATA / "deepseek-v3") if name == "mtp" else (DATA / name, TARGET)
+    llm, proposals = spied(draft, f"chain:{expected['depth']}", model=model, **options)
     return llm, proposals, [expected["cases"][index] for index in indices] or expected["cases"]
 
 

@@ -21,8 +21,9 @@ from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.config import ModelConfig
+from treedraft.models.geometry import ModelConfig
 from treedraft.models.layers import Layer, Stack
+from treedraft.models.projections import Projection
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ class BlockDrafter(Drafter):
     def __init__(self, context: Context, checkpoint: Checkpoint, config: BlockConfig) -> None:
         size, target, heads = config.layers.hidden_size, context.target, config.heads
         self._context, self._config = context, config
-        self._fc = checkpoint.linear({"fc": size}, len(config.taps) * target.config.hidden_size)
+        self._fc = Projection.load(checkpoint, "fc", size, len(config.taps) * target.config.hidden_size)
         self._context_norm, self._norm = checkpoint.norm("hidden_norm", size), checkpoint.norm("norm", size)
         layers = [
-            Layer.load(checkpoint, f"layers.{index}", config.layers, separate_kv=True)
+            Layer(checkpoint, f"layers.{index}", config.layers, separate_kv=True)
             for index in range(config.layers.num_layers)
         ]
         views: dict[int, Callable[[Rows], Rows]] = {ahead: partial(_view, config, ahead) for ahead in config.ahead}
@@ -69,7 +70,7 @@ class BlockDrafter(Drafter):
         return self._config.size
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
-        states = kernels.linear(features, self._fc)
+        states = self._fc(features)
         self._stack.store(rows, kernels.rms_norm(states, self._context_norm, self._config.layers.eps))
 
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
@@ -125,7 +126,7 @@ class BlockDrafter(Drafter):
         return hidden.view(len(slots), config.size, -1)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = kernels.linear(hidden, self._vocabulary.head, float32=True), self._config.logit_cap
+        logits, cap = self._vocabulary.head(hidden, float32=True), self._config.logit_cap
         if self._config.logit_scale != 1:
             logits *= self._config.logit_scale
         return logits if cap is None else (logits / cap).tanh() * cap

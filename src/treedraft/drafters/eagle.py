@@ -18,8 +18,9 @@ from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.config import ModelConfig
+from treedraft.models.geometry import ModelConfig
 from treedraft.models.layers import Layer, Stack
+from treedraft.models.projections import Projection
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,19 @@ class EagleConfig:
 
 
 class Eagle(Drafter):
-    def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig, layer: Layer) -> None:
+    def __init__(
+        self, context: Context, checkpoint: Checkpoint, config: EagleConfig, layer: Layer, *names: str
+    ) -> None:
+        """`names` are those of its embedding and head, if they are not the usual ones."""
         size, target = config.layers.hidden_size, context.target
         self._context, self._config = context, config
         self._stack = Stack([layer], config.layers, context.sequences.pages, first_key=1)
-        self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size)
+        self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size, *names)
         self._states = layer.mlp_norm.new_zeros(len(context.sequences.lengths), size)  # of each slot's last token
         self.taps, self.stacks = config.taps or (target.config.num_layers,), [self._stack]
 
-    @abstractmethod
-    def _states_of(self, features: Tensor) -> Tensor: ...
+    def _states_of(self, features: Tensor) -> Tensor:
+        return features
 
     @abstractmethod
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,10 +71,13 @@ class Eagle(Drafter):
             nonlocal states
             inputs = self._inputs(rows.tokens, states.index_select(0, rows.parents if depth else slots))
             states, hidden = self._outputs(self._stack.run(rows, *inputs))
-            return kernels.linear(hidden, self._vocabulary.head, float32=True)
+            return self._vocabulary.head(hidden, float32=True)
 
         roots = root_rows(self._context.sequences, slots)
         return grow(self._context, roots, shape, logits_of, self._vocabulary.target_ids)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return kernels.rms_norm(x, weight, self._config.layers.eps)
 
 
 class Eagle1(Eagle):
@@ -78,16 +85,13 @@ class Eagle1(Eagle):
 
     def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
         size = config.layers.hidden_size
-        self._fc = checkpoint.linear({"fc": size}, 2 * size, checkpoint.has("fc.bias", usually=False))
+        self._fc = Projection.load(checkpoint, "fc", size, 2 * size, checkpoint.has("fc.bias", usually=False))
         layers = replace(config.layers, qkv_bias=checkpoint.has("layers.0.self_attn.q_proj.bias", usually=False))
-        layer = Layer.load(checkpoint, "layers.0", layers, input_norm=False, separate_kv=True)
+        layer = Layer(checkpoint, "layers.0", layers, input_norm=False, separate_kv=True)
         super().__init__(context, checkpoint, config, layer)
 
-    def _states_of(self, features: Tensor) -> Tensor:
-        return features
-
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        x = kernels.linear(torch.cat([self._vocabulary.embed(tokens), states], 1), self._fc)
+        x = self._fc(torch.cat([self._vocabulary.embed(tokens), states], 1))
         return x, x
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +101,7 @@ class Eagle1(Eagle):
 class Eagle3(Eagle):
     def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
         size, tap_size, num_taps = config.layers.hidden_size, context.target.config.hidden_size, len(config.taps)
-        self._fc = checkpoint.linear({"fc": size}, num_taps * tap_size) if num_taps else None
+        self._fc = Projection.load(checkpoint, "fc", size, num_taps * tap_size) if num_taps else None
         self._taps_norm = checkpoint.norm("input_norm", num_taps * tap_size) if config.norm_before_fc else None
         names = [f"fc_norm.{tap}" for tap in range(num_taps)]
         if checkpoint.has("aux_norm_low.weight", usually=False):
@@ -108,7 +112,7 @@ class Eagle3(Eagle):
         self._token_norm = checkpoint.norm(f"{prefix}.input_layernorm", size)
         self._state_norm = checkpoint.norm(f"{prefix}.hidden_norm", size)
         self._output_norm = checkpoint.norm("norm", size)
-        layer = Layer.load(checkpoint, prefix, config.layers, input_size=2 * size, input_norm=False, separate_kv=True)
+        layer = Layer(checkpoint, prefix, config.layers, input_size=2 * size, input_norm=False, separate_kv=True)
         super().__init__(context, checkpoint, config, layer)
 
     def _states_of(self, features: Tensor) -> Tensor:
@@ -116,7 +120,7 @@ class Eagle3(Eagle):
             features = self._norm(features, self._taps_norm)
         if self._tap_norms:
             features = torch.cat(list(map(self._norm, features.chunk(len(self._tap_norms), 1), self._tap_norms)), 1)
-        return features if self._fc is None else kernels.linear(features, self._fc)
+        return features if self._fc is None else self._fc(features)
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._norm(states, self._state_norm)
@@ -126,6 +130,3 @@ class Eagle3(Eagle):
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._norm(hidden, self._output_norm)
         return normed if self._config.norm_output else hidden, normed
-
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return kernels.rms_norm(x, weight, self._config.layers.eps)

@@ -10,14 +10,17 @@ from treedraft.drafters.block import BlockConfig, BlockDrafter
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.drafters.eagle import Eagle1, Eagle3
 from treedraft.drafters.formats import block, detection, eagle
+from treedraft.drafters.mtp import Mtp, mtp_config, mtp_name
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape
 from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
-from treedraft.models.config import ModelConfig, with_overrides
+from treedraft.models.checkpoint import Checkpoint
+from treedraft.models.config import check_not_next_n, with_overrides
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
+from treedraft.models.geometry import ModelConfig
 from treedraft.models.source import Source
 from treedraft.options import Options
 
@@ -35,6 +38,8 @@ class Opened(NamedTuple):
 def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Opened]:
     """Checks the drafters against the target and the tree, before any weights are loaded."""
     names = options.drafters
+    if options.draft_config_overrides is not None and "mtp" in names and set(names) <= {"mtp", "ngram"}:
+        raise TreedraftError("An MTP layer has its model's config. Use config_overrides, not draft_config_overrides.")
     if all(name == "ngram" for name in names):
         for option in ("draft_window", "draft_config_overrides"):
             if getattr(options, option) is not None:
@@ -52,8 +57,11 @@ def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> 
 
 
 def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> Opened:
+    if name == "mtp":
+        return _own_layer(target, options.draft_window)
     source = Source(name)
     saved = ModelFiles(source, source.read_config(), target.random_weights)
+    check_not_next_n(saved.raw, saved.name)
     tensors = saved.tensor_names()
     try:
         raw = with_overrides(
@@ -74,11 +82,22 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
     return _draft_model(files, target, options.draft_window)
 
 
-def _trained_on_features(family: Callable[..., Drafter], config: Any, files: ModelFiles, window: int | None) -> Opened:
+def _own_layer(target: ModelFiles, window: int | None) -> Opened:
+    prefix = f"{mtp_name(target.config)}."
+    return _trained_on_features(Mtp, mtp_config(target), target, window, lambda name: not name.startswith(prefix))
+
+
+def _trained_on_features(
+    family: Callable[..., Drafter],
+    config: Any,
+    files: ModelFiles,
+    window: int | None,
+    is_spare: Callable[[str], bool] = _SPARE.__contains__,
+) -> Opened:
     def load(context: Context) -> Drafter:
-        checkpoint = files.checkpoint(context.device, context.dtype, config.layers.stored_dtype)
+        checkpoint = _checkpoint(files, context, config.layers)
         drafter = family(context, checkpoint, replace(config, layers=config.layers.with_window(window)))
-        checkpoint.finish(*_SPARE)
+        checkpoint.finish(is_spare)
         return drafter
 
     return Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
@@ -89,7 +108,14 @@ def _draft_model(files: ModelFiles, target: ModelFiles, window: int | None) -> O
     check_same_tokenizer(files, target)
 
     def load(context: Context) -> Drafter:
-        checkpoint = files.checkpoint(context.device, context.dtype, config.stored_dtype)
-        return DraftModel(context, Decoder(checkpoint, config, context.sequences.pages))
+        return DraftModel(context, Decoder(_checkpoint(files, context, config), config, context.sequences.pages))
 
     return Opened(load, model=(files.name, config))
+
+
+def _checkpoint(files: ModelFiles, context: Context, layers: ModelConfig) -> Checkpoint:
+    try:
+        layers.check_divides(context.target.ranks.count)
+    except TreedraftError as error:
+        raise TreedraftError(f"In the drafter {files.name}, {error}") from None
+    return files.checkpoint(context.device, context.dtype, layers.stored_dtype, context.target.ranks)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.layers import Embedding
+from treedraft.models.projections import Embedding
 
 KINDS = ("vanilla", "gated", "rnn")
 

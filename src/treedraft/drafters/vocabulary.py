@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import make_weight
-from treedraft.kernels.tables import Weight
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.layers import Embedding
+from treedraft.models.projections import Embedding, Projection
 
 logger = logging.getLogger(__name__)
 
@@ -21,26 +19,34 @@ _MOST_PADDING = 1024  # by which the vocabulary sizes of models with one tokeniz
 
 class Vocabulary(NamedTuple):
     embed: Embedding  # by target id
-    head: Weight
+    head: Projection
     target_ids: Tensor | None  # of the head's rows, if it covers only some tokens
 
 
-def load_vocabulary(checkpoint: Checkpoint, target: Decoder, hidden_size: int, draft_vocab_size: int) -> Vocabulary:
+def load_vocabulary(
+    checkpoint: Checkpoint,
+    target: Decoder,
+    hidden_size: int,
+    draft_vocab_size: int,
+    embed_name: str = "embed_tokens",
+    head_name: str = "lm_head",
+) -> Vocabulary:
     """The drafter's embedding and head. Where it has none, or a copy, it shares the target's."""
     vocab_size, other_width = target.config.vocab_size, hidden_size != target.config.hidden_size
     embed, head = target.embed, target.head
-    if other_width or checkpoint.has("embed_tokens.weight", usually=False):
-        own = Embedding(checkpoint.take("embed_tokens.weight", vocab_size, hidden_size), checkpoint.dtype)
-        embed = embed if torch.equal(own.table, embed.table) else own
+    if other_width or checkpoint.has(f"{embed_name}.weight", usually=False):
+        own = Embedding.load(checkpoint, embed_name, vocab_size, hidden_size)
+        embed = embed if _is_copy(own.table, embed.table) else own
     reduced = draft_vocab_size != vocab_size
-    if other_width or reduced or checkpoint.has("lm_head.weight", usually=False):
-        own_head = make_weight(*checkpoint.stacked({"lm_head": draft_vocab_size}, hidden_size), checkpoint.dtype)
-        ours, theirs = own_head.matrix, head.matrix
-        head = (
-            head if isinstance(ours, Tensor) and isinstance(theirs, Tensor) and torch.equal(ours, theirs) else own_head
-        )
+    if other_width or reduced or checkpoint.has(f"{head_name}.weight", usually=False):
+        own_head = Projection.load(checkpoint, head_name, draft_vocab_size, hidden_size)
+        head = head if _is_copy(own_head.weight.matrix, head.weight.matrix) else own_head
     has_map = reduced or checkpoint.has("d2t", usually=False)
     return Vocabulary(embed, head, _target_ids(checkpoint, draft_vocab_size, vocab_size) if has_map else None)
+
+
+def _is_copy(ours: object, theirs: object) -> bool:
+    return isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.dtype == theirs.dtype and ours.equal(theirs)
 
 
 def _target_ids(checkpoint: Checkpoint, draft_vocab_size: int, vocab_size: int) -> Tensor:

@@ -12,7 +12,8 @@ from treedraft.engine.pages import pages_for
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import can_pack
 from treedraft.limits import PAGE_SIZE
-from treedraft.models.config import ModelConfig
+from treedraft.models.geometry import ModelConfig
+from treedraft.models.ranks import ALONE, Ranks
 from treedraft.options import Options
 
 logger = logging.getLogger(__name__)
@@ -40,17 +41,20 @@ def gigabytes(count: float) -> str:
     return f"{max(count, 0) / 1e9:,.2f} GB"
 
 
-def check_weights_fit(name: str, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+def check_weights_fit(
+    name: str, config: ModelConfig, device: torch.device, dtype: torch.dtype, ranks: Ranks = ALONE
+) -> None:
     """For a whole language model. On a CPU, running out would kill the process."""
     is_packed = device.type == "cpu" and config.stored_dtype.itemsize == 2 and can_pack()
-    heads = 2 * (config.num_heads + config.num_kv_heads) * config.head_size
-    tables = 1 if config.tied_head and not is_packed else 2
-    rows = config.num_layers * (heads + 3 * config.intermediate_size) + tables * config.vocab_size
-    size, free = rows * config.hidden_size * (2 if is_packed else dtype.itemsize), free_memory(device)
+    itemsize, fp8_size = 2 if is_packed else dtype.itemsize, dtype.itemsize if device.type == "cpu" else 1
+    tables = (1 if config.tied_head and not is_packed else 2) * config.vocab_size * config.hidden_size * itemsize
+    layers = sum(config.layer_bytes(layer, itemsize, fp8_size) for layer in range(config.num_layers))
+    size, free = (tables + layers) / ranks.count, free_memory(device)
     if size > free:
         raise TreedraftError(
-            f"The weights of {name} need {gigabytes(size)}, and {gigabytes(free)} of memory is free. "
-            "Free some, or use a smaller model or a 16-bit dtype."
+            f"The weights of {name} need {gigabytes(size)}{' on each rank' if ranks.count > 1 else ''}, "
+            f"and {gigabytes(free)} of memory is free. "
+            "Free some, raise tensor_parallel, or use a smaller model or a 16-bit dtype."
         )
 
 

@@ -28,10 +28,10 @@ def can_pack() -> bool:
     return True
 
 
-def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Weight:
+def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, packed: bool = True) -> Weight:
     """A checkpoint's tensors, ready for arithmetic in `dtype`. Only 16-bit values that float16 can hold are packed."""
     bias = None if bias is None else bias.to(dtype)
-    if matrix.is_cpu and dtype == torch.float32 and matrix.itemsize == 2 and can_pack():
+    if packed and matrix.is_cpu and dtype == torch.float32 and matrix.itemsize == 2 and can_pack():
         wide = matrix.float()
         if _fits_float16(wide):
             return Weight(torch.ops.quantized.linear_prepack_fp16(wide, bias))

@@ -177,6 +177,32 @@ class Weight(NamedTuple):
 
     matrix: Tensor | torch.ScriptObject
     bias: Tensor | None = None
+    scales: Tensor | None = None  # of an FP8 matrix: float32, one for each block
+    block: tuple[int, int] = (1, 1)  # rows and columns
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's experts are chosen. The shared ones follow the routed ones, and serve every row with weight 1."""
+
+    routed: int
+    chosen: int
+    normalised: bool  # whether the chosen experts' weights are made to sum to 1
+    softmax: bool = True  # or else each expert's score is a sigmoid
+    shared: int = 0
+    groups: int = 1
+    kept_groups: int = 1  # those with the highest sums of their best two scores
+    scale: float = 1.0
+
+
+class Experts(NamedTuple):
+    """Each kind of matrix is stacked expert after expert, or is given for each expert if it is packed."""
+
+    router: Tensor  # [routed, size]
+    preferences: Tensor | None  # [routed] float32, added to the scores for choosing but not for weighing
+    gate_up: Weight | list[Weight]
+    down: Weight | list[Weight]
+    routing: Routing
 
 
 class Rope(NamedTuple):
@@ -189,6 +215,13 @@ class HeadNorms(NamedTuple):
 
     query: Tensor
     key: Tensor
+    eps: float
+
+
+class LatentNorm(NamedTuple):
+    """The RMS norm over a latent vector, [rank]."""
+
+    gains: Tensor
     eps: float
 
 

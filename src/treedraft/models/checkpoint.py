@@ -1,156 +1,189 @@
 """A model's tensors. Loading is strict: each must be present, have the expected shape, and be used."""
 
 import logging
-import pickle
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
-import safetensors
 import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import make_weight
 from treedraft.kernels.tables import Weight
+from treedraft.limits import SCALE_GRAIN
 from treedraft.models.config import DTYPES
+from treedraft.models.matrix import Matrix, stack
+from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
+from treedraft.models.weight_files import Part, stored_tensors
 
 progress = logging.getLogger("treedraft.progress")
 
-_LFS_POINTER = b"version https://git-lfs"
+_FLOATS, _INTEGERS, _FP8 = tuple(DTYPES.values()), (torch.int32, torch.int64, torch.bool), torch.float8_e4m3fn
+_SCALES = "weight_scale_inv"  # despite its name, a factor
+
+
+class Share(NamedTuple):
+    """What this rank holds of one side of a matrix."""
+
+    size: int  # of the whole side
+    start: int
+    stop: int
+
+    @staticmethod
+    def of(side: "Share | int") -> "Share":
+        return side if isinstance(side, Share) else Share(side, 0, side)
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
 
 
 class Checkpoint(ABC):
-    """Hands out tensors on `device`, for arithmetic in `dtype`."""
+    """Hands out this rank's tensors on `device`, for arithmetic in `dtype`."""
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.name, self.device, self.dtype = name, device, dtype
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype, ranks: Ranks, fp8_block: tuple[int, int] | None
+    ) -> None:
+        self.name, self.device, self.dtype, self.ranks, self._fp8_block = name, device, dtype, ranks, fp8_block
 
     @abstractmethod
     def has(self, name: str, *, usually: bool) -> bool:
         """Whether an optional tensor is there; random weights answer `usually`."""
 
     @abstractmethod
-    def take(self, name: str, *shape: int, floating: bool = True) -> Tensor:
-        """The tensor in its stored type."""
+    def finish(self, is_spare: Callable[[str], bool] = lambda name: False) -> None:
+        """Refuses any tensor that was not taken, unless it is spare."""
 
     @abstractmethod
-    def finish(self, *spare: str) -> None:
-        """Refuses any tensor that was not taken, unless its name ends with one of `spare`."""
+    def _read(self, name: str, shape: tuple[int, ...], part: Part, dtypes: tuple[torch.dtype, ...]) -> Tensor: ...
+
+    def share(self, count: int, unit: int = 1) -> Share:
+        """Of so many units, such as heads. If there are fewer than ranks, neighbouring ranks hold the same one."""
+        first = self.ranks.index * count // self.ranks.count
+        return Share(count * unit, first * unit, (first + max(count // self.ranks.count, 1)) * unit)
+
+    def take(self, name: str, *sides: Share | int, floating: bool = True) -> Tensor:
+        """The tensor in its stored type."""
+        return self._take(name, sides, _FLOATS if floating else _INTEGERS)
 
     def norm(self, module: str, size: int) -> Tensor:
         return self.take(f"{module}.weight", size).to(self.dtype, copy=True)
 
-    def stacked(self, modules: Mapping[str, int], inputs: int, bias: bool = False) -> tuple[Tensor, Tensor | None]:
-        """Matrix and bias of linear layers, given with their output sizes, that share an input and so run as one."""
-        matrices = [self.take(f"{module}.weight", size, inputs) for module, size in modules.items()]
-        biases = [self.take(f"{module}.bias", size) for module, size in modules.items() if bias]
-        return torch.cat(matrices), torch.cat(biases) if bias else None
+    def matrix(self, module: str, outputs: Share | int, inputs: Share | int) -> Matrix:
+        values = self._take(f"{module}.weight", (outputs, inputs), (*_FLOATS, _FP8) if self._fp8_block else _FLOATS)
+        if values.dtype != _FP8 or self._fp8_block is None:
+            return Matrix(values)
+        sides = list(zip((Share.of(outputs), Share.of(inputs)), self._fp8_block, strict=True))
+        if any(bound % SCALE_GRAIN for side, _ in sides for bound in side):
+            raise TreedraftError(
+                f"The FP8 matrix {module} of {self.name} has a side that is no multiple of {SCALE_GRAIN}. "
+                "Use a 16-bit checkpoint."
+            )
+        scales = self.take(f"{module}.{_SCALES}", *(-(-side.size // block) for side, block in sides)).float()
+        rows, columns = (
+            torch.arange(side.start, side.stop, SCALE_GRAIN, device=self.device) // block for side, block in sides
+        )
+        return Matrix(values, scales[rows[:, None], columns])
 
-    def linear(self, modules: Mapping[str, int], inputs: int, bias: bool = False) -> Weight:
-        return make_weight(*self.stacked(modules, inputs, bias), self.dtype)
+    def stacked(
+        self, modules: Mapping[str, Share | int], inputs: Share | int, bias: bool = False
+    ) -> tuple[Matrix, Tensor | None]:
+        """Matrix and bias of linear layers, given with their outputs, that share an input and so run as one."""
+        matrix = stack([self.matrix(module, outputs, inputs) for module, outputs in modules.items()])
+        biases = [self.take(f"{module}.bias", outputs) for module, outputs in modules.items() if bias]
+        # Where ranks share the inputs their results are summed, and must gain the bias only once.
+        return matrix, torch.cat(biases) if bias and Share.of(inputs).start == 0 else None
+
+    def linear(self, modules: Mapping[str, Share | int], inputs: Share | int, bias: bool = False) -> Weight:
+        matrix, biases = self.stacked(modules, inputs, bias)
+        return matrix.weight(self.dtype, biases)
+
+    def _take(self, name: str, sides: tuple[Share | int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        shares = [Share.of(side) for side in sides]
+        is_whole = all(share.stop - share.start == share.size for share in shares)
+        part = () if is_whole else tuple(share.span for share in shares)
+        return self._read(name, tuple(share.size for share in shares), part, dtypes)
 
 
 class StoredCheckpoint(Checkpoint):
-    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(source.name, device, dtype)
-        self._readers = tensor_readers(source)
-        self._unused = set(self._readers)
+    def __init__(
+        self,
+        source: Source,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks = ALONE,
+        fp8_block: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__(source.name, device, dtype, ranks, fp8_block)
+        self._tensors = stored_tensors(source)
+        self._unused = set(self._tensors)
 
     def has(self, name: str, *, usually: bool) -> bool:
-        return name in self._readers
+        return name in self._tensors
 
-    def take(self, name: str, *shape: int, floating: bool = True) -> Tensor:
-        if name not in self._readers:
-            raise TreedraftError(f"{self.name} lacks the tensor {name}. Check that its weights match its config.json.")
-        tensor = self._readers[name]()
-        if tensor.shape != shape:
-            raise TreedraftError(
-                f"The tensor {name} of {self.name} has the shape {list(tensor.shape)}, but its config implies "
-                f"{list(shape)}. Check that the weights and config.json belong together."
-            )
-        if tensor.dtype not in (DTYPES.values() if floating else (torch.int32, torch.int64, torch.bool)):
-            raise TreedraftError(f"The tensor {name} of {self.name} is {tensor.dtype}. Use an unquantised checkpoint.")
-        self._unused.discard(name)
-        progress.info("Loading %s: %d%%", self.name, 100 - 100 * len(self._unused) // len(self._readers))
-        return tensor.to(self.device)
-
-    def finish(self, *spare: str) -> None:
-        if unused := sorted(name for name in self._unused if not name.endswith(("rotary_emb.inv_freq", *spare))):
+    def finish(self, is_spare: Callable[[str], bool] = lambda name: False) -> None:
+        if unused := sorted(name for name in self._unused if not (is_spare(name) or name.endswith("emb.inv_freq"))):
             names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
             raise TreedraftError(
                 f"{self.name} has tensors that its config does not account for: {names}. "
                 "It may be a variant that is not supported; check that the weights and config.json belong together."
             )
 
+    def _read(self, name: str, shape: tuple[int, ...], part: Part, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        if name not in self._tensors:
+            raise TreedraftError(f"{self.name} lacks the tensor {name}. Check that its weights match its config.json.")
+        if (stored := self._tensors[name]).shape != shape:
+            raise TreedraftError(
+                f"The tensor {name} of {self.name} has the shape {list(stored.shape)}, but its config implies "
+                f"{list(shape)}. Check that the weights and config.json belong together."
+            )
+        tensor = stored.read(part)
+        if tensor.dtype not in dtypes:
+            raise TreedraftError(
+                f"The tensor {name} of {self.name} is {tensor.dtype}. "
+                "Use an unquantised checkpoint, or one whose config declares block-scaled FP8."
+            )
+        self._unused.discard(name)
+        progress.info("Loading %s: %d%%", self.name, 100 - 100 * len(self._unused) // len(self._tensors))
+        return tensor.to(self.device).contiguous()
+
 
 class RandomCheckpoint(Checkpoint):
     """Weights from N(0, 0.02), seeded by name; norms of 1; integer tensors of 0."""
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype) -> None:
-        super().__init__(name, device, dtype)
+    _FP8_SPREAD = 32.0  # of FP8 values, which their scales bring down to about 0.02
+
+    def __init__(
+        self,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        stored_dtype: torch.dtype,
+        ranks: Ranks = ALONE,
+        fp8_block: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__(name, device, dtype, ranks, fp8_block)
         self._stored_dtype = stored_dtype
 
     def has(self, name: str, *, usually: bool) -> bool:
         return usually
 
-    def take(self, name: str, *shape: int, floating: bool = True) -> Tensor:
-        if not floating:
-            return torch.zeros(shape, dtype=torch.int64, device=self.device)
-        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-        return torch.empty(shape, dtype=self._stored_dtype, device=self.device).normal_(0, 0.02, generator=generator)
+    def finish(self, is_spare: Callable[[str], bool] = lambda name: False) -> None:
+        """Nothing can be left over."""
 
     def norm(self, module: str, size: int) -> Tensor:
         return torch.ones(size, dtype=self.dtype, device=self.device)
 
-    def finish(self, *spare: str) -> None:
-        """Nothing can be left over."""
-
-
-def tensor_readers(source: Source) -> dict[str, Callable[[], Tensor]]:
-    return {name: reader for path in _weight_files(source) for name, reader in _open(path).items()}
-
-
-def _weight_files(source: Source) -> list[Path]:
-    for filename in ("model.safetensors", "pytorch_model.bin"):
-        if path := source.find(filename):
-            return [path]
-        if (index := source.read_json(f"{filename}.index.json")) is not None:
-            if not isinstance(index.get("weight_map"), dict):
-                raise TreedraftError(f"{filename}.index.json of {source.name} has no weight_map. Download it again.")
-            return [_shard(source, shard) for shard in sorted(set(map(str, index["weight_map"].values())))]
-    raise TreedraftError(
-        f"{source.name} has no model.safetensors, pytorch_model.bin or index of shards. "
-        'Download its weights, or use load_format="dummy" for random ones.'
-    )
-
-
-def _shard(source: Source, filename: str) -> Path:
-    if path := source.find(filename):
-        return path
-    raise TreedraftError(f"{source.name} lacks the shard {filename}, which its index names. Download it again.")
-
-
-def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
-    """A reader for each tensor in the file."""
-    try:
-        with path.open("rb") as start:
-            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise TreedraftError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
-        if path.suffix == ".safetensors":
-            with safetensors.safe_open(path, "pt") as file:
-                return {name: partial(_read, path, name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        return {name: tensor.detach for name, tensor in torch.load(path, "cpu", weights_only=True).items()}
-    except pickle.UnpicklingError as error:
-        raise TreedraftError(f"{path} holds more than tensors, or is damaged. Use a safetensors copy of it.") from error
-    except (safetensors.SafetensorError, OSError, RuntimeError, EOFError, AttributeError, LookupError) as error:
-        raise TreedraftError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-
-
-def _read(path: Path, name: str) -> Tensor:
-    # Mapped afresh each time, so the pages that were read do not stay in this process beside their converted copy.
-    with safetensors.safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+    def _read(self, name: str, shape: tuple[int, ...], part: Part, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        if dtypes == _INTEGERS:
+            return torch.zeros(shape, dtype=torch.int64, device=self.device)[part]
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(shape, dtype=self._stored_dtype, device=self.device)
+        if name.endswith(_SCALES):
+            return tensor.uniform_(0.018, 0.022, generator=generator)[part] / self._FP8_SPREAD
+        if _FP8 in dtypes and (".self_attn." in name or ".mlp." in name):  # as in published checkpoints
+            return tensor.normal_(0, self._FP8_SPREAD, generator=generator)[part].to(_FP8)
+        tensor.normal_(0, 0.02, generator=generator)
+        return tensor[part].clone() if part else tensor

@@ -7,30 +7,34 @@ from treedraft import kernels
 from treedraft.kernels.packing import make_weight
 from treedraft.kernels.tables import Rows
 from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.config import ModelConfig
-from treedraft.models.layers import Embedding, Layer, Stack
+from treedraft.models.geometry import ModelConfig
+from treedraft.models.layers import Layer, Stack
+from treedraft.models.projections import Embedding, Projection
+
+
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}"
 
 
 class Decoder:
-    """A Llama, Mistral, Qwen2 or Qwen3 language model."""
+    """A language model, or this rank's share of one."""
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, page_table: Tensor) -> None:
-        self.config = config
+        self.config, self.ranks = config, checkpoint.ranks
         # Some tools save a tied pair under the head's name alone.
         is_renamed = config.tied_head and not checkpoint.has("model.embed_tokens.weight", usually=True)
         name = "lm_head" if is_renamed and checkpoint.has("lm_head.weight", usually=False) else "model.embed_tokens"
-        self.embed = Embedding(
-            checkpoint.take(f"{name}.weight", config.vocab_size, config.hidden_size), checkpoint.dtype
-        )
-        layers = [Layer.load(checkpoint, f"model.layers.{index}", config) for index in range(config.num_layers)]
+        self.embed = Embedding.load(checkpoint, name, config.vocab_size, config.hidden_size)
+        layers = [Layer(checkpoint, layer_name(index), config, index) for index in range(config.num_layers)]
         self.stack = Stack(layers, config, page_table)
         self._norm = checkpoint.norm("model.norm", config.hidden_size)
         head = self.embed.table
         if not config.tied_head or checkpoint.has("lm_head.weight", usually=False):
-            stored = checkpoint.take("lm_head.weight", *head.shape)
+            stored = checkpoint.take("lm_head.weight", checkpoint.share(config.vocab_size), config.hidden_size)
             head = head if torch.equal(stored, head) else stored.clone()
-        self.head = make_weight(head, None, checkpoint.dtype)
-        checkpoint.finish()
+        self.head = Projection(make_weight(head, None, checkpoint.dtype), self.ranks)
+        mtp_layers = tuple(f"{layer_name(config.num_layers + index)}." for index in range(config.num_mtp_layers))
+        checkpoint.finish(lambda name: name.startswith(mtp_layers))
 
     def forward(self, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """The last residual stream [N, size], and the streams after each count of layers in `taps`."""
@@ -41,4 +45,4 @@ class Decoder:
         return kernels.rms_norm(hidden, self._norm, self.config.eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return kernels.linear(self.normalise(hidden), self.head, float32=True)
+        return self.head(self.normalise(hidden), float32=True)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from treedraft import checks
-from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint, tensor_readers
-from treedraft.models.config import ModelConfig, parse_decoder, with_overrides
+from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from treedraft.models.config import fp8_block, parse_decoder, with_overrides
+from treedraft.models.geometry import ModelConfig
 from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
+from treedraft.models.weight_files import stored_tensors
 
 
 @dataclass
@@ -44,11 +46,11 @@ class ModelFiles:
         self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: Ranks = ALONE
     ) -> Checkpoint:
         if self.random_weights:
-            return RandomCheckpoint(self.name, device, dtype, stored_dtype)
-        return StoredCheckpoint(self.source, device, dtype)
+            return RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, fp8_block(self.raw))
+        return StoredCheckpoint(self.source, device, dtype, ranks, fp8_block(self.raw))
 
     def tensor_names(self) -> list[str] | None:
-        return None if self.random_weights else list(tensor_readers(self.source))
+        return None if self.random_weights else list(stored_tensors(self.source))
 
     def eos_token_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the config, the generation config or the tokenizer names, unless overridden."""

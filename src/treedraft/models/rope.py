@@ -91,6 +91,16 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
     return rope, max(max_positions, int(trained * factor))
 
 
+def latent_gain(settings: Mapping[str, Any]) -> float:
+    """By which YaRN scales whole queries and keys in latent attention, where only a part of them is rotated."""
+    if _kind(settings) == "default" or not settings.get("mscale_all_dim"):
+        return 1.0
+    factor, strength = (
+        checks.number(f"RoPE's {key}", settings.get(key), 0, 1e30) for key in ("factor", "mscale_all_dim")
+    )
+    return _yarn_gain(factor, strength)
+
+
 def _kind(settings: Mapping[str, Any]) -> str:
     return checks.choice("The RoPE type", settings.get("rope_type", "default"), _SETTINGS)
 

@@ -8,7 +8,8 @@ from treedraft.drafters.formats.common import check_made_for, default_taps, draf
 from treedraft.drafters.markov import KINDS, HeadsConfig
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
-from treedraft.models.config import ModelConfig, architecture_of, is_on, parse_layers
+from treedraft.models.config import architecture_of, is_on, parse_layers
+from treedraft.models.geometry import ModelConfig
 
 
 def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:

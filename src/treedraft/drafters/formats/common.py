@@ -3,7 +3,7 @@ from typing import Any
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.models.config import ModelConfig
+from treedraft.models.geometry import ModelConfig
 
 
 def section(raw: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Any
 from treedraft import checks
 from treedraft.drafters.eagle import EagleConfig
 from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, section, taps
-from treedraft.models.config import ModelConfig, is_on, parse_layers
+from treedraft.models.config import is_on, parse_layers
+from treedraft.models.geometry import ModelConfig
 
 _TRAINED_CONTEXT = 2048  # acceptance collapses on text much longer than a drafter was trained on
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"

@@ -52,7 +52,7 @@ def linear(
 def tiled_linear(
     x: Tensor, weight: Weight, tiling: Tiling, residual: Tensor | None, gated: bool, float32: bool
 ) -> Tensor:
-    matrix, bias = weight
+    matrix, bias = weight[:2]
     assert isinstance(matrix, Tensor)
     num_columns, depth = matrix.shape
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)

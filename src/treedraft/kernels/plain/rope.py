@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.tables import HeadNorms, Rope, Rows
+from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 
 RotateAndStore = Callable[[Tensor, Tensor, HeadNorms | None], Tensor]
+RotateAndStoreLatent = Callable[[Tensor, Tensor, LatentNorm, Tensor | None, Tensor | None], None]
 
 
 @operation
@@ -17,11 +18,7 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
     normalises and rotates queries and keys, stores keys and values, and returns the queries [N, heads, size], of
     which there may be none.
     """
-    half = len(rope.frequencies)
-    angles = rows.positions[:, None, None] * rope.frequencies
-    cos, sin = angles.cos() * rope.gain, angles.sin() * rope.gain
-    cos, sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
-    addresses = rows.addresses.long()
+    half, rotate, addresses = len(rope.frequencies), _rotation(rows, rope), rows.addresses.long()
 
     def rotate_and_store(projected: Tensor, cache: Tensor, norms: HeadNorms | None) -> Tensor:
         kv_heads = len(cache)
@@ -31,8 +28,40 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
             x = torch.rms_norm(x, (2 * half,), None, norms.eps)
             x[:, :-kv_heads] *= norms.query
             x[:, -kv_heads:] *= norms.key
-        x = torch.addcmul(x * cos, x.roll(half, 2), sin).to(cache.dtype)
+        x = rotate(x)
         cache.index_copy_(1, addresses, torch.cat([x[:, -kv_heads:], values], 2).transpose(0, 1))
         return x[:, :-kv_heads]
 
     return rotate_and_store
+
+
+@operation
+def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndStoreLatent:
+    """The same for latent attention. `interleaved` says that the two numbers of a pair are neighbours.
+
+    The step is given [N, rank + size], of which it normalises the first part and rotates the second, and the cache to
+    store that in. If it is also given queries [N, heads, size], it writes them rotated into its last argument.
+    """
+    size, rotate, addresses = 2 * len(rope.frequencies), _rotation(rows, rope), rows.addresses.long()
+
+    def in_halves(x: Tensor) -> Tensor:
+        return torch.cat([x[..., 0::2], x[..., 1::2]], 2) if interleaved else x
+
+    def rotate_and_store(
+        x: Tensor, cache: Tensor, norm: LatentNorm, queries: Tensor | None, out: Tensor | None
+    ) -> None:
+        latent = torch.rms_norm(x[:, :-size], norm.gains.shape, *norm)
+        cache[0, addresses] = torch.cat([latent, rotate(in_halves(x[:, None, -size:]))[:, 0]], 1)
+        if queries is not None and out is not None:
+            out.copy_(rotate(in_halves(queries)))
+
+    return rotate_and_store
+
+
+def _rotation(rows: Rows, rope: Rope) -> Callable[[Tensor], Tensor]:
+    """Of [N, heads, size], whose two halves form the pairs."""
+    half = len(rope.frequencies)
+    angles = rows.positions[:, None, None] * rope.frequencies
+    cos, sin = angles.cos() * rope.gain, angles.sin() * rope.gain
+    cos, sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+    return lambda x: torch.addcmul(x * cos, x.roll(half, 2), sin).to(x.dtype)

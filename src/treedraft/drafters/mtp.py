@@ -1,0 +1,63 @@
+"""Multi-token prediction: an EAGLE that a model ships as one more layer of its own kind, reused at every depth."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from treedraft.drafters.base import Context
+from treedraft.drafters.eagle import Eagle, EagleConfig
+from treedraft.errors import TreedraftError
+from treedraft.models.checkpoint import Checkpoint
+from treedraft.models.decoder import layer_name
+from treedraft.models.files import ModelFiles
+from treedraft.models.geometry import ModelConfig
+from treedraft.models.layers import Layer
+from treedraft.models.projections import Projection
+
+logger = logging.getLogger(__name__)
+
+_INSTEAD = 'use draft="ngram" or a separate drafter'
+
+
+def mtp_name(target: ModelConfig) -> str:
+    return layer_name(target.num_layers)
+
+
+def mtp_config(target: ModelFiles) -> EagleConfig:
+    config, names = target.config, target.tensor_names()
+    if not config.num_mtp_layers:
+        raise TreedraftError(
+            f'draft="mtp" needs a DeepSeek-V3 model with an MTP layer, and {target.name} has none: {_INSTEAD}.'
+        )
+    if names is not None and f"{mtp_name(config)}.eh_proj.weight" not in names:
+        raise TreedraftError(
+            f"The config of {target.name} promises an MTP layer, but its files lack {mtp_name(config)}.*, as "
+            f"fine-tunes and quantised copies often do. Get a copy that has it, or {_INSTEAD}."
+        )
+    if config.num_mtp_layers > 1:
+        logger.info("%s has %d MTP layers. The first drafts at every depth.", target.name, config.num_mtp_layers)
+    return EagleConfig(replace(config, windows=(None,)), config.vocab_size)
+
+
+class Mtp(Eagle):
+    def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
+        target = context.target.config
+        size, prefix = target.hidden_size, mtp_name(target)
+        self._fc = Projection.load(checkpoint, f"{prefix}.eh_proj", size, 2 * size)
+        self._token_norm, self._state_norm, self._input_norm, self._output_norm = (
+            checkpoint.norm(f"{prefix}.{name}", size)
+            for name in ("enorm", "hnorm", "input_layernorm", "shared_head.norm")
+        )
+        layer = Layer(checkpoint, prefix, config.layers, target.num_layers, input_norm=False, separate_kv=True)
+        super().__init__(context, checkpoint, config, layer, f"{prefix}.embed_tokens", f"{prefix}.shared_head.head")
+
+    def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+        token = self._norm(self._vocabulary.embed(tokens), self._token_norm)
+        x = self._fc(torch.cat([token, self._norm(states, self._state_norm)], 1))
+        return x, self._norm(x, self._input_norm)
+
+    def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self._norm(hidden, self._output_norm)
+        return normed, normed
