@@ -18,6 +18,7 @@ SPECS = {
     "window": AttentionSpec(1, 2, 32, 32, 32, 0.2, window=70),
     "no first key": AttentionSpec(1, 1, 64, 64, 64, 0.1, first_key=1),
     "values inside keys": AttentionSpec(1, 4, 48, 32, 0, 0.1),
+    "latent": AttentionSpec(1, 128, 576, 512, 0, 0.05) if ON_GPU else AttentionSpec(1, 18, 272, 256, 0, 0.05),
 }
 
 

@@ -2,22 +2,16 @@ import random
 
 import pytest
 import torch
-from twins import DEVICE, HALF, both, copied, filled_slots, tree_rows, twin
+from twins import DEVICE, HALF, TOLERANCE, both, copied, filled_slots, random_weight, relative_error, tree_rows, twin
 
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import linear as gpu_linear
-from treedraft.kernels.tables import HeadNorms, Rope, Weight
-
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-
-
-def relative_error(actual, expected):
-    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm())
+from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Weight
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 256, 96), (19, 200, 74), (150, 72, 130)])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 256, 96), (19, 200, 74), (150, 72, 130), (600, 72, 260)])
 @pytest.mark.parametrize("kind", ["plain", "residual", "gated", "float32"])
 def test_linear(dtype, rows, inputs, outputs, kind):
     x, matrix, bias = (
@@ -36,12 +30,42 @@ def test_linear(dtype, rows, inputs, outputs, kind):
     assert relative_error(actual, expected) < TOLERANCE[actual.dtype]
 
 
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize(
+    ("rows", "block", "gated"), [(1, (128, 128), False), (19, (16, 32), True), (140, (64, 128), True)]
+)
+def test_fp8_linear(dtype, rows, block, gated):
+    x, (weight, values) = torch.randn(rows, 656).to(dtype), random_weight(160, 656, dtype, block)
+    expected = kernels.linear(x.float(), Weight(values), gated=gated)
+    assert relative_error(twin(kernels.linear)(*copied((x, weight)), gated=gated, float32=True), expected) < 1e-5
+    assert relative_error(kernels.linear(x, weight, gated=gated), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_every_fp8_value_is_widened_exactly(dtype):
+    matrix = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().view(16, 16)
+    weight = Weight(matrix.to(torch.float8_e4m3fn), None, torch.ones(1, 1), (16, 16))
+    assert torch.equal(twin(kernels.linear)(*copied((torch.eye(16, dtype=dtype), weight))).cpu().float(), matrix.T)
+
+
+@pytest.mark.parametrize(("rows", "block"), [(3, None), (3, (16, 32)), (70, (32, 16))])
+def test_linear_by_head(rows, block):
+    x, (weight, values) = torch.randn(rows, 3, 48).to(HALF), random_weight(3 * 80, 32, HALF, block)
+    expected = torch.einsum("nhi,hoi->nho", x[..., :32].float(), values.view(3, 80, 32))
+    for device, operation in (DEVICE, twin(kernels.linear_by_head)), ("cpu", kernels.linear_by_head):
+        out = torch.zeros(rows, 3, 96, dtype=HALF, device=device)
+        operation(x.to(device)[..., :32], copied(weight, device), out[..., :80])
+        assert relative_error(out[..., :80], expected) < TOLERANCE[HALF]
+        assert not out[..., 80:].any()
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("block", [None, (128, 128)])
 @pytest.mark.parametrize(("outputs", "gated"), [(4096, False), (6144, False), (28672, True)])
 @pytest.mark.parametrize("shared_memory", [None, 99 * 1024])
-def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, shared_memory):
+def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, shared_memory, block):
     x = torch.randn(1100, 4096, device=DEVICE, dtype=HALF)
-    weight = Weight(torch.randn(outputs, 4096, device=DEVICE, dtype=HALF) * 0.02)
+    weight, _ = random_weight(outputs, 4096, HALF, block, DEVICE)
     expected = gpu_linear.linear(x, weight, gated=gated, float32=True)
     if shared_memory:
         monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: shared_memory)
@@ -72,3 +96,19 @@ def test_rope_rotates_and_stores(query_heads, size, normed):
     torch.testing.assert_close(queries.cpu(), kernels.prepare_rope(rows, rope)(projected, cache, norms))
     torch.testing.assert_close(their_cache.cpu(), cache)
     assert cache[:, rows.addresses].all()
+
+
+@pytest.mark.parametrize(("heads", "interleaved"), [(11, True), (3, False), (0, True)])
+def test_latent_rope_normalises_rotates_and_stores(heads, interleaved):
+    tables, slots, num_pages = filled_slots([[1] * 3, [1] * 700], 16)
+    rows, rope = tree_rows(random.Random(0), tables, slots, [4, 5]), Rope(torch.rand(12) / 10, 1.2)
+    inputs = torch.randn(9, 100), torch.zeros(1, num_pages * 64, 72), LatentNorm(torch.randn(48), 0.1)
+    inputs += torch.randn(9, heads, 56), torch.zeros(9, heads, 72)
+    results = []
+    for device, prepare in (DEVICE, twin(kernels.prepare_latent_rope)), ("cpu", kernels.prepare_latent_rope):
+        x, cache, norm, queries, out = copied(inputs, device)
+        rotated = (queries[..., 32:], out[..., 48:]) if heads else (None, None)
+        prepare(*copied((rows, rope), device), interleaved)(x[:, 28:], cache, norm, *rotated)
+        results.append((cache.cpu(), out.cpu()))
+    torch.testing.assert_close(*results)
+    assert results[0][0][0, rows.addresses].all()

@@ -12,7 +12,7 @@ from treedraft.engine.request import Request, Residence
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
 from treedraft.kernels import allot_nodes, lay_out, rank_candidates
-from treedraft.kernels.tables import BudgetRule, Candidates, Trees
+from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
 
 pytest.importorskip("triton")
@@ -20,6 +20,24 @@ pytest.importorskip("triton")
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if ON_GPU else CPU
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter has no bfloat16 arithmetic
+
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def relative_error(actual, expected):
+    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm())
+
+
+def random_weight(outputs, inputs, dtype, block=None, device=CPU):
+    """With a `block`, in FP8 with any finite bit pattern. Also returns its values."""
+    if block is None:
+        matrix = (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
+        return Weight(matrix), matrix.float()
+    bits = torch.randint(256, (outputs, inputs), dtype=torch.uint8, device=device)
+    matrix = bits.where(bits & 127 != 127, 0).view(torch.float8_e4m3fn)
+    scales = torch.rand(-(-outputs // block[0]), -(-inputs // block[1]), device=device) / 60 / inputs**0.5
+    return Weight(matrix, None, scales, block), matrix.float() * scales.kron(scales.new_ones(block))[:outputs, :inputs]
 
 
 def ints(values):

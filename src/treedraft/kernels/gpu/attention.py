@@ -3,6 +3,9 @@
 `_attend_runs` does all of `softmax.py`'s work for a tile of queries in one program. For trees and decoding the same
 work is spread out: `_attend_prefix` takes one span of the prefix's whole pages for all of a request's nodes, and
 `_attend_paths` finishes each node. A *query* is one head of one row.
+
+Latent attention's keys and values are too wide to hold. Scores are then summed over chunks of the key, and each
+program computes one slice of the values: a *lane* is one slice of one KV head.
 """
 
 import functools
@@ -16,9 +19,14 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.overlap import await_inputs, overlapping
 from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
 from treedraft.kernels.plain.attention import Attend
 from treedraft.kernels.tables import AttentionSpec, Rows
+
+_WIDEST = 128  # key or value that is held whole
+_KEY_CHUNK = tl.constexpr(64)
+_MEMBERS = 16  # of a group, for one program of `_attend_paths`
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,10 @@ class _Shape:
     group: int
     group_block: int
     key_size: int
-    key_block: int
-    value_size: int
+    key_block: int  # 0 if it is read in chunks
+    slices: int
+    lanes: int
+    value_size: int  # of a slice
     value_block: int
     value_offset: int
     width: int
@@ -41,14 +51,17 @@ class _Shape:
 
 @functools.cache
 def _shape(spec: AttentionSpec) -> _Shape:
+    slices = triton.cdiv(spec.value_size, _WIDEST)
     return _Shape(
         kv_heads=spec.kv_heads,
         group=spec.group,
-        group_block=block_size(spec.group, 1),
+        group_block=min(block_size(spec.group, 1), _MEMBERS),
         key_size=spec.key_size,
-        key_block=block_size(spec.key_size, 16),
-        value_size=spec.value_size,
-        value_block=block_size(spec.value_size, 16),
+        key_block=block_size(spec.key_size, 16) if spec.key_size <= _WIDEST else 0,
+        slices=slices,
+        lanes=slices * spec.kv_heads,
+        value_size=spec.value_size // slices,
+        value_block=block_size(spec.value_size // slices, 16),
         value_offset=spec.value_offset,
         width=spec.width,
         scale=spec.scale * math.log2(math.e),
@@ -71,22 +84,27 @@ def attend_into(
 ) -> None:
     shape, num_requests, num_queries = _shape(spec), len(rows.starts) - 1, len(queries) * spec.group
     # Tiles, warps and stages change no bits of a 16-bit result. Float32 has one setting throughout.
-    tile = 16 if num_queries <= 16 * num_requests or cache.itemsize == 4 else 64
-    page_bytes = PAGE_SIZE.value * (shape.key_block + shape.value_block) * cache.itemsize
+    few_queries = 16 * num_requests if shape.key_block else max(16 * num_requests, 128)
+    tile = 16 if num_queries <= few_queries or cache.itemsize == 4 else 64
+    page_bytes = PAGE_SIZE.value * ((shape.key_block or _WIDEST) + shape.value_block) * cache.itemsize
     stages = max(1, min(2 if tile == 16 else 3, common.shared_memory(cache.device) // page_bytes - 1))
     few_warps = 2 if cache.itemsize == 2 else 4
+    if not shape.key_block:  # the stages are then those of the loop over chunks, which are small
+        stages, few_warps = 3 if cache.itemsize == 2 else 1, 4
     options = {"num_warps": few_warps if tile == 16 else 4, "num_stages": stages, "enable_fp_fusion": False}
+    options |= overlapping(cache.device)
     inputs = queries, cache, cache.shape[1], page_table, page_table.stride(0), rows
     # The grids fit requests of about the mean size; programs loop over any further tiles of a larger one.
     tiles = triton.cdiv(num_queries, num_requests * tile)
     if rows.paths is None:
-        _attend_runs[spec.kv_heads, tiles * min(num_requests, 4), num_requests](*inputs, out, shape, tile, **options)
+        _attend_runs[shape.lanes, tiles * min(num_requests, 4), num_requests](*inputs, out, shape, tile, **options)
         return
-    num_partials = num_queries * spec.kv_heads * SPANS.value
-    partials = [queries.new_empty(num_partials, size, dtype=torch.float32) for size in (2, spec.value_size)]
-    _attend_prefix[spec.kv_heads * tiles, num_requests, SPANS.value](*inputs, *partials, shape, tile, **options)
-    options |= {"num_warps": few_warps, "num_stages": 1}
-    _attend_paths[spec.kv_heads, len(queries)](*inputs, *partials, out, shape, **options)
+    num_partials = num_queries * shape.lanes * SPANS.value
+    partials = [queries.new_empty(num_partials, size, dtype=torch.float32) for size in (2, shape.value_size)]
+    _attend_prefix[shape.lanes * tiles, num_requests, SPANS.value](*inputs, *partials, shape, tile, **options)
+    options |= {"num_warps": few_warps, "num_stages": 1 if shape.key_block else stages}
+    grid = shape.lanes, len(queries), triton.cdiv(spec.group, _MEMBERS)
+    _attend_paths[grid](*inputs, *partials, out, shape, **options)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -101,7 +119,9 @@ def _attend_runs(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    head, request = tl.program_id(0), tl.program_id(2)
+    await_inputs()
+    lane, request = tl.program_id(0), tl.program_id(2)
+    head, part = lane // S.slices, lane % S.slices
     start = tl.load(rows.starts + request)
     count = tl.load(rows.starts + request + 1) - start
     prefix = tl.load(rows.prefixes + start)
@@ -113,7 +133,7 @@ def _attend_runs(
         index = first_query + tl.arange(0, TILE)
         positions, live = prefix + index // S.group, index < count * S.group
         heads = ((start + index // S.group) * S.kv_heads + head) * S.group + index % S.group
-        q = _load_cells(queries, heads.to(tl.int64) * S.key_size, live, S.key_size, S.key_block)
+        q = _load_queries(queries, heads, live, S)
         first = prefix + first_query // S.group
         stop = prefix + tl.minimum((first_query + TILE - 1) // S.group + 1, count)
         lowest = _lowest_key(positions, positions, S)
@@ -126,7 +146,7 @@ def _attend_runs(
             for base in range(first_page, stop, PAGE_SIZE):
                 keys = base + tl.arange(0, PAGE_SIZE)
                 stored = (keys < stop) & (keys >= _lowest_key(0, first, S))
-                scores, values = _read(q, cache, page * PAGE_SIZE + tl.arange(0, PAGE_SIZE), stored, S)
+                scores, values = _read(q, cache, page * PAGE_SIZE + tl.arange(0, PAGE_SIZE), stored, part, S)
                 page = tl.load(page_table + base // PAGE_SIZE + 1)  # a turn early, so that the reads pipeline
                 if base == span_end:
                     peak, mass, total = merge(peak, mass, total, span_peak, span_mass, span_total)
@@ -138,7 +158,7 @@ def _attend_runs(
                 span_peak, span_mass, span_total = fold(span_peak, span_mass, span_total, scores, values, S.scale)
             peak, mass, total = merge(peak, mass, total, span_peak, span_mass, span_total)
             done = live & (span_width(positions) == width)
-            _store_cells(out, heads.to(tl.int64) * S.value_size, done, normalise(mass, total), S.value_size)
+            _store_results(out, heads, part, done, normalise(mass, total), S)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -154,7 +174,9 @@ def _attend_prefix(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    head, request, span = tl.program_id(0) % S.kv_heads, tl.program_id(1), tl.program_id(2)
+    await_inputs()
+    lane, request, span = tl.program_id(0) % S.lanes, tl.program_id(1), tl.program_id(2)
+    head, part = lane // S.slices, lane % S.slices
     start = tl.load(rows.starts + request)
     count = tl.load(rows.starts + request + 1) - start
     prefix = tl.load(rows.prefixes + start, count > 0, 0)
@@ -165,12 +187,12 @@ def _attend_prefix(
     page_table += slot * table_stride
     cache += head.to(tl.int64) * num_addresses * S.width
     first_page = _lowest_key(prefix, prefix, S) // PAGE_SIZE * PAGE_SIZE
-    tiles = tl.num_programs(0) // S.kv_heads
-    for first_query in range(tl.program_id(0) // S.kv_heads * TILE, count * S.group, tiles * TILE):
+    tiles = tl.num_programs(0) // S.lanes
+    for first_query in range(tl.program_id(0) // S.lanes * TILE, count * S.group, tiles * TILE):
         index = first_query + tl.arange(0, TILE)
         row, live = start + index // S.group, index < count * S.group
         heads = (row * S.kv_heads + head) * S.group + index % S.group
-        q = _load_cells(queries, heads * S.key_size, live, S.key_size, S.key_block)
+        q = _load_queries(queries, heads, live, S)
         last_keys = prefix + tl.load(rows.depths + row, live, 0)
         lowest = _lowest_key(tl.load(rows.positions + row, live, 0), last_keys, S)
         for width in range(span_width(prefix), span_width(prefix + MAX_PATH - 1) + 1, PAGE_SIZE):
@@ -182,12 +204,13 @@ def _attend_prefix(
             page = tl.load(page_table + begin // PAGE_SIZE, begin < end, 0)
             for base in range(begin, end, PAGE_SIZE):
                 keys = base + tl.arange(0, PAGE_SIZE)
-                scores, values = _read(q, cache, page * PAGE_SIZE + tl.arange(0, PAGE_SIZE), keys >= S.first_key, S)
+                addresses = page * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+                scores, values = _read(q, cache, addresses, keys >= S.first_key, part, S)
                 page = tl.load(page_table + base // PAGE_SIZE + 1)
                 if S.window + S.first_key > 0:
                     scores = tl.where(keys[None, :] >= lowest[:, None], scores, -math.inf)
                 peak, mass, total = fold(peak, mass, total, scores, values, S.scale)
-            _save(sums, totals, _partial(row, head, span, index % S.group, S), wanted, peak, mass, total, S)
+            _save(sums, totals, _partial(row, lane, span, index % S.group, S), wanted, peak, mass, total, S)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -204,21 +227,21 @@ def _attend_paths(
     S: tl.constexpr,
 ) -> None:
     """Gathers a node's last one or two pages as plain decoding would have them, and merges all of its spans."""
-    TILE: tl.constexpr = max(S.group_block, 16)
-    head, row = tl.program_id(0), tl.program_id(1)
+    await_inputs()
+    TILE: tl.constexpr = 16
+    lane, row, first_member = tl.program_id(0), tl.program_id(1), tl.program_id(2) * TILE
+    head, part = lane // S.slices, lane % S.slices
     prefix = tl.load(rows.prefixes + row)
     last_key = prefix + tl.load(rows.depths + row)
     lowest = _lowest_key(tl.load(rows.positions + row), last_key, S)
     page_table += tl.load(rows.slots + row) * table_stride
     cache += head.to(tl.int64) * num_addresses * S.width
     shared, width = prefix // PAGE_SIZE * PAGE_SIZE, span_width(last_key)
-    members = tl.arange(0, TILE)
+    members = first_member + tl.arange(0, TILE)
     live = members < S.group
-    q = _load_cells(
-        queries, ((row * S.kv_heads + head) * S.group + members) * S.key_size, live, S.key_size, S.key_block
-    )
+    q = _load_queries(queries, (row * S.kv_heads + head) * S.group + members, live, S)
 
-    open_span = _partial(row, head, shared // width, members, S)
+    open_span = _partial(row, lane, shared // width, members, S)
     peak, mass, total = _restore(sums, totals, open_span, members < tl.where(shared % width > 0, S.group, 0), S)
     for base in range(shared, last_key + 1, PAGE_SIZE):
         keys = base + tl.arange(0, PAGE_SIZE)
@@ -226,22 +249,22 @@ def _attend_paths(
         offsets = tl.load(rows.paths + row * MAX_PATH + keys - prefix, visible & (keys >= prefix), 0)
         places = tl.where(keys < prefix, keys, prefix + offsets)
         addresses = tl.load(page_table + places // PAGE_SIZE) * PAGE_SIZE + places % PAGE_SIZE
-        scores, values = _read(q, cache, addresses, visible, S)
+        scores, values = _read(q, cache, addresses, visible, part, S)
         if base % width == 0:
             peak = tl.full((TILE,), NO_SCORE, tl.float32)
         peak, mass, total = fold(peak, mass, total, tl.where(visible[None, :], scores, -math.inf), values, S.scale)
-        _save(sums, totals, _partial(row, head, base // width, members, S), live, peak, mass, total, S)
+        _save(sums, totals, _partial(row, lane, base // width, members, S), live, peak, mass, total, S)
 
     # The spans come back through memory in a layout without the tile's padding. Unrolled, their loads overlap.
     tl.debug_barrier()
-    group = tl.arange(0, S.group_block)
+    group = first_member + tl.arange(0, S.group_block)
     all_peak, all_mass, all_total = nothing(S.group_block, S.value_block)
     for span in tl.static_range(SPANS):
         used = group < tl.where(last_key // width >= span, S.group, 0)
-        span_peak, span_mass, span_total = _restore(sums, totals, _partial(row, head, span, group, S), used, S)
+        span_peak, span_mass, span_total = _restore(sums, totals, _partial(row, lane, span, group, S), used, S)
         all_peak, all_mass, all_total = merge(all_peak, all_mass, all_total, span_peak, span_mass, span_total)
     heads = (row * S.kv_heads + head) * S.group + group
-    _store_cells(out, heads * S.value_size, group < S.group, normalise(all_mass, all_total), S.value_size)
+    _store_results(out, heads, part, group < S.group, normalise(all_mass, all_total), S)
 
 
 @triton.jit
@@ -253,12 +276,30 @@ def _lowest_key(position: Block, last_key: Block, S: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _read(q: Block, cache: Pointer, addresses: Block, stored: Block, S: tl.constexpr) -> tuple[Block, Block]:
+def _load_queries(queries: Pointer, heads: Block, live: Block, S: tl.constexpr) -> Block:
+    """The queries, or where to find them if they are read in chunks."""
+    offsets = heads.to(tl.int64) * S.key_size
+    return _load_cells(queries, offsets, live, S.key_size, S.key_block) if S.key_block else queries + offsets * live
+
+
+@triton.jit
+def _read(
+    q: Block, cache: Pointer, addresses: Block, stored: Block, part: Scalar, S: tl.constexpr
+) -> tuple[Block, Block]:
     """Raw scores and values for a page's worth of keys. Cells that are not `stored` may hold NaN, and read as 0."""
     cells = addresses.to(tl.int64) * S.width
-    keys = _load_cells(cache, cells, stored, S.key_size, S.key_block)
-    values = _load_cells(cache + S.value_offset, cells, stored, S.value_size, S.value_block)
-    return tl.dot(q, tl.trans(keys), input_precision="ieee"), values
+    values = _load_cells(cache + S.value_offset + part * S.value_size, cells, stored, S.value_size, S.value_block)
+    if S.key_block:
+        keys = _load_cells(cache, cells, stored, S.key_size, S.key_block)
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+    else:
+        scores = tl.zeros((q.shape[0], PAGE_SIZE), tl.float32)
+        for first in range(0, S.key_size, _KEY_CHUNK):
+            columns = first + tl.arange(0, _KEY_CHUNK)[None, :]
+            keys = tl.load(cache + cells[:, None] + columns, stored[:, None] & (columns < S.key_size), 0.0)
+            chunk = tl.load(q[:, None] + columns, columns < S.key_size, 0.0)
+            scores = tl.dot(chunk, tl.trans(keys), scores, input_precision="ieee")
+    return scores, values
 
 
 @triton.jit
@@ -274,8 +315,13 @@ def _store_cells(table: Pointer, offsets: Block, live: Block, cells: Block, SIZE
 
 
 @triton.jit
-def _partial(row: Block, head: Scalar, span: Scalar, member: Block, S: tl.constexpr) -> Block:
-    return ((row * S.kv_heads + head) * SPANS + span) * S.group + member
+def _store_results(out: Pointer, heads: Block, part: Scalar, live: Block, results: Block, S: tl.constexpr) -> None:
+    _store_cells(out, (heads.to(tl.int64) * S.slices + part) * S.value_size, live, results, S.value_size)
+
+
+@triton.jit
+def _partial(row: Block, lane: Scalar, span: Scalar, member: Block, S: tl.constexpr) -> Block:
+    return ((row * S.lanes + lane) * SPANS + span) * S.group + member
 
 
 @triton.jit

@@ -26,8 +26,13 @@ def shared_memory(device: torch.device) -> int:
     return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
+@functools.cache
+def processors(device: torch.device) -> int:
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["multiprocessor_count"]
+
+
 def block_size(count: int, least: int = 2) -> int:
-    return max(least, triton.next_power_of_2(count))
+    return max(least, 1 << (count - 1).bit_length())
 
 
 @triton.jit

@@ -1,138 +1,161 @@
-"""Matrix products. K is never split, so a 16-bit product has the same bits under every tiling."""
-
-import bisect
-import functools
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from treedraft.kernels.gpu import common
-from treedraft.kernels.gpu.common import Pointer, Scalar
+from treedraft.kernels.gpu import common, tilings
+from treedraft.kernels.gpu.common import Block, Pointer, Scalar
+from treedraft.kernels.gpu.overlap import await_inputs, is_hopper_or_later, prefetch
+from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Weight
 
-
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-# For up to so many rows: tilings for narrow, middling and wide weights. Narrow ones need small tiles to occupy the GPU.
-# Found with benchmarks/tune_linear.py on an H100.
-_TILINGS = {
-    16: (Tiling(16, 32, 256, 4, 5), Tiling(16, 64, 256, 4, 4), Tiling(16, 64, 256, 4, 4)),
-    32: (Tiling(16, 64, 256, 4, 5), Tiling(64, 64, 128, 4, 6), Tiling(32, 128, 128, 4, 4)),
-    64: (Tiling(64, 32, 128, 4, 8), Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4)),
-    128: (Tiling(64, 64, 128, 4, 6), Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 5)),
-    256: (Tiling(64, 128, 128, 4, 4), Tiling(128, 128, 64, 8, 5), Tiling(128, 256, 64, 8, 4)),
-    512: (Tiling(128, 128, 64, 8, 5), Tiling(128, 128, 64, 8, 3), Tiling(128, 256, 64, 8, 4)),
-}
-_LARGE = Tiling(128, 256, 64, 8, 4)
-_FLOAT32 = Tiling(16, 64, 64, 4, 2)  # one for all sizes: without tensor cores, nothing promises equal bits
-_WIDTHS = (4096, 8192)  # most outputs of a narrow weight, and of a middling one
 _ROW_TILES_TOGETHER = tl.constexpr(8)
+_PREFETCH_BYTES = 2**16  # for each program of a product that is bound by memory
+_MEMORY_BOUND_ROWS = 128
 
 
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
     assert isinstance(weight.matrix, Tensor)
-    size = next((size for size in _TILINGS if len(x) <= size), None)
-    tiling = _choose_tiling(
-        size, bisect.bisect_left(_WIDTHS, len(weight.matrix)), x.itemsize, common.shared_memory(x.device)
-    )
-    return tiled_linear(x, weight, tiling, residual, gated, float32)
-
-
-def tiled_linear(
-    x: Tensor, weight: Weight, tiling: Tiling, residual: Tensor | None, gated: bool, float32: bool
-) -> Tensor:
-    matrix, bias = weight[:2]
-    assert isinstance(matrix, Tensor)
-    num_columns, depth = matrix.shape
+    num_columns = len(weight.matrix)
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)
-    grid = (triton.cdiv(len(x), tiling.rows) * triton.cdiv(num_columns, tiling.columns),)
-    _linear[grid](
-        *(x.contiguous(), matrix, bias, residual, out, len(x), num_columns, depth),
-        *(gated, depth % tiling.depth == 0, tiling.rows, tiling.columns, tiling.depth),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        enable_fp_fusion=False,
-    )
+    tiling = tilings.for_linear(len(x), num_columns, weight.scales is not None)
+    _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
     return out
 
 
-@functools.cache
-def _choose_tiling(size: int | None, width: int, itemsize: int, shared_memory: int) -> Tiling:
-    if itemsize == 4:
-        return _FLOAT32
-    tiling = _LARGE if size is None else _TILINGS[size][width]
-    while tiling.stages * (tiling.rows + tiling.columns) * tiling.depth * itemsize > shared_memory:
-        if tiling.stages > 3:
-            tiling = tiling._replace(stages=tiling.stages - 1)
-        else:
-            tiling = tiling._replace(depth=tiling.depth // 2)
-    return tiling
+def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
+    _launch(x, weight, None, out, x.shape[1], False, tilings.for_experts(len(x) / 2, weight.scales is not None))
+
+
+def _launch(
+    x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, heads: int, gated: bool, tiling: Tiling
+) -> None:
+    assert isinstance(weight.matrix, Tensor)
+    num_columns, depth = len(weight.matrix) // heads, x.shape[-1]
+    arguments = launch_arguments(x, weight, tiling, depth)
+    loop, row_bytes = arguments["L"], depth * weight.matrix.itemsize
+    num_tiles = -(-len(x) // loop.rows) * -(-num_columns // loop.columns)
+    common_arguments = weight.bias, residual, out, len(x), num_columns, out.shape[-1], depth
+    if tiling.persistent and is_hopper_or_later(x.device) and x.itemsize == 2 and row_bytes % 16 == 0:
+        halves = weight.matrix.view(1 + gated, -1, depth)
+        arguments["matrix"] = TensorDescriptor.from_tensor(
+            halves, [len(halves), loop.columns // len(halves), loop.depth]
+        )
+        del arguments["scales"]
+        inputs, grid = (
+            TensorDescriptor.from_tensor(x, [loop.rows, loop.depth]),
+            min(num_tiles, common.processors(x.device)),
+        )
+        _persistent_linear[(grid,)](inputs, *common_arguments, gated, **arguments)
+        return
+    ahead = 0
+    if len(x) <= _MEMORY_BOUND_ROWS and row_bytes % 16 == 0:
+        ahead = min(_PREFETCH_BYTES // loop.columns, row_bytes) // 64 * 64
+    strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
+    _linear[num_tiles, heads](x, *common_arguments, *strides, ahead, gated, **arguments)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _linear(
     x: Pointer,
-    matrix: Pointer,
     bias: Pointer,
     residual: Pointer,
     out: Pointer,
     num_rows: Scalar,
     num_columns: Scalar,
+    num_outputs: Scalar,
+    depth: Scalar,
+    x_stride: Scalar,
+    x_head_stride: Scalar,
+    out_stride: Scalar,
+    out_head_stride: Scalar,
+    ahead: Scalar,
+    GATED: tl.constexpr,
+    matrix: Pointer,
+    scales: Pointer,
+    L: tl.constexpr,
+) -> None:
+    head = tl.program_id(1)
+    row_tile, column_tile = _place(tl.program_id(0), num_rows, num_columns, L)
+    columns = head * num_columns + tile_columns(column_tile, num_columns, GATED, L.columns)
+    if ahead > 0 and row_tile == 0:
+        PIECES: tl.constexpr = min(max(128 // L.columns, 1), 4)  # so that each thread asks for something else
+        starts = (matrix + columns.to(tl.int64) * depth).to(tl.pointer_type(tl.int8))
+        prefetch(starts[:, None] + tl.arange(0, PIECES)[None, :] * (ahead // PIECES), ahead // PIECES)
+    await_inputs()
+    rows = row_tile * L.rows + tl.arange(0, L.rows)
+    x += rows.to(tl.int64) * x_stride + head * x_head_stride
+    y = multiply(x, rows < num_rows, matrix, scales, columns, depth, depth, L)
+    out += head * out_head_stride
+    _finish(y, bias, residual, out, out_stride, rows, num_rows, column_tile, num_outputs, GATED)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _persistent_linear(
+    x: tl.tensor_descriptor,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    num_rows: Scalar,
+    num_columns: Scalar,
+    num_outputs: Scalar,
     depth: Scalar,
     GATED: tl.constexpr,
-    EVEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    matrix: tl.tensor_descriptor,
+    L: tl.constexpr,
 ) -> None:
-    # Neighbouring programs take the same columns for a few tiles of rows, so both operands are reused from L2.
-    programs_together = _ROW_TILES_TOGETHER * tl.cdiv(num_columns, COLUMNS)
-    first_tile, within = (
-        tl.program_id(0) // programs_together * _ROW_TILES_TOGETHER,
-        tl.program_id(0) % programs_together,
-    )
-    row_tiles = tl.minimum(tl.cdiv(num_rows, ROWS) - first_tile, _ROW_TILES_TOGETHER)
-    row_tile, column_tile = first_tile + within % row_tiles, within // row_tiles
+    """For many rows: a program for each processor, whose copy engine fetches the next tile while this one ends."""
+    await_inputs()
+    OUTPUTS: tl.constexpr = L.columns // 2 if GATED else L.columns
+    num_tiles = tl.cdiv(num_rows, L.rows) * tl.cdiv(num_columns, L.columns)
+    finished = tl.program_id(0) - tl.num_programs(0)  # a second counter, so that the loop's two ends share no value
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
+        row_tile, column_tile = _place(tile, num_rows, num_columns, L)
+        y = tl.zeros((L.rows, L.columns), tl.float32)
+        for step in range(tl.cdiv(depth, L.depth)):
+            weights = matrix.load([0, column_tile * OUTPUTS, step * L.depth]).reshape(L.columns, L.depth)
+            y = tl.dot(x.load([row_tile * L.rows, step * L.depth]), weights.T, y)
+        if GATED:
+            y = y.reshape(L.rows, 2, OUTPUTS).permute(0, 2, 1).reshape(L.rows, L.columns)
+        finished += tl.num_programs(0)
+        row_tile, column_tile = _place(finished, num_rows, num_columns, L)
+        rows = row_tile * L.rows + tl.arange(0, L.rows)
+        _finish(y, bias, residual, out, num_outputs, rows, num_rows, column_tile, num_outputs, GATED)
 
-    rows = row_tile * ROWS + tl.arange(0, ROWS)
-    columns = tl.minimum(column_tile * COLUMNS + tl.arange(0, COLUMNS), num_columns - 1)
-    if GATED:  # each gate column sits beside its up column
-        columns = columns // 2 + columns % 2 * (num_columns // 2)
-    steps = tl.arange(0, DEPTH)
-    live = rows[:, None] < num_rows
-    x += rows[:, None].to(tl.int64) * depth + steps[None, :]
-    matrix += columns[None, :].to(tl.int64) * depth + steps[:, None]
-    y = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for done in range(0, depth, DEPTH):
-        if EVEN:
-            left, right = tl.load(x, live, 0.0), tl.load(matrix)
-        else:
-            left = tl.load(x, live & (steps[None, :] < depth - done), 0.0)
-            right = tl.load(matrix, steps[:, None] < depth - done, 0.0)
-        y = tl.dot(left, right, y, input_precision="ieee")
-        x += DEPTH
-        matrix += DEPTH
 
+@triton.jit
+def _place(tile: Scalar, num_rows: Scalar, num_columns: Scalar, L: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """Neighbours take the same columns for a few tiles of rows, so both operands are reused from L2."""
+    together = _ROW_TILES_TOGETHER * tl.cdiv(num_columns, L.columns)
+    first, within = tile // together * _ROW_TILES_TOGETHER, tile % together
+    row_tiles = tl.minimum(tl.cdiv(num_rows, L.rows) - first, _ROW_TILES_TOGETHER)
+    return first + within % row_tiles, within // row_tiles
+
+
+@triton.jit
+def _finish(
+    y: Block,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    out_stride: Scalar,
+    rows: Block,
+    num_rows: Scalar,
+    column_tile: Scalar,
+    num_outputs: Scalar,
+    GATED: tl.constexpr,
+) -> None:
     if bias is not None:
+        columns = tile_columns(column_tile, num_outputs * (1 + GATED), GATED, y.shape[1])
         y += tl.load(bias + columns).to(tl.float32)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
-        y = gate * tl.sigmoid(gate) * up
-        num_columns //= 2
+        y = swiglu(y)
     outputs = column_tile * y.shape[1] + tl.arange(0, y.shape[1])
-    cells = rows[:, None].to(tl.int64) * num_columns + outputs[None, :]
-    inside = live & (outputs[None, :] < num_columns)
+    cells = rows[:, None].to(tl.int64) * out_stride + outputs[None, :]
+    inside = (rows[:, None] < num_rows) & (outputs[None, :] < num_outputs)
     if residual is not None:
         y += tl.load(residual + cells, inside, 0.0).to(tl.float32)
     tl.store(out + cells, y, inside)

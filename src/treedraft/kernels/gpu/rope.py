@@ -2,9 +2,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
-from treedraft.kernels.plain.rope import RotateAndStore
-from treedraft.kernels.tables import HeadNorms, Rope, Rows
+from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.overlap import await_inputs, overlapping
+from treedraft.kernels.plain.rope import RotateAndStore, RotateAndStoreLatent
+from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 
 _HEADS = tl.constexpr(8)  # for one program
 
@@ -21,8 +22,27 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
             *(norms or (None, None, None)),
             *(heads - 2 * kv_heads, kv_heads, half, block_size(half)),
             num_warps=4,
+            **overlapping(cache.device),
         )
         return queries
+
+    return rotate_and_store
+
+
+def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndStoreLatent:
+    half = len(rope.frequencies)
+
+    def rotate_and_store(
+        x: Tensor, cache: Tensor, norm: LatentNorm, queries: Tensor | None, out: Tensor | None
+    ) -> None:
+        heads, rank = 0 if queries is None else queries.shape[1], len(norm.gains)
+        strides = [(0, 0) if each is None else each.stride()[:2] for each in (queries, out)]
+        _rotate_and_store_latent[len(x), 1 + triton.cdiv(heads, _HEADS.value)](
+            *(x, x.stride(0), cache, *norm, queries, *strides[0], out, *strides[1], rows.positions, rows.addresses),
+            *(*rope, heads, rank, block_size(rank), half, block_size(half), interleaved),
+            num_warps=2,
+            **overlapping(cache.device),
+        )
 
     return rotate_and_store
 
@@ -45,6 +65,7 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     heads, columns = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
@@ -59,12 +80,8 @@ def _rotate_and_store(
         low *= scale * tl.where(is_query, tl.load(query_norm + columns, in_head), tl.load(key_norm + columns, in_head))
         upper = columns + HALF
         high *= scale * tl.where(is_query, tl.load(query_norm + upper, in_head), tl.load(key_norm + upper, in_head))
-    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + columns, in_head, 0.0)
-    cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
-    low, high = (
-        tl.where(is_value, raw_low, low * cos - high * sin),
-        tl.where(is_value, raw_high, high * cos + low * sin),
-    )
+    low, high = _rotate(low, high, tl.load(positions + row), tl.load(frequencies + columns, in_head, 0.0), gain)
+    low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
 
     if QUERY_HEADS > 0:
         target = queries + (row * QUERY_HEADS + heads) * 2 * HALF + columns
@@ -75,3 +92,63 @@ def _rotate_and_store(
     target = cache + cell * 4 * HALF + is_value * 2 * HALF + columns
     tl.store(target, low, inside & ~is_query)
     tl.store(target + HALF, high, inside & ~is_query)
+
+
+@triton.jit
+def _rotate_and_store_latent(
+    x: Pointer,
+    x_stride: Scalar,
+    cache: Pointer,
+    norm: Pointer,
+    eps: Scalar,
+    queries: Pointer,
+    row_stride: Scalar,
+    head_stride: Scalar,
+    out: Pointer,
+    out_row_stride: Scalar,
+    out_head_stride: Scalar,
+    positions: Pointer,
+    addresses: Pointer,
+    frequencies: Pointer,
+    gain: Scalar,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    RANK_BLOCK: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """A row's first program stores its cell, and the others rotate its queries."""
+    await_inputs()
+    row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    first, gap = 2 * pairs if INTERLEAVED else pairs, 1 if INTERLEAVED else HALF
+    position, rates = tl.load(positions + row), tl.load(frequencies + pairs, pairs < HALF, 0.0)
+    if tl.program_id(1) == 0:
+        cell, columns = cache + tl.load(addresses + row).to(tl.int64) * (RANK + 2 * HALF), tl.arange(0, RANK_BLOCK)
+        latent = tl.load(x + row * x_stride + columns, columns < RANK, 0.0).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
+        tl.store(cell + columns, latent * tl.load(norm + columns, columns < RANK), columns < RANK)
+        key = x + row * x_stride + RANK + first
+        _copy_rotated(key, gap, cell + RANK + pairs, HALF, pairs < HALF, position, rates, gain)
+    elif HEADS > 0:
+        heads = (tl.program_id(1) - 1) * _HEADS + tl.arange(0, _HEADS)[:, None]
+        source = queries + row * row_stride + heads * head_stride + first
+        target = out + row * out_row_stride + heads * out_head_stride + pairs
+        _copy_rotated(source, gap, target, HALF, (heads < HEADS) & (pairs < HALF), position, rates, gain)
+
+
+@triton.jit
+def _copy_rotated(
+    source: Block, gap: Scalar, target: Block, half: Scalar, inside: Block, position: Scalar, rates: Block, gain: Scalar
+) -> None:
+    low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + gap, inside, 0.0).to(tl.float32)
+    low, high = _rotate(low, high, position, rates, gain)
+    tl.store(target, low, inside)
+    tl.store(target + half, high, inside)
+
+
+@triton.jit
+def _rotate(low: Block, high: Block, position: Scalar, frequencies: Block, gain: Scalar) -> tuple[Block, Block]:
+    angles = position.to(tl.float32) * frequencies
+    cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
+    return low * cos - high * sin, high * cos + low * sin

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from twins import CPU, DEVICE, HALF, TOLERANCE, both, copied, ints, random_weight, relative_error, twin
+
+from treedraft import kernels
+from treedraft.kernels.plain.experts import route
+from treedraft.kernels.tables import Experts, Routing
+
+QWEN = Routing(6, 2, normalised=False)
+DEEPSEEK = Routing(9, 3, normalised=True, softmax=False, shared=1, groups=3, kept_groups=2, scale=2.5)
+
+
+def random_experts(routing, size, inner, dtype, block=None, device=CPU):
+    total = routing.routed + routing.shared
+    return Experts(
+        random_weight(routing.routed, size, dtype, None, device)[0].matrix,
+        None if routing.softmax else torch.randn(routing.routed, device=device) / 5,
+        random_weight(total * 2 * inner, size, dtype, block, device)[0],
+        random_weight(total * size, inner, dtype, block, device)[0],
+        routing,
+    )
+
+
+@pytest.mark.parametrize(
+    ("routing", "rows", "size", "dtype", "block"),
+    [
+        (QWEN, 1, 1024, torch.float32, None),
+        (QWEN, 70, 80, HALF, None),
+        (DEEPSEEK, 21, 80, torch.float32, (16, 32)),
+        (DEEPSEEK, 3, 80, HALF, (32, 16)),
+    ],
+)
+def test_experts_match_their_definition(routing, rows, size, dtype, block):
+    x, residual = torch.randn(2, rows + 2, size).to(dtype)
+    experts = random_experts(routing, size, 48, dtype, block)
+    (actual, _), (expected, _) = both(kernels.mix_experts, x, experts, ints([0, rows]), residual / 100)
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
+    assert torch.equal(actual[rows:], residual[rows:] / 100)
+
+
+def test_only_chosen_experts_are_read_and_a_nan_harms_no_other_row():
+    x, experts = torch.randn(3, 32), random_experts(DEEPSEEK, 32, 16, torch.float32)
+    expected = kernels.mix_experts(x[:1], experts, ints([0, 1]), None)
+    unused = torch.ones(10, dtype=torch.bool).index_fill(0, route(x[:1], experts)[0][0], False)
+    for weight in experts.gate_up, experts.down:
+        weight.matrix.view(10, -1)[unused] = torch.nan
+    x[1] = torch.nan
+    actual = twin(kernels.mix_experts)(*copied((x, experts, ints([0, 2]), None))).cpu()
+    assert relative_error(actual[:1], expected) < 1e-5
+    assert actual[1].isnan().all()
+    assert not actual[2].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [None, (128, 128)])
+@pytest.mark.parametrize("routing", [Routing(128, 8, True), Routing(64, 8, True, False, 1, 8, 4, 2.5)])
+def test_a_row_has_the_same_bits_in_every_batch(routing, block):
+    x, experts = (
+        torch.randn(1100, 2048, device=DEVICE, dtype=HALF),
+        random_experts(routing, 2048, 256, HALF, block, DEVICE),
+    )
+    expected = kernels.mix_experts(x, experts, copied(ints([0, 1100])), None)
+    for count in (1, 5, 50, 300):
+        actual = kernels.mix_experts(x[7 : 9 + count], experts, copied(ints([0, count])), None)
+        assert torch.equal(actual[:count], expected[7 : 7 + count])
