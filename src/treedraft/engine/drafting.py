@@ -68,12 +68,15 @@ class Drafting:
         if self._curves is not None and self._host_curves is not None:
             self._curves.copy_(upload(self._host_curves, self._curves.device, torch.float32))
 
+    def shortlists(self, index: int, num_requests: int) -> Trees:
+        first = index * self._max_requests
+        return self._shortlists.part(first, first + num_requests)
+
     def propose(self, index: int, num_requests: int, shape: Shape, num_fresh: int) -> None:
         """Fills one source's shortlists."""
         is_active = self._inputs.masks[:num_requests] & (1 << index) > 0
         slots = self._inputs.slots[:num_requests].where(is_active, SCRATCH_SLOT)
-        first = index * self._max_requests
-        shortlists = self._shortlists.part(first, first + num_requests)
+        shortlists = self.shortlists(index, num_requests)
         candidates = self.sources[index].propose(slots, shape, num_fresh)
         kernels.rank_candidates(candidates, shortlists, shape.depth, shape.nodes, self._vocab_size)
 

@@ -7,6 +7,7 @@ import torch
 
 from treedraft.engine.backlog import in_passes, note_drafted, plan_catch_up
 from treedraft.engine.grammar import Cursor, Vocabulary
+from treedraft.engine.observer import Observer
 from treedraft.engine.outcome import Gain, Outcome
 from treedraft.engine.planning.evidence import SAMPLE, Evidence
 from treedraft.engine.planning.plan import Load, Plan, Planner, Timing
@@ -17,6 +18,7 @@ from treedraft.engine.scheduler import Scheduler, Seat
 from treedraft.engine.slots import Slots
 from treedraft.engine.stopwatch import Stopwatch
 from treedraft.kernels.rows import Run, run_rows
+from treedraft.kernels.tables import Trees
 from treedraft.models.decoder import Decoder
 
 
@@ -34,6 +36,7 @@ class _Step:
     masks: Sequence[int] = ()
     launched: Launched | None = None
     catch_up: Stopwatch | None = None
+    snapshot: Sequence[Trees] = ()  # for the observer
 
 
 @dataclass(eq=False)
@@ -51,6 +54,7 @@ class Engine:
     max_batch_tokens: int
     overlap: bool
     latest_plan: Plan | None = None  # of the last round that was read
+    observer: Observer | None = None  # change it only while no step is in flight
     _requests: WeakSet[Request] = field(default_factory=WeakSet)
     _in_flight: _Step | None = None
     _prefilled_last: bool = False
@@ -140,6 +144,7 @@ class Engine:
             masks=masks,
             launched=launched,
             catch_up=catch_up,
+            snapshot=self.observer.snapshot(drafting, plan) if self.observer else (),
         )
 
     def _catch_up(self, runs: Sequence[Run]) -> Stopwatch:
@@ -170,6 +175,9 @@ class Engine:
             return
         self.latest_plan = step.plan or self.latest_plan
         gains = step.outcome.gains()[: len(step.seats)]  # the rest is padding
+        if self.observer and step.plan and step.launched:
+            shares = list(zip(step.seats, step.masks, gains, strict=True))
+            self.observer.hear(step.plan, _timing(step, step.plan, step.launched, gains), shares, step.snapshot)
         for index, (seat, gain) in enumerate(zip(step.seats, gains, strict=True)):
             if seat.is_current:
                 num_delivered = _deliver(seat.request, gain, step.outcome)
@@ -196,11 +204,13 @@ class Engine:
         if launched.candidates is not None:
             requests, gained = [seat.request for seat in step.seats[:SAMPLE]], [gain.tokens for gain in gains[:SAMPLE]]
             evidence = Evidence.gather(launched.candidates, step.masks[:SAMPLE], requests, gained)
-        num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
-        catch_up = step.catch_up.seconds(0) if step.catch_up else 0.0
-        self.planner.observe(
-            plan, Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up), evidence
-        )
+        self.planner.observe(plan, _timing(step, plan, launched, gains), evidence)
+
+
+def _timing(step: _Step, plan: Plan, launched: Launched, gains: Sequence[Gain]) -> Timing:
+    num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
+    catch_up = step.catch_up.seconds(0) if step.catch_up else 0.0
+    return Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up)
 
 
 def _deliver(request: Request, gain: Gain, outcome: Outcome) -> int:
