@@ -5,9 +5,11 @@ import json
 from pathlib import Path
 from unittest import mock
 
-from workloads import DRAFT, MIXED, conversations, start, tokens_per_round
+from workloads import DRAFT, conversations, start
 
 from treedraft import LLM, SamplingParams
+from treedraft.bench.figures import tokens_per_round
+from treedraft.bench.prompts import MIXED
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
 DRAFTERS = {

@@ -4,9 +4,11 @@ import argparse
 from unittest import mock
 
 import numpy as np
-from workloads import DRAFT, EDITS, HARD, MIXED, conversations, greedy, race, start, tokens_per_round
+from workloads import DRAFT, conversations, greedy, race, start
 
 from treedraft import SamplingParams
+from treedraft.bench.figures import tokens_per_round
+from treedraft.bench.prompts import EDITS, HARD, MIXED
 
 LOADS = {1: [[prompt] for prompt in MIXED[:4]], 4: [MIXED[:4], MIXED[4:8]], 16: [MIXED]}
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "dynamic:3,2,6")

@@ -8,9 +8,9 @@ import statistics
 import time
 
 import torch
-from shapes import folder, random_prompt
 
 from treedraft import LLM, SamplingParams
+from treedraft.bench.shapes import folder, random_prompt
 
 CASES = [
     ("llama-8b", "none", "auto"),

@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 
 import psutil
 from serving import Server
-from shapes import CONFIGS, folder
 
 from treedraft import LLM, SamplingParams
+from treedraft.bench.shapes import CONFIGS, folder
 
 TOKENIZER = Path(__file__).parents[1] / "tests" / "data" / "qwen3"
 SAMPLING = {"temperature": 1.0, "seed": 0, "ignore_eos": True}

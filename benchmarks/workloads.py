@@ -1,4 +1,4 @@
-"""Models, prompts and timing for the CPU benchmarks."""
+"""Models and timing for the CPU benchmarks."""
 
 import copy
 import itertools
@@ -10,51 +10,6 @@ from treedraft.models.decoder import Decoder
 from treedraft.models.layers import Stack
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-EASY = [
-    "Write a Python function that returns the n-th Fibonacci number, with a docstring.",
-    "Write a Python class Stack with push, pop, peek and is_empty methods.",
-    "List the twelve months of the year in a numbered list, with the number of days in each.",
-    "Write a Python function that performs binary search on a sorted list.",
-    "A shop sells pens at $3 each and pads at $5 each. What do 4 pens and 6 pads cost? Show each step.",
-    "Write a C program that prints the numbers from 1 to 100.",
-    "Write a Python function that checks whether a number is prime.",
-    "Write out the seven times table from 7 x 1 to 7 x 12.",
-]
-HARD = [
-    "Write the opening of a gothic novel set on a lighthouse.",
-    "Invent a holiday and describe its strangest custom.",
-    "Argue that cities should have fewer traffic lights.",
-    "Describe the smell of a library to someone who has never been in one.",
-    "Write a long poem about an old fishing boat.",
-    "Give advice to a dragon who is afraid of heights.",
-    "Tell a story about a cartographer who draws a street that does not exist.",
-    "Review an imaginary restaurant on the Moon.",
-]
-MIXED = [prompt for pair in zip(EASY, HARD, strict=True) for prompt in pair]
-
-CODE = '''def summarise(orders, tax_rate):
-    """Return the total and the largest order, with tax."""
-    total = 0
-    largest = None
-    for order in orders:
-        if order["status"] == "cancelled":
-            continue
-        price = order["quantity"] * order["unit_price"]
-        price += price * tax_rate
-        total += price
-        if largest is None or price > largest["price"]:
-            largest = {"id": order["id"], "price": price}
-    return {"total": round(total, 2), "largest": largest}
-'''
-EDITS = [
-    f"{request} Reply with the whole function.\n```python\n{CODE}```"
-    for request in (
-        "Rename the variable price to cost in this function.",
-        "Add a discount parameter to this function, and subtract it from each price.",
-        "Add type hints and a comment on each step to this function.",
-    )
-]
 
 
 def conversations(prompts):
@@ -97,11 +52,6 @@ def race(llms, prompts, params):
     for stream in itertools.chain(*streams.values()):
         list(stream)
     return {name: (seconds[name], [stream.completion for stream in streams[name]]) for name in llms}
-
-
-def tokens_per_round(completions):
-    rounds = [accepted for completion in completions for accepted in completion.speculation.accepted_per_round]
-    return 1 + sum(rounds) / len(rounds)
 
 
 def greedy(max_tokens, **settings):

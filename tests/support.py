@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from treedraft import LLM
+from treedraft.bench.figures import tokens_per_round as tokens_per_round
 from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
 
 DATA = Path(__file__).parent / "data"
@@ -63,8 +64,3 @@ def assert_same(actual, expected):
                 assert entries == wanted
             else:
                 assert entries == [entry and pytest.approx(entry, abs=1e-3) for entry in wanted]
-
-
-def tokens_per_round(completions):
-    rounds = [accepted for completion in completions for accepted in completion.speculation.accepted_per_round]
-    return 1 + sum(rounds) / len(rounds)

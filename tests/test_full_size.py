@@ -1,10 +1,10 @@
 """Bit equality at the size of Llama-3.1-8B, with random weights."""
 
 import pytest
-from shapes import folder, random_prompt
 
 from support import assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams
+from treedraft.bench.shapes import folder, random_prompt
 
 pytestmark = pytest.mark.large
 

@@ -1,11 +1,13 @@
 """Configs of full-size models, to be loaded with random weights (`load_format="dummy"`)."""
 
+import functools
 import json
 import random
 import tempfile
 from pathlib import Path
+from typing import Any
 
-_LLAMA = {
+_LLAMA: dict[str, Any] = {
     "architectures": ["LlamaForCausalLM"],
     "dtype": "bfloat16",
     "vocab_size": 128256,
@@ -43,23 +45,28 @@ _DSPARK = {
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
 }
-CONFIGS = {
+CONFIGS: dict[str, dict[str, Any]] = {
     "qwen-8b": _QWEN,
     "qwen-8b-dspark": _QWEN | _DSPARK,
     "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
     "llama-8b-eagle3": _LLAMA
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},
 }
-_FOLDERS = tempfile.TemporaryDirectory()
 
 
-def folder(name):
-    path = Path(_FOLDERS.name, name)
+@functools.cache
+def _folders() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def folder(name: str) -> Path:
+    """A folder that holds the shape's config, until the process ends."""
+    path = Path(_folders().name, name)
     path.mkdir(exist_ok=True)
     (path / "config.json").write_text(json.dumps(CONFIGS[name]))
     return path
 
 
-def random_prompt(length, seed=0):
+def random_prompt(length: int, seed: int = 0, vocab_size: int = 128000) -> list[int]:
     rng = random.Random(seed)
-    return [rng.randrange(128000) for _ in range(length)]
+    return [rng.randrange(vocab_size) for _ in range(length)]

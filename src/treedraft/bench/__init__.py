@@ -1,0 +1,1 @@
+"""Measuring and explaining speed, for `treedraft bench` and `treedraft explain`."""
