@@ -7,7 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from treedraft import __version__
+from treedraft.cli.bench import bench
 from treedraft.cli.chat import chat
+from treedraft.cli.explain import explain
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
 from treedraft.cli.output import OutputError
@@ -56,7 +58,7 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (generate, chat):
+for _command in (generate, chat, bench, explain):
     app.command()(_without_tracebacks(with_flags(_command)))
 app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(serve)))
 

@@ -16,6 +16,9 @@ from treedraft.params import SamplingParams
 from treedraft.server.settings import ServerSettings
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
+PromptArgument = Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")]
+PromptFlag = Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as a flag.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text, with no template.")]
 System = Annotated[str | None, typer.Option("--system", help="The system message.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each completion as a line of JSON.")]
 

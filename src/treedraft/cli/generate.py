@@ -8,7 +8,7 @@ from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.result_file import open_results
 from treedraft.cli.batch.rows import RowReader
 from treedraft.cli.batch.run import Run
-from treedraft.cli.flags import AsJson, Model, System
+from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, System
 from treedraft.cli.loading import has_chat_template, load
 from treedraft.cli.replies import Printer, opening
 from treedraft.cli.status import Status
@@ -19,9 +19,9 @@ from treedraft.params import SamplingParams
 
 def generate(
     model: Model,
-    text: Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")] = None,
+    text: PromptArgument = None,
     *,
-    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as a flag.")] = None,
+    prompt: PromptFlag = None,
     source: Annotated[
         Path | None, typer.Option("--input", metavar="FILE", help="Prompts, one a line, as JSON Lines or plain text.")
     ] = None,
@@ -30,23 +30,21 @@ def generate(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip the rows that --output already has.")] = False,
     system: System = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text, with no template.")] = False,
+    raw: Raw = False,
     as_json: AsJson = False,
     params: SamplingParams,
     options: Options,
 ) -> None:
     """Answer one prompt, or a file of them, through the model's chat template if it has one."""
-    if raw and system is not None:
-        raise TreedraftError("--system needs the chat template, which --raw turns off. Leave one of them out.")
     if source is not None or output is not None or resume:
         if source is None or output is None:
             raise TreedraftError("A batch needs both --input FILE and --output FILE.")
         if text is not None or prompt is not None:
             raise TreedraftError("There is a prompt as well as --input. Give one of them.")
         return _batch(model, source, output, resume, system, raw, params, options)
-    text = _the_prompt(text, prompt)
+    text = the_prompt(text, prompt)
     with Status() as status:
-        raw = raw or _lacks_template(model, system, status)
+        raw = is_raw(model, raw, system, status)
         request = text if raw else [*opening(system), {"role": "user", "content": text}]
         with load(model, options, status) as llm:
             printer = Printer(llm, params, status, as_json)
@@ -71,7 +69,7 @@ def _batch(
         if results.num_finished == prompts.num_rows:
             return status.note(f"{output} already has every row.")
         status.note(f"Reading {source} as {'JSON Lines' if prompts.is_json else 'plain text, a prompt on each line'}.")
-        reader = RowReader(model, prompts.is_json, raw or _lacks_template(model, system, status), system)
+        reader = RowReader(model, prompts.is_json, is_raw(model, raw, system, status), system)
         run = Run(prompts, results, reader, params, status)
         with load(model, options, status) as llm:
             try:
@@ -86,7 +84,12 @@ def _batch(
         )
 
 
-def _lacks_template(model: str, system: str | None, status: Status) -> bool:
+def is_raw(model: str, raw: bool, system: str | None, status: Status) -> bool:
+    """Whether the prompt is continued as plain text: on request, or for lack of a template."""
+    if raw and system is not None:
+        raise TreedraftError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+    if raw:
+        return True
     if has_chat_template(model, status):
         return False
     if system is not None:
@@ -95,7 +98,7 @@ def _lacks_template(model: str, system: str | None, status: Status) -> bool:
     return True
 
 
-def _the_prompt(argument: str | None, flag: str | None) -> str:
+def the_prompt(argument: str | None, flag: str | None) -> str:
     if argument is not None and flag is not None:
         raise TreedraftError("The prompt is given twice, as an argument and as --prompt. Give one, in quotes.")
     text = flag if argument is None else argument

@@ -93,7 +93,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TreedraftError(f"{path} cannot be read ({error.strerror}). Check --input.") from None
+        raise TreedraftError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
 
 
 def _is_json(path: Path, first_line: str) -> bool:

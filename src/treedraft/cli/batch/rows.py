@@ -55,6 +55,7 @@ class RowReader:
     is_json: bool
     raw: bool
     system: str | None
+    fate_of_extras: str = 'only copied to "extra"'
     _warned: set[str] = field(default_factory=set)
 
     def fill(self, row: Row) -> None:
@@ -81,7 +82,7 @@ class RowReader:
                 self._warn(row, name, f"has {name}, which has no effect here.")
         row.extra = fields
         for name in fields:
-            self._warn(row, name, f'has {name}, which is no setting and is only copied to "extra".{_hint(name)}')
+            self._warn(row, name, f"has {name}, which is no setting and is {self.fate_of_extras}.{_hint(name)}")
 
     def _prompt(self, row: Row, request: dict[str, Any]) -> None:
         prompt, messages, system = (request.pop(name, None) for name in ("prompt", "messages", "system"))

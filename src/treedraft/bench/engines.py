@@ -1,0 +1,147 @@
+"""A speculative engine and a plain one over the same weights. The one place here that reaches inside `LLM`."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from treedraft.bench.figures import Reply, Wave
+from treedraft.bench.prompts import Prompt
+from treedraft.engine.engine import Engine
+from treedraft.engine.graphs import Graphs
+from treedraft.engine.observer import Observer
+from treedraft.engine.pages import pages_for
+from treedraft.engine.planning.pinned import PinnedPlanner
+from treedraft.engine.planning.plan import Load
+from treedraft.engine.prefill import Prefill
+from treedraft.engine.round import Round
+from treedraft.errors import TreedraftError
+from treedraft.jobs import Job
+from treedraft.limits import PAGE_SIZE
+from treedraft.llm import LLM
+from treedraft.params import SamplingParams
+
+progress = logging.getLogger("treedraft.progress")
+
+_WARM_UP_TOKENS = 16
+
+
+class Task(NamedTuple):
+    """One request, as any engine can run it."""
+
+    tokens: list[int]
+    params: SamplingParams  # with a seed
+
+    def cut(self, max_tokens: int) -> "Task":
+        limit = min(max_tokens, self.params.max_tokens or max_tokens)
+        return Task(self.tokens, replace(self.params, max_tokens=limit, min_tokens=min(self.params.min_tokens, limit)))
+
+
+class Engines:
+    """They share the slots and the KV cache too, so only one runs at a time, and each wave starts on an empty cache."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm, self.encoder = llm, llm._encoder
+        self.speculative = llm._open_engine()
+        self.device = self.speculative.slots.device
+        with torch.inference_mode(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            self.plain = _without_drafters(self.speculative)
+
+    def task(self, prompt: Prompt) -> Task:
+        try:
+            if prompt.messages is None:
+                tokens = self.encoder.prompt(prompt.text)
+            else:
+                tokens = self.encoder.conversation(prompt.messages, prompt.tools, prompt.template_kwargs)
+            self._jobs([Task(tokens, prompt.params)])  # checks the settings against the model
+        except TreedraftError as error:
+            if prompt.origin is None:
+                raise
+            raise TreedraftError(f"{prompt.origin}: {error}") from None
+        return Task(tokens, prompt.params)
+
+    def check(self, tasks: Sequence[Task]) -> None:
+        """Refuses a wave that could not run all at once and to its end."""
+        engine, count = self.speculative, len(tasks)
+        if count > (most := engine.planner.limits.max_requests):
+            raise TreedraftError(
+                f"The concurrency is {count}, and {most} requests can run at once. "
+                "Lower it, or raise max_requests and max_batch_tokens."
+            )
+        ends = [len(tokens) + (params.max_tokens or 0) for tokens, params in tasks]
+        if max(ends) > engine.max_model_len:
+            raise TreedraftError(
+                f"A prompt and its output need {max(ends):,} tokens, and max_model_len is {engine.max_model_len:,}. "
+                "Shorten the prompt, or lower max_tokens."
+            )
+        # The scheduler admits a request only if a page is spare for each of the others.
+        if (needed := sum(map(pages_for, ends)) + count - 1) > engine.scheduler.pool.size:
+            raise TreedraftError(
+                f"{count} requests at once need a KV cache of {needed * PAGE_SIZE:,} tokens, and it holds "
+                f"{engine.scheduler.pool.size * PAGE_SIZE:,}. Raise kv_cache_tokens, or lower the concurrency."
+            )
+
+    def warm_up(self, waves: Sequence[Sequence[Task]]) -> None:
+        """A GPU compiles kernels for the sizes of prefills as it meets them. A CPU need only have run once."""
+        for tasks in waves if self.device.type == "cuda" else [waves[0][:1]]:
+            for engine in self.plain, self.speculative:
+                self.run(engine, [task.cut(_WARM_UP_TOKENS) for task in tasks])
+
+    def race(self, waves: Sequence[Sequence[Task]]) -> tuple[list[Wave], list[Wave]]:
+        """Plain and speculative results. The engines take turns to go first, so that drift falls on both alike."""
+        results: dict[Engine, list[Wave]] = {self.plain: [], self.speculative: []}
+        for index, tasks in enumerate(waves):
+            progress.info("Concurrency %d: wave %d of %d", len(tasks), index + 1, len(waves))
+            for engine in list(results)[:: -1 if index % 2 else 1]:
+                results[engine].append(self.run(engine, tasks))
+        return results[self.plain], results[self.speculative]
+
+    def run(self, engine: Engine, tasks: Sequence[Task], with_trees: bool = False) -> Wave:
+        if engine is self.plain:
+            tasks = [Task(tokens, replace(params, speculate=False)) for tokens, params in tasks]
+        jobs, observer = self._jobs(tasks), Observer(with_trees)
+        arrivals: list[list[float]] = [[] for _ in jobs]
+        engine.observer, start = observer, time.perf_counter()
+        try:
+            for job in jobs:
+                engine.add(job.request)
+            while any(job.request.finish_reason is None for job in jobs):
+                is_prefilling = not all(arrivals)
+                engine.step()
+                now = time.perf_counter() - start
+                for job, times in zip(jobs, arrivals, strict=True):
+                    times.extend([now] * (job.request.num_output - len(times)))
+                if is_prefilling:
+                    observer.rounds.clear()
+            engine.observer = None
+            engine.step()  # waits for a round that was launched ahead, which would otherwise delay the next wave
+        finally:
+            engine.observer = None
+            engine.abort_all()  # forgets the prefix cache, whose pages the other engine will overwrite
+        completions = [job.completion() for job in jobs]
+        for completion in completions:
+            if completion.finish_reason == "abort":
+                raise TreedraftError(f"A request was aborted. {completion.error}")
+        replies = [Reply(each.token_ids, times) for each, times in zip(completions, arrivals, strict=True)]
+        return Wave(replies, completions, observer.rounds)
+
+    def _jobs(self, tasks: Sequence[Task]) -> list[Job]:
+        return self._llm._jobs([task.tokens for task in tasks], [task.params for task in tasks])
+
+
+def _without_drafters(engine: Engine) -> Engine:
+    """What `draft="none"` would have started, but for its weights, slots and cache.
+
+    `speculate=False` alone would flatter speculation: EAGLE and DFlash still store keys for every token.
+    """
+    planner = PinnedPlanner(engine.planner.sources[-1:], engine.planner.limits, engine.planner.largest)
+    round_ = Round(engine.target, planner, engine.slots, engine.max_model_len, None)
+    if engine.round.graphs is not None:
+        round_.graphs = Graphs()
+        for count in range(planner.limits.max_requests, 0, -1):
+            round_.capture(round_.graphs, planner.plain(Load(count, 0)))
+    prefill = Prefill(engine.target, engine.slots, round_)
+    return replace(engine, scheduler=engine.scheduler.emptied(), planner=planner, prefill=prefill, round=round_)

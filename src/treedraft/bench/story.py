@@ -1,0 +1,97 @@
+"""One reply, round by round: where each token came from, and why each round gained no more."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from treedraft.bench.figures import Wave
+from treedraft.engine.observer import Tree
+from treedraft.engine.planning.plan import Timing
+
+
+class Ending(Enum):
+    """Why a round gained no more tokens."""
+
+    WRONG = "every draft for the next token was wrong"
+    CUT = "the right draft was left unverified"
+    EXHAUSTED = "the accepted path reached a leaf"
+    UNDRAFTED = "no draft was verified"
+    FINISHED = "the reply ended"
+
+
+@dataclass(frozen=True)
+class Round:
+    tree: Tree
+    timing: Timing
+    first: int  # the place in the reply of the first token that it gained
+    count: int  # of the tokens that reached the reply
+    is_last: bool
+
+    @property
+    def accepted(self) -> list[int]:
+        """The nodes whose drafts reached the reply."""
+        return self.tree.path[1 : 1 + self.count]
+
+    @property
+    def depth(self) -> int:
+        return max(node.depth for node in self.tree.nodes[: self.tree.num_verified])
+
+    @property
+    def ending(self) -> Ending:
+        nodes, num_verified, path, tokens = self.tree
+        if self.is_last:
+            return Ending.FINISHED
+        if any(node.parent == path[-1] and node.token == tokens[-1] for node in nodes):
+            return Ending.CUT
+        if any(node.parent == path[-1] for node in nodes[:num_verified]):
+            return Ending.WRONG
+        return Ending.EXHAUSTED if len(path) > 1 else Ending.UNDRAFTED
+
+
+class Level(NamedTuple):
+    depth: int
+    tried: int  # rounds whose accepted path reached a node with verified children at this depth
+    accepted: int
+
+
+@dataclass(frozen=True)
+class Story:
+    token_ids: list[int]
+    rounds: list[Round]
+
+    @staticmethod
+    def of(wave: Wave) -> "Story":
+        """From a wave of one request, observed with its trees."""
+        [reply], rounds, first = wave.replies, [], 1  # prefill draws the first token
+        for heard in wave.rounds:
+            for tree in heard.trees:
+                count = min(len(tree.tokens), len(reply.token_ids) - first)
+                rounds.append(Round(tree, heard.timing, first, count, first + count == len(reply.token_ids)))
+                first += count
+        return Story(reply.token_ids, rounds)
+
+    @property
+    def origins(self) -> list[tuple[int, int]]:
+        """For each token, its round from 1 (0 is prefill), and the bits of the sources that drafted it."""
+        origins = [(0, 0)]
+        for number, each in enumerate(self.rounds, 1):
+            sources = [*(each.tree.nodes[node].sources for node in each.accepted), 0]
+            origins += [(number, bits) for bits in sources[: each.count]]
+        return origins
+
+    @property
+    def levels(self) -> Sequence[Level]:
+        tried: Counter[int] = Counter()
+        accepted: Counter[int] = Counter()
+        for each in self.rounds:
+            nodes, num_verified, path, _ = each.tree
+            parents = {node.parent for node in nodes[:num_verified]}
+            tried.update(depth for depth, node in enumerate(path[: each.count], 1) if node in parents)
+            accepted.update(range(1, len(each.accepted) + 1))
+        return [Level(depth, tried[depth], accepted[depth]) for depth in sorted(tried)]
+
+    @property
+    def endings(self) -> list[tuple[Ending, int]]:
+        return Counter(each.ending for each in self.rounds).most_common()

@@ -1,0 +1,164 @@
+import contextlib
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from treedraft import checks
+from treedraft.bench import shapes
+from treedraft.bench.prompts import BUILT_IN, Prompt
+from treedraft.bench.table import as_text
+from treedraft.cli.batch.prompt_file import open_prompts
+from treedraft.cli.batch.rows import Row, RowReader
+from treedraft.cli.flags import Raw
+from treedraft.cli.generate import is_raw
+from treedraft.cli.new_file import new_file
+from treedraft.cli.output import write
+from treedraft.cli.replies import json_line
+from treedraft.cli.status import Status
+from treedraft.errors import TreedraftError
+from treedraft.limits import MAX_ROUND_ROWS
+from treedraft.options import Name, Options
+from treedraft.params import SamplingParams
+
+if TYPE_CHECKING:
+    from treedraft.bench.report import Report
+
+_SHAPES = f"A hub name, a folder, or a shape with random weights, as may be --draft: {', '.join(shapes.CONFIGS)}."
+_SHAPE_CONTEXT = 1024
+
+
+def bench(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_SHAPES, show_default=False)],
+    *,
+    source: Annotated[
+        Path | None, typer.Option("--prompts", metavar="FILE", help="As generate's --input. Default: built-in ones.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(help=f"Use prompts of this many random tokens. Default for a shape: {_SHAPE_CONTEXT}.")
+    ] = None,
+    raw: Raw = False,
+    concurrency: Annotated[
+        list[str] | None, typer.Option(metavar="N,N", help="Numbers of requests to run at once. Default: 1,8.")
+    ] = None,
+    requests: Annotated[
+        int | None,
+        typer.Option(help="Requests at each concurrency, at least. Default: 8, a whole file, or 3 random prompts."),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(help="Most tokens in each reply.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens that add up to this probability.")] = 1.0,
+    seed: Annotated[int, typer.Option(help="For sampling and for random prompts.")] = 0,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Give every reply its full length.")] = False,
+    peer: Annotated[str | None, typer.Option(metavar="transformers", help="Also run this engine's best mode.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of the table.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the speeds in this new SVG.")] = None,
+    options: Options,
+) -> None:
+    """Measure plain and speculative decoding side by side, and check that their output is the same."""
+    checks.integer("--max-tokens", max_tokens, 2)
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
+    if peer is not None:
+        checks.choice("--peer", peer, ["transformers"])
+    if requests is not None:
+        checks.integer("--requests", requests, 1, 10**6)
+    if plot is not None and plot.suffix.lower() != ".svg":
+        raise TreedraftError(f"The plot is an SVG, and --plot is {plot}. End its name with .svg.")
+    if context is None and source is None and _is_shape(model):
+        context = _SHAPE_CONTEXT
+    if context is not None:
+        checks.integer("--context", context, 1, 2**24)
+        if source is not None or raw:
+            raise TreedraftError("Random prompts, as of --context, go with neither --prompts nor --raw. Choose one.")
+    params = replace(params, ignore_eos=ignore_eos or context is not None)  # random text may well end at once
+    loads = _concurrencies(concurrency, options.max_requests)
+    target, settings = _with_shapes(model, replace(options, max_requests=options.max_requests or max(loads)))
+
+    with Status() as status, new_file(plot, "--plot") if plot else contextlib.nullcontext() as fill:
+        if context is not None:
+            count, origin = requests or 3, f"Prompts of {context:,} random tokens"
+            prompts = _random_prompts(target, settings, params, context, count + max(loads), status)
+        elif source is not None:
+            prompts = read_prompts(source, os.fspath(target), raw, params, status)
+            count, origin = requests or len(prompts), f"Prompts from {source}"
+        else:
+            raw, count, origin = is_raw(model, raw, None, status), requests or 8, "Built-in prompts"
+            prompts = [Prompt(params, text) if raw else Prompt.chat(params, text) for text in BUILT_IN]
+        sampling = f"temperature {temperature:g}, top-p {top_p:g}" if temperature else "greedy"
+        with status.working(f"Loading {model}"):
+            from treedraft.bench.benchmark import Workload, benchmark
+
+            workload = Workload(f"{origin}; {sampling}; up to {max_tokens:,} tokens each", prompts, count, loads)
+            report = benchmark(target, settings, workload, with_peer=peer is not None)
+        report.model, report.drafters = model, [os.fspath(name) for name in options.drafters]  # shapes by name
+        write(json_line(asdict(report)) if as_json else as_text(report).encode(errors="replace").decode())
+        if fill:
+            from treedraft.bench import plot as plotting
+
+            fill(plotting.plot(report))
+    _refuse_failures(report)
+
+
+def read_prompts(path: Path, model: str, raw: bool, params: SamplingParams, status: Status) -> list[Prompt]:
+    """Any row that `generate --input` takes, but for those with several samples."""
+    prompts = []
+    with open_prompts(path) as lines:
+        reader = RowReader(model, lines.is_json, is_raw(model, raw, None, status), None, "not used")
+        for line in lines:
+            row, origin = Row(line, params), f"{path}, line {line.number}"
+            try:
+                reader.fill(row)
+                if row.params.n > 1:
+                    raise TreedraftError("n is above 1, and each row is one request. Use --concurrency instead.")
+            except TreedraftError as error:
+                raise TreedraftError(f"{origin}: {error}") from None
+            prompts.append(Prompt(row.params, row.prompt, row.messages, row.tools, row.template_kwargs, origin))
+    return prompts
+
+
+def _random_prompts(
+    model: Name, options: Options, params: SamplingParams, length: int, count: int, status: Status
+) -> list[Prompt]:
+    with status.working("Importing PyTorch"):
+        from treedraft.jobs import open_model
+
+        config = open_model(model, options).config
+    if length >= config.max_positions:
+        checks.refuse("--context", length, f"below the model's {config.max_positions:,} positions")
+    seeds = range(params.seed or 0, (params.seed or 0) + count)
+    return [Prompt(params, shapes.random_prompt(length, seed, config.vocab_size)) for seed in seeds]
+
+
+def _concurrencies(given: list[str] | None, max_requests: int | None) -> list[int]:
+    if not given:
+        return sorted({1, min(8, max_requests or 8)})
+    most, words = max_requests or MAX_ROUND_ROWS, [word.strip() for each in given for word in each.split(",")]
+    if not all(word.isdecimal() and len(word) < 9 and 1 <= int(word) <= most for word in words):
+        limit = f"--max-requests ({most})" if max_requests else f"{most:,}"
+        checks.refuse("--concurrency", ",".join(given), f"whole numbers from 1 to {limit}, separated by commas")
+    return sorted(set(map(int, words)))
+
+
+def _is_shape(name: Name) -> bool:
+    return name in shapes.CONFIGS and not os.path.isdir(name)
+
+
+def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
+    """Shapes become folders. Since `load_format` covers all models, a shape as target makes every weight random."""
+    if _is_shape(model):
+        options = replace(options, load_format="dummy")
+    if named := [name for name in options.drafters if _is_shape(name)]:
+        if options.load_format != "dummy":
+            raise TreedraftError(f"{named[0]} is a shape, and has no weights. Add --load-format dummy.")
+        options = replace(options, draft=[shapes.folder(str(n)) if n in named else n for n in options.drafters])
+    return shapes.folder(model) if _is_shape(model) else model, options
+
+
+def _refuse_failures(report: "Report") -> None:
+    failures = [] if report.identical else ["The output with speculation differs from plain decoding's."]
+    if report.peer_error is not None:
+        failures.append(f"transformers failed, so its figures are missing ({report.peer_error}).")
+    if failures:
+        raise TreedraftError(" ".join(failures))

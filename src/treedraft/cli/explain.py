@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treedraft.bench.prompts import Prompt
+from treedraft.bench.units import figure
+from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, System
+from treedraft.cli.generate import is_raw, the_prompt
+from treedraft.cli.loading import load
+from treedraft.cli.new_file import new_file
+from treedraft.cli.output import write
+from treedraft.cli.replies import opening
+from treedraft.cli.status import Status
+from treedraft.errors import TreedraftError
+from treedraft.options import Options
+from treedraft.params import SamplingParams
+
+
+def explain(
+    model: Model,
+    text: PromptArgument = None,
+    *,
+    prompt: PromptFlag = None,
+    output: Annotated[Path, typer.Option("--output", metavar="FILE", help="The page.")] = Path("explain.html"),
+    system: System = None,
+    raw: Raw = False,
+    params: SamplingParams,
+    options: Options,
+) -> None:
+    """Write an HTML page that shows one reply round by round, and what limits its speed-up."""
+    for name in ("n", "logprobs", "prompt_logprobs", "speculate"):
+        if getattr(params, name) != getattr(SamplingParams(), name):
+            raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
+    text = the_prompt(text, prompt)
+    with Status() as status, new_file(output, "--output") as fill:
+        if is_raw(model, raw, system, status):
+            request = Prompt(params, text)
+        else:
+            request = Prompt(params, messages=[*opening(system), {"role": "user", "content": text}])
+        with load(model, options, status) as llm, status.working("Generating"):
+            from treedraft.bench import explanation
+
+            page, diagnosis, differences = explanation.explain(llm, model, options, request)
+        fill(page)
+    worst = diagnosis.obstacles[0]
+    write(f"Speed-up: {figure(diagnosis.speed_up, 'x')}. The main limit is {worst.name}. {worst.evidence}\n")
+    write(f"Wrote {output}.\n".encode(errors="replace").decode())
+    if not all(each.is_near_tie for each in differences):
+        raise TreedraftError("The reply differs from plain decoding's. The page says where.")
