@@ -1,66 +1,86 @@
-"""SmolLM2-1.7B with the 135M as draft, beside transformers' assisted generation. Greedy, float32 arithmetic."""
+"""SmolLM2-1.7B with the 135M and n-gram as drafters, beside transformers in float32: greedy, one request at a time.
 
-import time
+Each file of prompts is one kind of text, and three built-in code edits are another.
+"""
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import DRAFT, EASY, EDITS, HARD, TARGET, conversations, greedy, start, tokens_per_round
+import argparse
+from pathlib import Path
+from statistics import geometric_mean
 
-PROMPTS = {"code": EASY[0], "arithmetic": EASY[4], "prose": HARD[0], "code edit": EDITS[0]}
-NUM_TOKENS = 64
+from workloads import DRAFT, TARGET, greedy
 
-
-class Clock:
-    """A transformers streamer that notes when each batch of tokens arrives; the first is the prompt."""
-
-    def __init__(self):
-        self.arrivals = []
-
-    def put(self, tokens):
-        self.arrivals.append((time.perf_counter(), tokens.numel()))
-
-    def end(self):
-        pass
+from treedraft import TreedraftError
+from treedraft.bench.benchmark import Workload, measure, open_peer
+from treedraft.bench.figures import Speed, tokens_per_round
+from treedraft.bench.peer import ASSISTED, PLAIN, check_settings
+from treedraft.bench.prompts import EDITS, Prompt
+from treedraft.cli.bench import read_prompts
+from treedraft.cli.status import Status
+from treedraft.models.checkpoint import _weight_files
+from treedraft.models.source import Source
+from treedraft.options import Options
 
 
-def run_transformers():
-    tokenizer = AutoTokenizer.from_pretrained(TARGET)
-    target, draft = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (TARGET, DRAFT))
-    results = {}
-    for kind, prompt in {"warm-up": "Hi", **PROMPTS}.items():
-        inputs = tokenizer.apply_chat_template(
-            conversations([prompt])[0], add_generation_prompt=True, return_tensors="pt"
+def compare(arguments, status):
+    model, params = arguments.model, greedy(arguments.max_tokens, seed=0)
+    kinds = [
+        (path.stem, read_prompts(path, model, False, params, status)[: arguments.each]) for path in arguments.files
+    ]
+    kinds.append(("code edits", [Prompt.chat(params, edit) for edit in EDITS]))
+    prompts = [prompt for _, some in kinds for prompt in some]
+    check_settings([prompt.params for prompt in prompts])
+
+    options = Options(draft=[arguments.draft, "ngram"], device="cpu")
+    measured = measure(model, options, Workload("", prompts, len(prompts), [1]))  # first, for the peak of memory
+    report, [race], peer = measured.report, measured.races, open_peer(model, options, measured)
+    assisted = peer.measure(ASSISTED, race.waves)
+    first_tokens = peer.measure(PLAIN, [[task.cut(1)] for [task] in race.waves])
+
+    print(f"{report.title}\n{report.machine}\nDecoding tokens/s, for up to {arguments.max_tokens} tokens\n")
+    print("| Prompts | transformers, assisted | Plain | Speculative | Tokens per round |\n|---|---|---|---|---|")
+    over_peer, over_plain, start = [], [], 0
+    for kind, some in kinds:
+        span, start = slice(start, start + len(some)), start + len(some)
+        theirs, plain, ours = (
+            Speed.of(run[span]).tokens_per_second for run in (assisted, race.plain, race.speculative)
         )
-        clock, limit = Clock(), NUM_TOKENS if kind in PROMPTS else 4
-        output = target.generate(**inputs, assistant_model=draft, do_sample=False, max_new_tokens=limit, streamer=clock)
-        if kind in PROMPTS:
-            _, (first, _), *later = clock.arrivals
-            rate = sum(count for _, count in later) / (later[-1][0] - first)
-            results[kind] = rate, output[0, inputs["input_ids"].shape[1] :].tolist()
-    return results
+        gained = tokens_per_round([wave.completions[0] for wave in race.speculative[span]])
+        print(f"| {kind} ({len(some)}) | {theirs:.1f} | {plain:.1f} | {ours:.1f} | {gained:.2f} |")
+        over_peer.append((ours / theirs, kind))
+        over_plain.append((ours / plain, kind))
 
-
-def run_ours(llm, prompt, speculate):
-    with llm.stream(conversations([prompt])[0], greedy(NUM_TOKENS, speculate=speculate)) as stream:
-        next(stream)
-        first = time.perf_counter()
-        list(stream)
-        return (len(stream.completion.token_ids) - 1) / (time.perf_counter() - first), stream.completion
+    print()
+    for name, ratios in ("transformers' assisted generation", over_peer), ("our plain decoding", over_plain):
+        mean, (least, kind) = geometric_mean(ratio for ratio, _ in ratios), min(ratios)
+        print(f"Over {name}: {mean:.2f}x as a geometric mean, and {least:.2f}x at worst ({kind})")
+    ours, theirs = (Speed.of(run).prefill_seconds for run in (race.speculative, first_tokens))
+    print(f"Mean time to first token: {ours:.2f} s, and {theirs:.2f} s in transformers ({ours / theirs:.2f} of it)")
+    peak = report.memory.peak_bytes
+    stored = sum(path.stat().st_size for name in (model, arguments.draft) for path in _weight_files(Source(name)))
+    print(f"Peak memory: {peak / 1e9:.2f} GB, {peak / stored:.2f} times the checkpoints' {stored / 1e9:.2f} GB")
+    for name, run in ("plain decoding", race.plain), ("transformers", assisted):
+        pairs = zip(race.speculative, run, strict=True)
+        same = sum(one.replies[0].token_ids == other.replies[0].token_ids for one, other in pairs)
+        print(f"Identical to {name}: {same} of {len(prompts)} replies")
+    if not report.identical:
+        raise TreedraftError("A reply differs from plain decoding's, and not at a near-tie.")
 
 
 def main():
-    theirs = run_transformers()
-    print(f"{torch.get_num_threads()} threads; decoding tokens a second, {NUM_TOKENS} tokens")
-    with start(draft=DRAFT) as llm:
-        llm.chat(conversations([HARD[1]]), greedy(32))
-        for kind, prompt in PROMPTS.items():
-            (plain, _), (ours, completion) = (run_ours(llm, prompt, speculate) for speculate in (False, True))
-            rate, tokens = theirs[kind]
-            print(
-                f"{kind:11} transformers assisted {rate:.1f}, plain {plain:.1f}, speculative {ours:.1f} "
-                f"({tokens_per_round([completion]):.2f} tokens a round), same tokens: {completion.token_ids == tokens}",
-                flush=True,
-            )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, help="of prompts, as for `treedraft bench --prompts`")
+    parser.add_argument("--each", type=int, default=3, help="prompts to take from each file")
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--model", default=TARGET)
+    parser.add_argument("--draft", default=DRAFT, help="a draft model")
+    arguments = parser.parse_args()
+    if arguments.each < 1 or arguments.max_tokens < 2:
+        parser.error("--each must be at least 1, and --max-tokens at least 2")
+    with Status() as status:
+        try:
+            compare(arguments, status)
+        except TreedraftError as error:
+            raise SystemExit(f"Error: {error}") from None
 
 
 if __name__ == "__main__":
