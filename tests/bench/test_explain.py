@@ -1,0 +1,142 @@
+"""`treedraft explain`, read by a parser and by a browser."""
+
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from support import DATA, TARGET, make_llm, reference
+from treedraft import SamplingParams
+
+STORY = reference("qwen3")["cases"][0]["messages"]
+HOSTILE = "\"'></a></style><script>alert(1)</script><img src=x onerror=alert(1)>&amp;{{7*7}}"
+
+
+class Element(NamedTuple):
+    tag: str
+    attributes: dict
+    texts: list
+
+
+class Page(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.elements, self._open = [], []
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append(Element(tag, dict(attributes), []))
+        if tag != "meta":
+            self._open.append(self.elements[-1])
+
+    def handle_endtag(self, tag):
+        assert self._open.pop().tag == tag
+
+    def handle_data(self, text):
+        for element in self._open:
+            element.texts.append(text)
+
+    def find(self, tag, *classes):
+        return [
+            each
+            for each in self.elements
+            if each.tag == tag and set(classes) <= set(each.attributes.get("class", "").split())
+        ]
+
+    def text(self, tag, *classes):
+        return "".join(text for each in self.find(tag, *classes) for text in each.texts)
+
+
+def explained(command, *flags, model=TARGET):
+    code, out, err = command("explain", model, *flags)
+    assert code == 0, err
+    assert re.match(r"Speed-up: [\d.]+x\. The main limit is .+\nWrote explain.html", out)
+    return Page(Path("explain.html").read_text("utf-8"))
+
+
+def test_the_page_shows_the_reply_and_its_acceptance(command):
+    options = {"draft": DATA / "eagle3", "tree": "dynamic:3,2,6"}
+    with make_llm(max_requests=1, **options) as llm:
+        [expected] = llm.chat(STORY, SamplingParams(max_tokens=24, seed=5))
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    page = explained(command, "--prompt", STORY[0]["content"], "--max-tokens=24", "--seed=5", *flags)
+    rounds = expected.speculation.accepted_per_round
+    assert page.text("div", "reply") == expected.text
+    assert len(page.find("a", "drafter0")) == len(page.find("g", "accepted")) == sum(rounds) > 10
+    assert len(page.find("a", "target")) == 24 - sum(rounds)
+    assert len(page.find("g", "rejected")) == expected.speculation.drafted - sum(rounds)
+    assert {each.attributes["href"] for each in page.find("a")} == {
+        "#" + each.attributes["id"] for each in page.find("div", "round")
+    }
+    by_depth = re.findall(r"(\d+) of (\d+)", "".join(page.find("table", "bars")[0].texts))
+    assert [int(accepted) for accepted, _ in by_depth] == [sum(n >= depth for n in rounds) for depth in (1, 2, 3)]
+    assert int(by_depth[0][1]) == len(rounds)
+    assert "with identical tokens" in page.text("body")
+
+
+def test_without_drafts_it_says_so(command):
+    page = explained(command, "Hi", "--draft=none", "--max-tokens=4", "--ignore-eos")
+    assert "The main limit is a lack of drafts. None of the 3 rounds" in page.text("body")
+    assert len(page.find("a", "target")) == 4
+
+
+def hostile_page(command):
+    """The text is in the prompt, the prediction, the reply and the names of the model and the drafter."""
+    name = HOSTILE.replace("/", "")
+    shutil.copytree(TARGET, name)
+    shutil.copytree(DATA / "eagle3", f"{name}2")
+    forced = ["--regex", re.sub(r"[(){}*]", r"\\\g<0>", HOSTILE), "--prediction", HOSTILE, "--temperature=0"]
+    return name, explained(command, HOSTILE + "\x1b\u202e", *forced, "--draft", f"{name}2", model=name)
+
+
+def check_is_inert(page, name):
+    assert page.text("h1") == name
+    assert page.text("div", "prompt") == HOSTILE + "\\x1b\\u202e"
+    assert page.text("div", "reply").removesuffix("<|im_end|>").removesuffix("<|endoftext|>") == HOSTILE
+    assert len(page.find("a", "prediction")) > 10
+    assert any(name in "".join(each.texts) for each in page.find("title")[1:])
+    assert not {each.tag for each in page.elements} & {"script", "img", "link", "iframe"}
+    assert not [name for each in page.elements for name in each.attributes if name.startswith(("on", "src"))]
+    assert all(each.attributes["href"].startswith("#") for each in page.find("a"))
+    assert not re.search(r"url\(|@import", page.text("style"))
+
+
+def test_hostile_text_stays_text(command):
+    name, page = hostile_page(command)
+    check_is_inert(page, name)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_reads_it_likewise(command, tmp_path):
+    name, _ = hostile_page(command)
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    line = ["chromium", "--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path}/profile", *quiet]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        line.append("--no-sandbox")  # as root it will not start otherwise
+    address = (tmp_path / "explain.html").as_uri()
+    done = subprocess.run([*line, "--dump-dom", address], capture_output=True, encoding="utf-8", timeout=300)
+    check_is_inert(Page(done.stdout), name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--n=2"], "n cannot be set"),
+        (["--no-speculate"], "speculate cannot be set"),
+        (["--logprobs=1"], "logprobs cannot be set"),
+        (["--raw", "--system=Hi"], "--system needs the chat template"),
+        (["--output=old.html"], "old.html already exists"),
+        (["--max-tokens=1"], "no round to explain"),
+    ],
+)
+def test_refusals(command, flags, cause):
+    Path("old.html").write_text("mine")
+    code, out, err = command("explain", TARGET, "Hi", *flags)
+    assert (code, out) == (1, "")
+    assert cause in err
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"old.html": "mine"}

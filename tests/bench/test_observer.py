@@ -1,0 +1,101 @@
+"""What an observer hears, and the story that is told from it."""
+
+import pytest
+
+from support import DATA, make_llm, reference
+from treedraft import SamplingParams
+from treedraft.bench.diagnosis import diagnose
+from treedraft.bench.drawing import draw
+from treedraft.bench.engines import Engines, Task
+from treedraft.bench.figures import Phases, Reply, Wave
+from treedraft.bench.story import Ending, Story
+from treedraft.engine.observer import Heard, Node, Tree
+from treedraft.engine.planning.plan import Timing
+
+CASES = reference("qwen3")["cases"]
+
+
+@pytest.fixture(scope="module")
+def engines():
+    with make_llm(draft=[DATA / "eagle3", "ngram"], tree="dynamic:3,3,12", max_requests=2) as llm:
+        yield Engines(llm)
+
+
+def task(case, **settings):
+    return Task(case["prompt_ids"], SamplingParams(**{"temperature": 0, "max_tokens": 24, "seed": 0} | settings))
+
+
+@pytest.mark.parametrize("launches_ahead", [False, True])
+def test_trees_spell_the_reply(engines, monkeypatch, launches_ahead):
+    monkeypatch.setattr(engines.speculative, "overlap", launches_ahead)
+    wave = engines.run(engines.speculative, [task(CASES[0])], with_trees=True)
+    story, [completion] = Story.of(wave), wave.completions
+    assert [len(each.accepted) for each in story.rounds] == completion.speculation.accepted_per_round
+    assert sum(each.tree.num_verified - 1 for each in story.rounds) == completion.speculation.drafted
+    assert sum(level.accepted for level in story.levels) == completion.speculation.accepted > 12
+    for each in story.rounds:
+        nodes, path = each.tree.nodes, each.tree.path
+        assert [nodes[node].parent for node in path[1:]] == path[:-1]
+        assert [nodes[node].token for node in each.accepted] == story.token_ids[each.first :][: len(each.accepted)]
+        assert all(node.sources in (1, 2, 3) for node in nodes[1:])
+        boxes = draw(each, 0, str).boxes
+        assert len({(box.x, box.y) for box in boxes}) == len(boxes)
+        assert {box.y for box in boxes if box.role != "rejected"} == {boxes[0].y}
+
+
+def test_each_request_of_a_batch_gets_its_own_tree(engines):
+    predicted = task(CASES[1], prediction=CASES[1]["output_ids"])
+    wave = engines.run(engines.speculative, [task(CASES[0], speculate=False), predicted], with_trees=True)
+    drafting, idle = wave.rounds[0].trees  # those that speculate go first
+    assert (len(idle.nodes), idle.path, idle.tokens) == (1, [0], wave.replies[0].token_ids[1:2])
+    assert drafting.tokens == wave.replies[1].token_ids[1:5]
+    assert all(drafting.nodes[node].sources & 0b100 for node in drafting.path[1:])
+
+
+def test_the_plain_engine_shares_the_weights_and_runs_no_drafter(engines, monkeypatch):
+    expected = engines.run(engines.speculative, [task(CASES[0])]).replies[0].token_ids
+    for method in ("ingest", "propose"):
+        monkeypatch.setattr(engines.speculative.planner.sources[0], method, None)
+    wave = engines.run(engines.plain, [task(CASES[0])])
+    assert engines.plain.target is engines.speculative.target
+    assert wave.replies[0].token_ids == expected
+    assert [heard.timing.num_rows for heard in wave.rounds] == [1] * 23
+
+
+def told(*rounds):
+    """Each round is a chain's drafts, how many of them were verified, and the tokens drawn."""
+    tokens, heard = [0], []
+    for drafts, num_verified, drawn in rounds:
+        nodes = [Node(token, depth - 1, depth, 1.0, 1) for depth, token in enumerate([-1, *drafts])]
+        tree = Tree(nodes, 1 + num_verified, list(range(len(drawn))), drawn)
+        heard.append(Heard(None, Timing(0.1, 1.0, 1 + num_verified), [tree]))
+        tokens += drawn
+    return Story.of(Wave([Reply(tokens, [])], rounds=heard))
+
+
+def test_endings_and_levels():
+    story = told(([1, 2], 2, [1, 9]), ([1, 2], 1, [1, 2]), ([1, 2], 1, [1, 9]), ([], 0, [5]), ([1], 1, [7]))
+    endings = [Ending.WRONG, Ending.CUT, Ending.EXHAUSTED, Ending.UNDRAFTED, Ending.FINISHED]
+    assert [each.ending for each in story.rounds] == endings
+    assert story.levels == [(1, 4, 3), (2, 1, 0)]
+    assert story.origins[:4] == [(0, 0), (1, 1), (1, 0), (2, 1)]
+
+
+RIGHT, WRONG, NONE = ([1, 2, 3], 3, [1, 2, 3, 4]), ([1, 2, 3], 3, [9]), ([], 0, [9])
+
+
+@pytest.mark.parametrize(
+    ("rounds", "drafting", "verifying", "between", "limit", "lifted"),
+    [
+        ([WRONG, WRONG, RIGHT], 0.1, 1.0, 0, "acceptance", 4 / 1.1),
+        ([RIGHT] * 3, 3.0, 1.0, 0, "the time spent drafting", 4),
+        ([RIGHT] * 3, 0, 3.0, 0, "the cost of verifying", 4),
+        ([RIGHT] * 3, 0, 1.0, 2.0, "the time between rounds", 4),
+        ([NONE, NONE, RIGHT], 0.1, 1.0, 0, "a lack of drafts", 4 / 1.1),
+        ([NONE] * 3, 0, 1.0, 0, "a lack of drafts", 1),
+    ],
+)
+def test_diagnosis_names_the_obstacle(rounds, drafting, verifying, between, limit, lifted):
+    speculative = Phases(drafting + verifying + between, 0, drafting, verifying, between, 4)
+    worst = diagnose(told(*rounds), Phases(1, 0, 0, 1, 0, 1), speculative).obstacles[0]
+    assert (worst.name, worst.speed_up) == (limit, pytest.approx(lifted))
