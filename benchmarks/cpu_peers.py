@@ -16,8 +16,8 @@ from treedraft.bench.peer import ASSISTED, PLAIN, check_settings
 from treedraft.bench.prompts import EDITS, Prompt
 from treedraft.cli.bench import read_prompts
 from treedraft.cli.status import Status
-from treedraft.models.checkpoint import _weight_files
 from treedraft.models.source import Source
+from treedraft.models.weight_files import _paths
 from treedraft.options import Options
 
 
@@ -56,7 +56,7 @@ def compare(arguments, status):
     ours, theirs = (Speed.of(run).prefill_seconds for run in (race.speculative, first_tokens))
     print(f"Mean time to first token: {ours:.2f} s, and {theirs:.2f} s in transformers ({ours / theirs:.2f} of it)")
     peak = report.memory.peak_bytes
-    stored = sum(path.stat().st_size for name in (model, arguments.draft) for path in _weight_files(Source(name)))
+    stored = sum(path.stat().st_size for name in (model, arguments.draft) for path in _paths(Source(name)))
     print(f"Peak memory: {peak / 1e9:.2f} GB, {peak / stored:.2f} times the checkpoints' {stored / 1e9:.2f} GB")
     for name, run in ("plain decoding", race.plain), ("transformers", assisted):
         pairs = zip(race.speculative, run, strict=True)

@@ -129,7 +129,7 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
         memory=memory,
         results=results,
         identical=all(each.is_near_tie for result in results for each in result.differences),
-        notes=_notes(options, workload, results),
+        notes=_notes(options, workload, results) + engines.caveats,
     )
     return Measured(report, races, engines.device, dtype, draft_model)
 

@@ -1,5 +1,6 @@
 """A speculative engine and a plain one over the same weights. The one place here that reaches inside `LLM`."""
 
+import copy
 import logging
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 
 from treedraft.bench.figures import Reply, Wave
 from treedraft.bench.prompts import Prompt
+from treedraft.engine.drafting import Drafting
 from treedraft.engine.engine import Engine
 from treedraft.engine.graphs import Graphs
 from treedraft.engine.observer import Observer
@@ -17,7 +19,6 @@ from treedraft.engine.pages import pages_for
 from treedraft.engine.planning.pinned import PinnedPlanner
 from treedraft.engine.planning.plan import Load
 from treedraft.engine.prefill import Prefill
-from treedraft.engine.round import Round
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
 from treedraft.limits import PAGE_SIZE
@@ -49,6 +50,12 @@ class Engines:
         self.device = self.speculative.slots.device
         with torch.inference_mode(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             self.plain = _without_drafters(self.speculative)
+
+    @property
+    def caveats(self) -> list[str]:
+        if not self.plain.round.drafting.taps:
+            return []
+        return ["With several ranks, plain decoding still stores the drafter's keys, which slows it a little."]
 
     def task(self, prompt: Prompt) -> Task:
         try:
@@ -133,15 +140,17 @@ class Engines:
 
 
 def _without_drafters(engine: Engine) -> Engine:
-    """What `draft="none"` would have started, but for its weights, slots and cache.
-
-    `speculate=False` alone would flatter speculation: EAGLE and DFlash still store keys for every token.
-    """
-    planner = PinnedPlanner(engine.planner.sources[-1:], engine.planner.limits, engine.planner.largest)
-    round_ = Round(engine.target, planner, engine.slots, engine.max_model_len, None)
-    if engine.round.graphs is not None:
-        round_.graphs = Graphs()
-        for count in range(planner.limits.max_requests, 0, -1):
-            round_.capture(round_.graphs, planner.plain(Load(count, 0)))
-    prefill = Prefill(engine.target, engine.slots, round_)
+    """What `draft="none"` would have started, over the same weights, slots and cache."""
+    round_, prefill, sources = engine.round, engine.prefill, engine.planner.sources
+    # `speculate=False` alone would flatter a drafter that stores keys for every token. Other ranks have only one round.
+    needs_own_round = bool(round_.drafting.taps) and engine.target.ranks.count == 1
+    planner = PinnedPlanner(sources[-1:] if needs_own_round else sources, engine.planner.limits, engine.planner.largest)
+    if needs_own_round:
+        round_ = copy.copy(round_)
+        round_.drafting = Drafting(planner, round_.inputs, engine.target.config.vocab_size)
+        prefill = Prefill(engine.target, engine.slots, round_)
+        if round_.graphs is not None:
+            round_.graphs = Graphs()
+            for count in reversed(planner.limits.request_buckets):
+                round_.capture(round_.graphs, planner.plain(Load(count, 0)))
     return replace(engine, scheduler=engine.scheduler.emptied(), planner=planner, prefill=prefill, round=round_)

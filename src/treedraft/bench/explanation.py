@@ -91,6 +91,7 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
         phases=phases,
         speeds=[Speed.of([wave]) for wave in (plain, speculative)],
         differences=found,
+        caveats=engines.caveats,
     )
     return Explanation(page, diagnosis, found)
 

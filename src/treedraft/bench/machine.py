@@ -52,11 +52,11 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
-    """What the target's pass must read, on average: its weights, and every request's keys and values."""
+    """What the target's pass must read on one rank, on average: its weights, and every request's keys and values."""
     config, stack = engine.target.config, engine.target.stack
     is_packed = stack.cache.is_cpu and config.stored_dtype.itemsize == 2 and can_pack()
     itemsize = 2 if is_packed else stack.cache.itemsize
-    weights = cache(lambda num_rows: config.bytes_per_step(itemsize, num_rows))
+    weights = cache(lambda num_rows: config.bytes_per_step(itemsize, num_rows) / engine.target.ranks.count)
     sizes = [
         weights(heard.timing.num_rows) + heard.plan.load.context * stack.page_bytes / PAGE_SIZE
         for wave in waves
