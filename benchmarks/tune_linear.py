@@ -1,100 +1,162 @@
-"""Times tilings of the matrix kernel on an 8B model's shapes, for the table in kernels/gpu/linear.py."""
+"""Finds the tilings in kernels/gpu/tilings.py, by timing whole passes of a few layers of a model with random weights.
 
-import itertools
+A product is timed among its neighbours because they overlap. Each entry of the table is tried in turn, and keeps its
+best tiling while the next is tried. A "!" marks a tiling that changed the bits of the result.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import statistics
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 import triton
 
-from treedraft.kernels.gpu.linear import Tiling, tiled_linear
-from treedraft.kernels.tables import Weight
+from treedraft.bench.shapes import CONFIGS, folder
+from treedraft.engine.slots import Slots
+from treedraft.kernels.gpu import tilings
+from treedraft.kernels.gpu.product import Tiling
+from treedraft.kernels.rows import Run, chain_rows, run_rows
+from treedraft.models.decoder import Decoder
+from treedraft.models.files import ModelFiles
+from treedraft.models.source import Source
 
-SHAPES = {
-    "qkv": (6144, 4096),
-    "o": (4096, 4096),
-    "down": (4096, 14336),
-    "gate_up": (28672, 4096),
-    "head": (128256, 4096),
-}
-TILINGS = {
-    16: [
-        (16, 16, 256, 2, 6),
-        (16, 32, 256, 4, 5),
-        (16, 32, 256, 2, 8),
-        (16, 32, 512, 4, 4),
-        (16, 64, 256, 4, 4),
-        (16, 64, 128, 4, 6),
-        (16, 32, 128, 2, 6),
-        (16, 128, 128, 4, 5),
-    ],
-    32: [
-        (32, 32, 256, 4, 5),
-        (32, 32, 256, 4, 3),
-        (16, 64, 256, 4, 5),
-        (32, 64, 256, 4, 4),
-        (32, 64, 128, 4, 4),
-        (32, 64, 128, 4, 6),
-        (32, 128, 128, 4, 4),
-        (64, 64, 128, 4, 6),
-    ],
-    64: [
-        (64, 32, 256, 4, 4),
-        (64, 32, 128, 4, 8),
-        (64, 64, 128, 4, 6),
-        (64, 128, 128, 4, 4),
-        (64, 128, 64, 4, 4),
-        (32, 64, 256, 4, 4),
-    ],
-    128: [
-        (64, 64, 128, 4, 6),
-        (128, 32, 128, 4, 5),
-        (128, 64, 128, 4, 4),
-        (64, 128, 128, 4, 4),
-        (128, 128, 64, 8, 3),
-        (128, 128, 64, 8, 5),
-        (128, 256, 64, 8, 4),
-    ],
-    256: [
-        (64, 128, 128, 4, 4),
-        (128, 64, 128, 4, 4),
-        (128, 128, 64, 8, 3),
-        (128, 128, 64, 8, 5),
-        (128, 256, 64, 8, 4),
-        (256, 128, 64, 8, 4),
-    ],
-    512: [(128, 64, 128, 4, 4), (128, 128, 64, 8, 3), (128, 128, 64, 8, 5), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)],
-    4096: [(128, 128, 64, 8, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)],
+# rows/columns/depth/warps/stages, then s for swapped or p for persistent
+_LARGE = "128/128/64/8/3 128/128/64/8/5 128/256/64/8/4 128/128/64/4/4p 128/128/64/8/5p 128/256/64/8/3p 128/256/64/8/4p"
+_SMALL_FP8 = (
+    "16/16/512/2/4 16/32/512/4/4 16/32/256/4/6 16/32/256/2/5 16/64/256/4/4 16/64/128/4/6 16/64/512/8/3 "
+    "16/32/512/2/4s 16/32/256/2/6s 16/16/512/1/4s 16/64/256/4/5s 16/64/512/4/3s 16/64/128/4/6s 16/128/128/4/5s"
+)
+_LARGE_FP8 = "64/64/128/4/4s 64/128/128/4/4s 64/128/128/8/4s 128/64/128/4/4s 128/128/128/8/3s 128/128/128/8/4s"
+CANDIDATES = {
+    ("DENSE_16_BITS", 16): "16/16/256/2/6 16/16/512/2/4 16/32/256/4/5 16/32/256/2/4 16/32/512/4/4 16/32/128/2/6 "
+    "16/64/256/4/4 16/64/256/4/3 16/64/128/4/5 16/128/128/4/4 16/32/256/2/5s 16/64/128/4/6s 16/64/256/4/4s",
+    ("DENSE_16_BITS", 32): "16/32/256/4/5 32/32/256/4/5 32/32/256/4/3 16/64/256/4/5 32/64/256/4/4 32/64/128/4/4 "
+    "32/128/128/4/4 64/64/128/4/6 32/64/128/4/5s 32/64/256/4/4s 32/128/128/4/4s 16/64/256/4/4s",
+    ("DENSE_16_BITS", 64): "32/32/256/4/5 64/32/128/4/8 64/64/128/4/6 64/128/128/4/4 64/128/64/4/4 32/64/256/4/4s",
+    ("DENSE_16_BITS", 128): "64/32/128/4/8 64/64/128/4/6 64/128/128/4/4 128/128/64/8/5 128/256/64/8/4 "
+    "64/64/128/4/6p 128/64/128/4/4p 128/128/64/8/5p 128/256/64/8/4p",
+    ("DENSE_16_BITS", 256): f"64/64/128/4/6 64/128/128/4/4 64/128/128/4/4p 128/64/128/4/4p {_LARGE}",
+    ("DENSE_16_BITS", 512): f"64/128/128/4/4 128/64/128/4/4p {_LARGE}",
+    ("DENSE_16_BITS", tilings.ANY): _LARGE,
+    ("DENSE_FP8", 16): _SMALL_FP8,
+    ("DENSE_FP8", 32): "32/32/256/4/4 16/64/256/4/5s 16/64/512/4/3s 32/64/256/4/4s 32/64/128/4/6s 32/128/128/4/4s",
+    ("DENSE_FP8", 128): f"32/64/256/4/4s 64/64/256/4/4s {_LARGE_FP8}",
+    ("DENSE_FP8", tilings.ANY): _LARGE_FP8,
+    ("GROUPED_16_BITS", 8): "16/32/128/2/4 16/32/256/4/3 16/32/256/2/5 16/64/128/4/4 16/64/256/4/3 16/128/128/4/3",
+    ("GROUPED_16_BITS", 48): "32/128/64/4/4 64/64/64/4/4 64/128/64/4/4 64/256/64/4/3",
+    ("GROUPED_16_BITS", tilings.ANY): "64/256/64/4/3 128/128/64/4/3 128/128/64/8/3 128/256/64/8/3",
+    ("GROUPED_FP8", 8): "16/32/256/2/4 16/64/256/4/3 16/64/128/4/4 16/64/128/4/4s 16/64/256/4/3s 16/128/128/4/4s",
+    ("GROUPED_FP8", 48): "32/64/128/4/4s 32/128/128/4/4s 64/64/128/4/4s 64/128/128/8/4s",
+    ("GROUPED_FP8", tilings.ANY): _LARGE_FP8,
 }
 
 
-def microseconds(multiply, weights):
-    return (
-        triton.testing.do_bench_cudagraph(lambda: [multiply(weight) for weight in weights], rep=10) * 1e3 / len(weights)
-    )
+def parse(text):
+    return Tiling(*map(int, text.rstrip("sp").split("/")), "s" in text, "p" in text)
+
+
+def spelt(tiling):
+    return "/".join(map(str, dataclasses.astuple(tiling)[:5])) + "s" * tiling.swapped + "p" * tiling.persistent
+
+
+def passes(shape, num_layers):
+    """Returns a function that gives the pass over so many rows: decoding after 1,024 tokens, or else a prefill."""
+    device, overrides = torch.device("cuda", 0), {"num_hidden_layers": num_layers, "vocab_size": 4096}
+    overrides |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in CONFIGS[shape] else {}
+    files, sequences = ModelFiles.open(Source(folder(shape)), overrides, True), Slots(32, 4096, 4096, device).sequences
+    model = Decoder(files.checkpoint(device, torch.bfloat16, torch.bfloat16), files.config, sequences.pages)
+    sequences.tokens.random_(4096)
+    sequences.pages.view(-1).copy_(torch.arange(sequences.pages.numel()))
+    model.stack.allocate(sequences.pages.numel())
+    model.stack.cache.normal_()
+
+    @functools.cache
+    def pass_of(count):
+        slots = torch.arange(1, 1 + -(-count // 32), dtype=torch.int32, device=device)
+        if count > 1024:
+            rows = run_rows(sequences, [Run(1, 0, count)])
+        else:
+            rows = chain_rows(sequences, slots, torch.full_like(slots, 1024), min(count, 32))
+        return lambda: model.forward(rows)[0]
+
+    return pass_of
+
+
+def microseconds(run):
+    """Under graph replay. Also returns the result."""
+    run()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        result = run()
+        graph.capture_end()
+    while len(times) < 3 or (len(times) < 15 and sum(times) < 20):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # so that the launch is not timed
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times) * 1e3, result.clone()
+
+
+@contextlib.contextmanager
+def compiling_side_by_side():
+    """Within it, kernels are compiled in threads and not launched."""
+    run = triton.JITFunction.run
+    with (
+        mock.patch.object(triton.JITFunction, "run", lambda *args, warmup, **more: run(*args, warmup=True, **more)),
+        ThreadPoolExecutor() as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
+        yield
+
+
+def entries_used(run):
+    """The table's name, size and index of each tiling that a pass looks up."""
+    with mock.patch.object(tilings, "_look_up", wraps=tilings._look_up) as spy:
+        run()
+    names = {id(getattr(tilings, name)): name for name, _ in CANDIDATES}
+    calls = (call.args for call in spy.call_args_list)
+    return sorted({(names[id(table)], min(size for size in table if rows <= size), int(i)) for table, rows, i in calls})
+
+
+def tune(pass_of, counts):
+    with compiling_side_by_side():
+        entries = {count: entries_used(pass_of(count)) for count in counts}
+        for count in counts:
+            for name, size, index in entries[count]:
+                row = getattr(tilings, name)[size]
+                for row[index] in [*map(parse, CANDIDATES[name, size].split()), row[index]]:  # noqa: B020
+                    pass_of(count)()
+    for count in counts:
+        before, expected = microseconds(pass_of(count))
+        print(f"{count} rows: {before:.0f} us")
+        for name, size, index in entries[count]:
+            row, results = getattr(tilings, name)[size], {}
+            for row[index] in dict.fromkeys([row[index], *map(parse, CANDIDATES[name, size].split())]):  # noqa: B020
+                time, result = microseconds(pass_of(count))
+                results[row[index]] = time, "" if torch.equal(result, expected) else "!"
+            ranked = sorted(results, key=results.get)
+            row[index] = ranked[0]
+            times = (f"{spelt(each)}{results[each][1]} {results[each][0]:.0f}" for each in ranked)
+            print(f"  {name}[{min(size, 9999)}][{index}]", *times, sep=" | ", flush=True)
 
 
 def main():
-    for (name, (outputs, inputs)), (rows, tilings) in itertools.product(SHAPES.items(), TILINGS.items()):
-        copies = 1 + 2**27 // (outputs * inputs)  # more than the L2 cache holds
-        weights = [torch.randn(outputs, inputs, device="cuda", dtype=torch.bfloat16) * 0.02 for _ in range(copies)]
-        x = torch.randn(1 if rows == 16 else rows, inputs, device="cuda", dtype=torch.bfloat16)
-        kernels = {
-            tiling: lambda weight, x=x, tiling=tiling, gated=name == "gate_up": tiled_linear(
-                x, Weight(weight), Tiling(*tiling), None, gated, False
-            )
-            for tiling in tilings
-        }
-        with ThreadPoolExecutor() as pool:  # compiles them side by side
-            for future in [pool.submit(kernel, weights[0]) for kernel in kernels.values()]:
-                future.result()
-        times = sorted((microseconds(kernel, weights), tiling) for tiling, kernel in kernels.items())
-        library = microseconds(lambda weight, x=x: x @ weight.T, weights)
-        print(
-            f"{name} {len(x)} cuBLAS {library:.1f}",
-            *(f"{'/'.join(map(str, tiling))} {time:.1f}" for time, tiling in times),
-            sep=" | ",
-            flush=True,
-        )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=CONFIGS)
+    parser.add_argument("rows", type=int, nargs="+")
+    parser.add_argument("--layers", type=int, default=4)
+    arguments = parser.parse_args()
+    with torch.inference_mode():
+        tune(passes(arguments.shape, arguments.layers), arguments.rows)
 
 
 if __name__ == "__main__":

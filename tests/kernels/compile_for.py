@@ -1,9 +1,10 @@
 """Compiles every kernel for a GPU that need not be present, and fails if one would not fit its shared memory.
 
-Usage: python compile_for.py CAPABILITY SHARED_KIB [DTYPE]
+Usage: python compile_for.py TARGET [DTYPE]
 """
 
 import functools
+import itertools
 import json
 import sys
 import tempfile
@@ -16,8 +17,20 @@ from triton.backends.compiler import GPUTarget
 from twins import twin
 
 from treedraft import LLM, SamplingParams, kernels
+from treedraft.bench.shapes import CONFIGS
 from treedraft.kernels import dispatch
-from treedraft.kernels.tables import Weight
+from treedraft.kernels.gpu import tilings
+from treedraft.kernels.gpu.experts import mix_experts
+from treedraft.kernels.tables import Experts, Routing, Weight
+
+# The KiB of shared memory that one program may use
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163),
+    "sm_89": (GPUTarget("cuda", 89, 32), 99),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
+}
 
 # Llama-3.1-8B's attention and vocabulary in a model that is quick to run
 CONFIG = {
@@ -30,16 +43,27 @@ CONFIG = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+# Likewise DeepSeek-V3's attention and routing
+LATENT = CONFIGS["deepseek-v3-7-layers"] | {
+    **{
+        "vocab_size": 128256,
+        "hidden_size": 128,
+        "q_lora_rank": 128,
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 64,
+    },
+    **{"num_hidden_layers": 1, "first_k_dense_replace": 0, "quantization_config": None},
+}
 
 
-def compile_instead_of_launching(capability, limit):
+def compile_instead_of_launching(target, limit):
     """Returns the dictionary that will hold each kernel's largest use of shared memory."""
     needs = {}
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        utils=SimpleNamespace(get_device_properties=lambda index: {"max_shared_mem": limit}),
+        get_current_target=lambda: target,
+        utils=SimpleNamespace(get_device_properties=lambda index: {"max_shared_mem": limit, "multiprocessor_count": 1}),
     )
     triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
@@ -57,29 +81,43 @@ def compile_then_define(kernel, definition, *args, **keywords):
     return functools.partial(compile_then_define, compiled, result) if callable(result) else result
 
 
-def main(capability, shared_kib, dtype="bfloat16"):
-    needs = compile_instead_of_launching(int(capability), int(shared_kib) * 1024)
-    for outputs in (4096, 6144, 28672):
-        weight = Weight(torch.empty(outputs, 4096, dtype=getattr(torch, dtype)))
-        for rows in (16, 32, 64, 128, 256, 512, 1024):
-            twin(kernels.linear)(weight.matrix[:rows], weight, gated=outputs > 8192, float32=True)
+def compile_tilings(dtype):
+    def weight(outputs, is_fp8):
+        matrix = torch.empty(outputs, 512, dtype=torch.float8_e4m3fn if is_fp8 else dtype)
+        return Weight(matrix, None, torch.empty(outputs // 128, 4), (128, 128)) if is_fp8 else Weight(matrix)
 
+    for is_fp8, table in enumerate([tilings.DENSE_16_BITS, tilings.DENSE_FP8]):
+        for rows, outputs in itertools.product(table, (*tilings.WIDTHS, 16384)):
+            x = torch.empty(min(rows, 2048), 512, dtype=dtype)
+            twin(kernels.linear)(x, weight(outputs, is_fp8), gated=outputs > 8192, float32=True)
+    for is_fp8, table in enumerate([tilings.GROUPED_16_BITS, tilings.GROUPED_FP8]):
+        for rows in table:
+            x, routing = torch.empty(min(rows, 2048), 512, dtype=dtype), Routing(2, 2, True)
+            experts = Experts(x[:2], None, weight(2048, is_fp8), weight(1024, is_fp8), routing)
+            mix_experts(x, experts, torch.zeros(2, dtype=torch.int32), x)
+
+
+def main(name, dtype="bfloat16"):
+    target, shared_kib = TARGETS[name]
+    needs = compile_instead_of_launching(target, shared_kib * 1024)
+    compile_tilings(getattr(torch, dtype))
     dispatch.uses_triton = lambda tensor: True
     for operation in (getattr(kernels, name) for name in kernels.__all__):
         shadow = functools.partial(compile_then_define, twin(operation), operation.__wrapped__)
         setattr(sys.modules[twin(operation).__module__], operation.__name__, shadow)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        for options in (
-            {"draft": "ngram", "tree": "dynamic:16,16,256"},
-            {"draft": [folder, "ngram"], "tree": "dynamic:2,8,16", "accept_threshold_acc": 0.5},
-            {"draft": "ngram", "tree": "auto", "verify_budget": 4, "max_requests": 1},
+        for config, options in (
+            (LATENT, {"draft": "mtp", "tree": "chain:2"}),
+            (CONFIG, {"draft": "ngram", "tree": "dynamic:16,16,256"}),
+            (CONFIG, {"draft": [folder, "ngram"], "tree": "dynamic:2,8,16", "accept_threshold_acc": 0.5}),
+            (CONFIG, {"draft": "ngram", "tree": "auto", "verify_budget": 4, "max_requests": 1}),
         ):
+            Path(folder, "config.json").write_text(json.dumps(config))
             with LLM(folder, dtype=dtype, device="cpu", load_format="dummy", max_model_len=512, **options) as llm:
                 llm.generate([[1] * 9], SamplingParams(max_tokens=3, seed=0, prediction=[1, 2, 3]))
 
     print(json.dumps(needs))
-    if too_large := [name for name, size in needs.items() if size > int(shared_kib) * 1024]:
+    if too_large := [name for name, size in needs.items() if size > shared_kib * 1024]:
         sys.exit(f"Over {shared_kib} KiB of shared memory: {too_large}")
 
 

@@ -45,9 +45,53 @@ _DSPARK = {
     "enable_confidence_head": True,
     "confidence_head_with_markov": True,
 }
+_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+_QWEN_MOE = _QWEN | {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+# The 3 dense layers and 4 of the 58 with experts: with the MTP layer, as many as 80 GB holds beside a cache.
+_DEEPSEEK = _FP8 | {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 7,
+    "first_k_dense_replace": 3,
+    "num_nextn_predict_layers": 1,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen-8b": _QWEN,
     "qwen-8b-dspark": _QWEN | _DSPARK,
+    "qwen-8b-fp8": _QWEN | _FP8,
+    "qwen-30b-a3b": _QWEN_MOE,
+    "deepseek-v3-7-layers": _DEEPSEEK,
     "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
     "llama-8b-eagle3": _LLAMA
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},

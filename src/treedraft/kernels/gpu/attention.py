@@ -293,7 +293,7 @@ def _read(
         keys = _load_cells(cache, cells, stored, S.key_size, S.key_block)
         scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
     else:
-        scores = tl.zeros((q.shape[0], PAGE_SIZE), tl.float32)
+        scores = tl.full((q.shape[0], PAGE_SIZE), 0, tl.float32)
         for first in range(0, S.key_size, _KEY_CHUNK):
             columns = first + tl.arange(0, _KEY_CHUNK)[None, :]
             keys = tl.load(cache + cells[:, None] + columns, stored[:, None] & (columns < S.key_size), 0.0)

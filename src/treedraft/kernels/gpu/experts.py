@@ -65,7 +65,7 @@ def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: in
     num_pairs, num_columns = num_rows * turns, len(weight.matrix) // total
     out = x.new_empty(num_pairs, num_columns // 2 if gated else num_columns)
     arguments = launch_arguments(
-        x, weight, tilings.for_experts(num_pairs / total, weight.scales is not None), x.shape[1]
+        x, weight, tilings.grouped(num_pairs / total, gated, weight.scales is not None), x.shape[1]
     )
     loop = arguments["L"]
     grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, total + num_pairs // loop.rows)
@@ -134,7 +134,7 @@ def _choose(
 
     turns = tl.arange(0, TURNS)
     chosen, shares = R.routed - R.chosen + turns, tl.zeros((TURNS,), tl.float32)
-    for turn in tl.static_range(R.chosen):
+    for turn in tl.static_range(tl.constexpr(R.chosen)):
         best = tl.max(keys)
         score = key_score(best) if preferences is None else tl.sum(tl.where(keys == best, scores, 0.0))
         chosen, shares = tl.where(turns == turn, key_index(best), chosen), tl.where(turns == turn, score, shares)

@@ -21,13 +21,13 @@ def linear(
     assert isinstance(weight.matrix, Tensor)
     num_columns = len(weight.matrix)
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)
-    tiling = tilings.for_linear(len(x), num_columns, weight.scales is not None)
+    tiling = tilings.dense(len(x), num_columns, weight.scales is not None)
     _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
     return out
 
 
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
-    _launch(x, weight, None, out, x.shape[1], False, tilings.for_experts(len(x) / 2, weight.scales is not None))
+    _launch(x, weight, None, out, x.shape[1], False, tilings.grouped(len(x) / 2, False, weight.scales is not None))
 
 
 def _launch(
@@ -114,7 +114,7 @@ def _persistent_linear(
     finished = tl.program_id(0) - tl.num_programs(0)  # a second counter, so that the loop's two ends share no value
     for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = _place(tile, num_rows, num_columns, L)
-        y = tl.zeros((L.rows, L.columns), tl.float32)
+        y = tl.full((L.rows, L.columns), 0, tl.float32)
         for step in range(tl.cdiv(depth, L.depth)):
             weights = matrix.load([0, column_tile * OUTPUTS, step * L.depth]).reshape(L.columns, L.depth)
             y = tl.dot(x.load([row_tile * L.rows, step * L.depth]), weights.T, y)
@@ -123,7 +123,18 @@ def _persistent_linear(
         finished += tl.num_programs(0)
         row_tile, column_tile = _place(finished, num_rows, num_columns, L)
         rows = row_tile * L.rows + tl.arange(0, L.rows)
-        _finish(y, bias, residual, out, num_outputs, rows, num_rows, column_tile, num_outputs, GATED)
+        PIECES: tl.constexpr = 4 if OUTPUTS > 128 else 2  # the stores go through shared memory, which is nearly full
+        pieces = _halves(y)
+        if PIECES == 4:
+            pieces = _halves(pieces[0]) + _halves(pieces[1])
+        for piece in tl.static_range(PIECES):
+            part = column_tile * PIECES + piece
+            _finish(pieces[piece], bias, residual, out, num_outputs, rows, num_rows, part, num_outputs, GATED)
+
+
+@triton.jit
+def _halves(y: Block) -> tuple[Block, Block]:
+    return y.reshape(y.shape[0], 2, y.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit

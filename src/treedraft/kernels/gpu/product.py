@@ -110,9 +110,9 @@ def multiply(
     matrix += columns[:, None].to(tl.int64) * stride + steps
     if scales is not None:
         scales += columns // L.scale_rows * tl.cdiv(stride, L.step)
-    y = tl.zeros((L.columns, L.rows) if L.swapped else (L.rows, L.columns), tl.float32)
+    y = tl.full((L.columns, L.rows) if L.swapped else (L.rows, L.columns), 0, tl.float32)
     for done in tl.range(0, depth, L.depth, num_stages=L.stages):
-        for part in tl.static_range(0, L.depth, L.step):
+        for part in tl.static_range(0, tl.constexpr(L.depth), tl.constexpr(L.step)):
             if L.is_even:
                 inputs, weights = tl.load(x + part, live[:, None], 0.0), tl.load(matrix + part)
             else:
