@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import itertools
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,13 +19,11 @@ import triton
 from treedraft.bench.shapes import CONFIGS, folder
 from treedraft.engine.slots import Slots
 from treedraft.kernels.gpu import tilings
-from treedraft.kernels.gpu.product import Tiling
 from treedraft.kernels.rows import Run, chain_rows, run_rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 
-# rows/columns/depth/warps/stages, then s for swapped or p for persistent
 _LARGE = "128/128/64/8/3 128/128/64/8/5 128/256/64/8/4 128/128/64/4/4p 128/128/64/8/5p 128/256/64/8/3p 128/256/64/8/4p"
 _SMALL_FP8 = (
     "16/16/512/2/4 16/32/512/4/4 16/32/256/4/6 16/32/256/2/5 16/64/256/4/4 16/64/128/4/6 16/64/512/8/3 "
@@ -33,7 +32,8 @@ _SMALL_FP8 = (
 _LARGE_FP8 = "64/64/128/4/4s 64/128/128/4/4s 64/128/128/8/4s 128/64/128/4/4s 128/128/128/8/3s 128/128/128/8/4s"
 CANDIDATES = {
     ("DENSE_16_BITS", 16): "16/16/256/2/6 16/16/512/2/4 16/32/256/4/5 16/32/256/2/4 16/32/512/4/4 16/32/128/2/6 "
-    "16/64/256/4/4 16/64/256/4/3 16/64/128/4/5 16/128/128/4/4 16/32/256/2/5s 16/64/128/4/6s 16/64/256/4/4s",
+    "16/64/256/4/4 16/64/256/4/3 16/64/128/4/5 16/128/128/4/4 16/32/256/2/5s 16/64/128/4/6s 16/64/256/4/4s "
+    "16/64/128/4/5s 16/64/128/4/8s",
     ("DENSE_16_BITS", 32): "16/32/256/4/5 32/32/256/4/5 32/32/256/4/3 16/64/256/4/5 32/64/256/4/4 32/64/128/4/4 "
     "32/128/128/4/4 64/64/128/4/6 32/64/128/4/5s 32/64/256/4/4s 32/128/128/4/4s 16/64/256/4/4s",
     ("DENSE_16_BITS", 64): "32/32/256/4/5 64/32/128/4/8 64/64/128/4/6 64/128/128/4/4 64/128/64/4/4 32/64/256/4/4s",
@@ -46,7 +46,8 @@ CANDIDATES = {
     ("DENSE_FP8", 32): "32/32/256/4/4 16/64/256/4/5s 16/64/512/4/3s 32/64/256/4/4s 32/64/128/4/6s 32/128/128/4/4s",
     ("DENSE_FP8", 128): f"32/64/256/4/4s 64/64/256/4/4s {_LARGE_FP8}",
     ("DENSE_FP8", tilings.ANY): _LARGE_FP8,
-    ("GROUPED_16_BITS", 8): "16/32/128/2/4 16/32/256/4/3 16/32/256/2/5 16/64/128/4/4 16/64/256/4/3 16/128/128/4/3",
+    ("GROUPED_16_BITS", 8): "16/32/128/2/4 16/32/256/4/3 16/32/256/2/5 16/64/128/4/4 "
+    "16/64/256/4/3 16/128/128/4/3 16/64/128/4/4s 16/64/128/4/6s",
     ("GROUPED_16_BITS", 48): "32/128/64/4/4 64/64/64/4/4 64/128/64/4/4 64/256/64/4/3",
     ("GROUPED_16_BITS", tilings.ANY): "64/256/64/4/3 128/128/64/4/3 128/128/64/8/3 128/256/64/8/3",
     ("GROUPED_FP8", 8): "16/32/256/2/4 16/64/256/4/3 16/64/128/4/4 16/64/128/4/4s 16/64/256/4/3s 16/128/128/4/4s",
@@ -55,12 +56,14 @@ CANDIDATES = {
 }
 
 
-def parse(text):
-    return Tiling(*map(int, text.rstrip("sp").split("/")), "s" in text, "p" in text)
+def candidates(name, size):
+    plain = tilings.parse(CANDIDATES[name, size])
+    return plain + [dataclasses.replace(each, early=True) for each in plain if "DENSE" in name and size <= 64]
 
 
 def spelt(tiling):
-    return "/".join(map(str, dataclasses.astuple(tiling)[:5])) + "s" * tiling.swapped + "p" * tiling.persistent
+    fields = dataclasses.astuple(tiling)
+    return "/".join(map(str, fields[:5])) + "".join(itertools.compress("sep", fields[5:]))
 
 
 def passes(shape, num_layers):
@@ -88,6 +91,7 @@ def passes(shape, num_layers):
 
 def microseconds(run):
     """Under graph replay. Also returns the result."""
+    torch.cuda.empty_cache()
     run()
     graph, times = torch.cuda.CUDAGraph(), []
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -133,14 +137,14 @@ def tune(pass_of, counts):
         for count in counts:
             for name, size, index in entries[count]:
                 row = getattr(tilings, name)[size]
-                for row[index] in [*map(parse, CANDIDATES[name, size].split()), row[index]]:  # noqa: B020
+                for row[index] in [*candidates(name, size), row[index]]:  # noqa: B020
                     pass_of(count)()
     for count in counts:
         before, expected = microseconds(pass_of(count))
         print(f"{count} rows: {before:.0f} us")
         for name, size, index in entries[count]:
             row, results = getattr(tilings, name)[size], {}
-            for row[index] in dict.fromkeys([row[index], *map(parse, CANDIDATES[name, size].split())]):  # noqa: B020
+            for row[index] in dict.fromkeys([row[index], *candidates(name, size)]):  # noqa: B020
                 time, result = microseconds(pass_of(count))
                 results[row[index]] = time, "" if torch.equal(result, expected) else "!"
             ranked = sorted(results, key=results.get)

@@ -21,7 +21,7 @@ from random_models import (
 )
 from support import DATA, TARGET, assert_same, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
-from treedraft.kernels.plain.linear import widened
+from treedraft.kernels.packing import widened
 from treedraft.models.checkpoint import Share, StoredCheckpoint
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
@@ -97,7 +97,7 @@ def test_a_variant_that_is_not_supported(overrides, message):
     ("settings", "block", "keeps"),
     [
         ({"family": "Qwen3"}, [128, 128], "nothing"),
-        (QWEN_MOE, [32, 48], "experts.5."),
+        (QWEN_MOE, [48, 32], "experts.5."),
         (DEEPSEEK | {"n_shared_experts": 2}, [32, 32], "nothing"),
         (DEEPSEEK, [128, 128], "kv_a_proj"),
     ],
@@ -123,10 +123,13 @@ def test_fp8_stays_at_8_bits_for_the_kernels_however_it_is_cut(tmp_path, monkeyp
     folder, module = save_random_model(tmp_path / "fp8", "Qwen3"), "model.layers.0.mlp.gate_proj"
     whole = load_file(quantise(folder, [128, 64]) / "model.safetensors")[f"{module}.weight"]
     checkpoint = StoredCheckpoint(Source(folder), torch.device("cpu"), torch.bfloat16, fp8_block=(128, 64))
-    for rows, columns, block in [((0, 256), (0, 128), (128, 64)), ((96, 192), (48, 128), (32, 16))]:
+    for rows, columns, block in [((0, 256), (0, 128), (128, 64)), ((96, 192), (32, 128), (32, 32))]:
         weight = checkpoint.linear({module: Share(256, *rows)}, Share(128, *columns))
-        assert (weight.matrix.itemsize, weight.block) == (1, block)
-        assert torch.equal(widened(weight.matrix, weight.scales, block), whole[slice(*rows), slice(*columns)])
+        expected = whole[slice(*rows), slice(*columns)]
+        assert (weight.matrix.nbytes, weight.block) == (expected.numel(), block)
+        assert torch.equal(widened(weight.matrix, weight.scales, block), expected)
+    with pytest.raises(TreedraftError, match="within 32 columns"):
+        checkpoint.linear({module: 256}, Share(128, 48, 128))
 
 
 def test_fp8_tensors_need_a_config_that_says_so(tmp_path):

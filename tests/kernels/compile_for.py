@@ -83,7 +83,7 @@ def compile_then_define(kernel, definition, *args, **keywords):
 
 def compile_tilings(dtype):
     def weight(outputs, is_fp8):
-        matrix = torch.empty(outputs, 512, dtype=torch.float8_e4m3fn if is_fp8 else dtype)
+        matrix = torch.empty(outputs, 256, dtype=torch.int16) if is_fp8 else torch.empty(outputs, 512, dtype=dtype)
         return Weight(matrix, None, torch.empty(outputs // 128, 4), (128, 128)) if is_fp8 else Weight(matrix)
 
     for is_fp8, table in enumerate([tilings.DENSE_16_BITS, tilings.DENSE_FP8]):

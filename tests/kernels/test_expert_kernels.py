@@ -27,7 +27,7 @@ def random_experts(routing, size, inner, dtype, block=None, device=CPU):
         (QWEN, 1, 1024, torch.float32, None),
         (QWEN, 70, 80, HALF, None),
         (DEEPSEEK, 21, 80, torch.float32, (16, 32)),
-        (DEEPSEEK, 3, 80, HALF, (32, 16)),
+        (DEEPSEEK, 3, 80, HALF, (32, 64)),
     ],
 )
 def test_experts_match_their_definition(routing, rows, size, dtype, block):

@@ -7,6 +7,7 @@ from twins import DEVICE, HALF, TOLERANCE, both, copied, filled_slots, random_we
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import linear as gpu_linear
+from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Weight
 
 
@@ -43,12 +44,13 @@ def test_fp8_linear(dtype, rows, block, gated):
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
 def test_every_fp8_value_is_widened_exactly(dtype):
-    matrix = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().view(16, 16)
-    weight = Weight(matrix.to(torch.float8_e4m3fn), None, torch.ones(1, 1), (16, 16))
-    assert torch.equal(twin(kernels.linear)(*copied((torch.eye(16, dtype=dtype), weight))).cpu().float(), matrix.T)
+    matrix = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().view(8, 32)
+    matrix = torch.cat([matrix, matrix.roll(16, 1)])  # in both bytes of a pair
+    weight = pack_fp8(matrix.to(torch.float8_e4m3fn), None, torch.ones(1, 1), (16, 32))
+    assert torch.equal(twin(kernels.linear)(*copied((torch.eye(32, dtype=dtype), weight))).cpu().float(), matrix.T)
 
 
-@pytest.mark.parametrize(("rows", "block"), [(3, None), (3, (16, 32)), (70, (32, 16))])
+@pytest.mark.parametrize(("rows", "block"), [(3, None), (3, (16, 32)), (70, (32, 64))])
 def test_linear_by_head(rows, block):
     x, (weight, values) = torch.randn(rows, 3, 48).to(HALF), random_weight(3 * 80, 32, HALF, block)
     expected = torch.einsum("nhi,hoi->nho", x[..., :32].float(), values.view(3, 80, 32))

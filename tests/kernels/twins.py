@@ -12,6 +12,7 @@ from treedraft.engine.request import Request, Residence
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
 from treedraft.kernels import allot_nodes, lay_out, rank_candidates
+from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
 
@@ -37,7 +38,8 @@ def random_weight(outputs, inputs, dtype, block=None, device=CPU):
     bits = torch.randint(256, (outputs, inputs), dtype=torch.uint8, device=device)
     matrix = bits.where(bits & 127 != 127, 0).view(torch.float8_e4m3fn)
     scales = torch.rand(-(-outputs // block[0]), -(-inputs // block[1]), device=device) / 60 / inputs**0.5
-    return Weight(matrix, None, scales, block), matrix.float() * scales.kron(scales.new_ones(block))[:outputs, :inputs]
+    values = matrix.float() * scales.kron(scales.new_ones(block))[:outputs, :inputs]
+    return pack_fp8(matrix, None, scales, block), values
 
 
 def ints(values):

@@ -1,7 +1,7 @@
-"""The CPU's fast path for matrix products: float16 weights in FBGEMM's layout, with float32 arithmetic.
+"""The layouts in which weights are kept.
 
-It reads half the bytes of float32 weights, and reads them once for several rows, which is what lets a tree cost
-little more than a single token.
+The CPU's fast path has float16 weights in FBGEMM's layout, with float32 arithmetic. It reads half the bytes of float32
+weights, and reads them once for several rows, which is what lets a tree cost little more than a single token.
 """
 
 import functools
@@ -15,6 +15,8 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import Weight
 
 logger = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 16384
 
 
 @functools.cache
@@ -38,6 +40,26 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, pack
     if dtype == torch.float16 and matrix.dtype != dtype and not _fits_float16(matrix):
         raise TreedraftError('The checkpoint has weights too large for float16. Use dtype="bfloat16" or "float32".')
     return Weight(matrix.to(dtype).contiguous(), bias)
+
+
+def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
+    """As int16: within each block of columns, the first half is in the low bytes and the second in the high ones.
+
+    The last block is padded with zeros. The matrix may be overwritten, since the largest cannot be held twice.
+    """
+    cells, padding = matrix.view(torch.uint8), -matrix.shape[1] % block[1]
+    cells = torch.nn.functional.pad(cells, (0, padding)) if padding else cells.contiguous()
+    for rows in cells.split(_ROWS_AT_ONCE):
+        rows.copy_(rows.view(len(rows), -1, 2, block[1] // 2).mT.flatten(1))
+    return Weight(cells.view(torch.int16), bias, scales, block)
+
+
+def widened(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+    """An FP8 matrix in float32. If it is packed, the result keeps the padding."""
+    if matrix.dtype == torch.int16:
+        matrix = matrix.view(torch.float8_e4m3fn).view(len(matrix), -1, block[1] // 2, 2).mT.flatten(1)
+    factors = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return matrix.float() * factors[: matrix.shape[0], : matrix.shape[1]]
 
 
 def _fits_float16(matrix: Tensor) -> bool:

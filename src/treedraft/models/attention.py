@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.plain.attention import Attend
-from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
+from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows, Weight
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.geometry import LatentConfig, ModelConfig
 from treedraft.models.matrix import Matrix, stack
@@ -27,10 +28,10 @@ class GroupedAttention:
         queries, keys = checkpoint.share(config.num_heads, head), checkpoint.share(config.num_kv_heads, head)
         outputs = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
         matrix, bias = checkpoint.stacked(outputs, inputs, config.qkv_bias)
-        self._qkv = matrix.weight(checkpoint.dtype, bias)
         if separate_kv:
             first = queries.stop - queries.start
-            self._kv = matrix.rows(first).weight(checkpoint.dtype, None if bias is None else bias[first:])
+            self._kv = _last_rows(matrix, bias, first, checkpoint.dtype)
+        self._qkv = matrix.weight(checkpoint.dtype, bias)
         self._norms = None
         if config.head_norms:
             query_norm, key_norm = (checkpoint.norm(f"{module}.{name}", head) for name in ("q_norm", "k_norm"))
@@ -63,10 +64,9 @@ class LatentAttention:
         matrix, bias = checkpoint.stacked(
             first | {f"{module}.kv_a_proj_with_mqa": latent.rank + config.head_size}, hidden, config.qkv_bias
         )
-        self._compress = matrix.weight(dtype, bias)
         if separate_kv:
-            start = latent.query_rank or 0
-            self._kv = matrix.rows(start).weight(dtype, None if bias is None else bias[start:])
+            self._kv = _last_rows(matrix, bias, latent.query_rank or 0, dtype)
+        self._compress = matrix.weight(dtype, bias)
         self._query_norm = checkpoint.norm(f"{module}.q_a_layernorm", latent.query_rank) if latent.query_rank else None
         self._queries = checkpoint.linear(
             {f"{module}.{'q_b_proj' if latent.query_rank else 'q_proj'}": heads}, latent.query_rank or hidden
@@ -98,6 +98,10 @@ class LatentAttention:
 
     def store(self, x: Tensor, cache: Tensor, rotate: Rotate) -> None:
         rotate(kernels.linear(x, self._kv), cache, self._norm, None, None)
+
+
+def _last_rows(matrix: Matrix, bias: Tensor | None, first: int, dtype: torch.dtype) -> Weight:
+    return stack([matrix.rows(first)]).weight(dtype, None if bias is None else bias[first:])
 
 
 def _keys_and_values(matrix: Matrix, latent: LatentConfig) -> tuple[Matrix, Matrix]:

@@ -72,7 +72,7 @@ class ModelConfig:
 
     def check_divides(self, num_ranks: int) -> None:
         """Refuses a number of ranks among which some size cannot be shared."""
-        grain = SCALE_GRAIN if self.is_fp8 else 1
+        grain = 2 * SCALE_GRAIN if self.is_fp8 and num_ranks > 1 else 1
         sizes = {"num_attention_heads": (self.num_heads, 1), "vocab_size": (self.vocab_size, 1)}
         if num_ranks % self.num_kv_heads:  # or else each is replicated
             sizes["num_key_value_heads"] = self.num_kv_heads, 1

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from treedraft.errors import TreedraftError
 from treedraft.kernels import dispatch
-from treedraft.kernels.packing import make_weight
-from treedraft.kernels.plain.linear import widened
+from treedraft.kernels.packing import make_weight, pack_fp8, widened
 from treedraft.kernels.tables import Weight
 from treedraft.limits import SCALE_GRAIN
 
@@ -33,12 +33,17 @@ class Matrix(NamedTuple):
         return Matrix(self.values.T, None if self.scales is None else self.scales.T)
 
     def weight(self, dtype: torch.dtype, bias: Tensor | None = None, *, packed: bool = True) -> Weight:
-        """For arithmetic in `dtype`. FP8 stays at 8 bits where there is a kernel for it."""
+        """For arithmetic in `dtype`. FP8 stays at 8 bits where there is a kernel for it, and may be overwritten."""
         if self.scales is None or not dispatch.uses_triton(self.values):
             return make_weight(self.widened().values, bias, dtype, packed=packed)
         rows, columns = _repeats(self.scales), _repeats(self.scales.T)
+        if columns == 1:
+            raise TreedraftError(
+                f"An FP8 matrix's scales change within {2 * SCALE_GRAIN} columns, too finely for the GPU's kernel. "
+                "Use a 16-bit checkpoint, or change tensor_parallel."
+            )
         scales, block = self.scales[::rows, ::columns].contiguous(), (rows * SCALE_GRAIN, columns * SCALE_GRAIN)
-        return Weight(self.values.contiguous(), None if bias is None else bias.to(dtype), scales, block)
+        return pack_fp8(self.values, None if bias is None else bias.to(dtype), scales, block)
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:

@@ -19,13 +19,14 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
-from treedraft.kernels.gpu.overlap import await_inputs, overlapping
+from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping, prefetch_rows
 from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
 from treedraft.kernels.plain.attention import Attend
 from treedraft.kernels.tables import AttentionSpec, Rows
 
 _WIDEST = 128  # key or value that is held whole
 _KEY_CHUNK = tl.constexpr(64)
+_FEW_REQUESTS = tl.constexpr(4)  # wait on memory's latency rather than its bandwidth, and so prefetch their keys
 _MEMBERS = 16  # of a group, for one program of `_attend_paths`
 
 
@@ -102,7 +103,7 @@ def attend_into(
     num_partials = num_queries * shape.lanes * SPANS.value
     partials = [queries.new_empty(num_partials, size, dtype=torch.float32) for size in (2, shape.value_size)]
     _attend_prefix[shape.lanes * tiles, num_requests, SPANS.value](*inputs, *partials, shape, tile, **options)
-    options |= {"num_warps": few_warps, "num_stages": 1 if shape.key_block else stages}
+    options |= {"num_warps": few_warps if len(queries) > 16 else 4, "num_stages": 1 if shape.key_block else stages}
     grid = shape.lanes, len(queries), triton.cdiv(spec.group, _MEMBERS)
     _attend_paths[grid](*inputs, *partials, out, shape, **options)
 
@@ -119,6 +120,7 @@ def _attend_runs(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    let_next_start()
     await_inputs()
     lane, request = tl.program_id(0), tl.program_id(2)
     head, part = lane // S.slices, lane % S.slices
@@ -174,7 +176,7 @@ def _attend_prefix(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    await_inputs()
+    let_next_start()
     lane, request, span = tl.program_id(0) % S.lanes, tl.program_id(1), tl.program_id(2)
     head, part = lane // S.slices, lane % S.slices
     start = tl.load(rows.starts + request)
@@ -182,10 +184,15 @@ def _attend_prefix(
     prefix = tl.load(rows.prefixes + start, count > 0, 0)
     slot = tl.load(rows.slots + start, count > 0, 0)
     shared = prefix // PAGE_SIZE * PAGE_SIZE
-    if span * span_width(prefix) >= shared:
-        return
     page_table += slot * table_stride
     cache += head.to(tl.int64) * num_addresses * S.width
+    span_start = span * span_width(prefix)
+    if tl.program_id(0) < S.lanes and part == 0 and request < _FEW_REQUESTS and span_start < shared:
+        for turn in tl.static_range(2):
+            _prefetch_page(cache, page_table, tl.minimum(span_start + turn * PAGE_SIZE, shared), S)
+    await_inputs()
+    if span_start >= shared:
+        return
     first_page = _lowest_key(prefix, prefix, S) // PAGE_SIZE * PAGE_SIZE
     tiles = tl.num_programs(0) // S.lanes
     for first_query in range(tl.program_id(0) // S.lanes * TILE, count * S.group, tiles * TILE):
@@ -227,7 +234,7 @@ def _attend_paths(
     S: tl.constexpr,
 ) -> None:
     """Gathers a node's last one or two pages as plain decoding would have them, and merges all of its spans."""
-    await_inputs()
+    let_next_start()
     TILE: tl.constexpr = 16
     lane, row, first_member = tl.program_id(0), tl.program_id(1), tl.program_id(2) * TILE
     head, part = lane // S.slices, lane % S.slices
@@ -239,6 +246,10 @@ def _attend_paths(
     shared, width = prefix // PAGE_SIZE * PAGE_SIZE, span_width(last_key)
     members = first_member + tl.arange(0, TILE)
     live = members < S.group
+    addresses = _path_addresses(page_table, rows, row, prefix, last_key, shared)
+    if row < _FEW_REQUESTS and part + first_member == 0:
+        _prefetch_page(cache, page_table, shared, S)
+    await_inputs()
     q = _load_queries(queries, (row * S.kv_heads + head) * S.group + members, live, S)
 
     open_span = _partial(row, lane, shared // width, members, S)
@@ -246,9 +257,8 @@ def _attend_paths(
     for base in range(shared, last_key + 1, PAGE_SIZE):
         keys = base + tl.arange(0, PAGE_SIZE)
         visible = (keys >= lowest) & (keys <= last_key)
-        offsets = tl.load(rows.paths + row * MAX_PATH + keys - prefix, visible & (keys >= prefix), 0)
-        places = tl.where(keys < prefix, keys, prefix + offsets)
-        addresses = tl.load(page_table + places // PAGE_SIZE) * PAGE_SIZE + places % PAGE_SIZE
+        if base > shared:
+            addresses = _path_addresses(page_table, rows, row, prefix, last_key, base)
         scores, values = _read(q, cache, addresses, visible, part, S)
         if base % width == 0:
             peak = tl.full((TILE,), NO_SCORE, tl.float32)
@@ -265,6 +275,24 @@ def _attend_paths(
         all_peak, all_mass, all_total = merge(all_peak, all_mass, all_total, span_peak, span_mass, span_total)
     heads = (row * S.kv_heads + head) * S.group + group
     _store_results(out, heads, part, group < S.group, normalise(all_mass, all_total), S)
+
+
+@triton.jit
+def _path_addresses(
+    page_table: Pointer, rows: Rows, row: Scalar, prefix: Scalar, last_key: Scalar, base: Scalar
+) -> Block:
+    keys = base + tl.arange(0, PAGE_SIZE)
+    offsets = tl.load(rows.paths + row * MAX_PATH + keys - prefix, (keys >= prefix) & (keys <= last_key), 0)
+    places = tl.where(keys < prefix, keys, prefix + offsets)
+    return tl.load(page_table + places // PAGE_SIZE) * PAGE_SIZE + places % PAGE_SIZE
+
+
+@triton.jit
+def _prefetch_page(cache: Pointer, page_table: Pointer, key: Scalar, S: tl.constexpr) -> None:
+    NUM_BYTES: tl.constexpr = S.width * cache.dtype.element_ty.primitive_bitwidth // 8
+    if NUM_BYTES % 64 == 0:
+        addresses = tl.load(page_table + key // PAGE_SIZE) * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+        prefetch_rows(cache, addresses, S.width, tl.full((), NUM_BYTES, tl.int32))
 
 
 @triton.jit

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import tilings
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, key_score, sort_key
-from treedraft.kernels.gpu.overlap import await_inputs, overlapping
-from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
+from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping, prefetch_rows
+from treedraft.kernels.gpu.product import Tiling, bytes_ahead, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Experts, Weight
 
 # A router has too few outputs to occupy the GPU, so its inputs are split, in the same way for every batch.
 _ROUTER_SPLIT = 512
 _ROUTER_TILING = Tiling(16, 16, 256, 2, 3)
-_ADDED_AT_ONCE = 512
+_ADDED_AT_ONCE = 256
+_FEW_PAIRS = 32  # whose experts the L2 cache can take in ahead of time
 
 
 def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None) -> Tensor:
@@ -31,7 +32,7 @@ def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | 
     parts, out = _through(inner, experts.down, counts, lists, turns, gated=False), torch.empty_like(x)
     _add_up[num_rows, triton.cdiv(size, _ADDED_AT_ONCE)](
         *(parts, weights, residual, out, num_live, size, turns, _ADDED_AT_ONCE),
-        num_warps=2,
+        num_warps=1,
         enable_fp_fusion=False,
         **overlapping(x.device),
     )
@@ -47,7 +48,8 @@ def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tenso
     weights = logits.new_empty(num_rows * (routing.chosen + routing.shared))
     arguments = launch_arguments(x, Weight(experts.router), _ROUTER_TILING, size // splits)
     grid = triton.cdiv(routing.routed, arguments["L"].columns), splits, triton.cdiv(num_rows, arguments["L"].rows)
-    _score[grid](x, logits, counts, num_rows, size, size // splits, routing, block_size(total), **arguments)
+    ahead = bytes_ahead(experts.router[:, : size // splits], 1)
+    _score[grid](x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments)
     _choose[(num_rows,)](
         *(logits, experts.preferences, num_live, counts, lists, weights, routing, splits),
         *(block_size(routing.groups, 1), block_size(routing.routed // routing.groups)),
@@ -69,8 +71,23 @@ def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: in
     )
     loop = arguments["L"]
     grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, total + num_pairs // loop.rows)
+    ahead = bytes_ahead(weight.matrix, loop.columns) if num_pairs <= _FEW_PAIRS else 0
     _expert_linear[grid](
-        *(x, out, counts, lists, num_rows, out.shape[1], x.shape[1], total, block_size(total), turns, gated),
+        *(
+            x,
+            out,
+            counts,
+            lists,
+            num_rows,
+            out.shape[1],
+            x.shape[1],
+            weight.matrix.shape[1],
+            ahead,
+            total,
+            block_size(total),
+            turns,
+            gated,
+        ),
         **arguments,
     )
     return out
@@ -84,6 +101,7 @@ def _score(
     num_rows: Scalar,
     size: Scalar,
     depth: Scalar,
+    ahead: Scalar,
     R: tl.constexpr,
     EXPERTS: tl.constexpr,
     matrix: Pointer,
@@ -91,12 +109,15 @@ def _score(
     L: tl.constexpr,
 ) -> None:
     """One split's share of the router's logits. It also empties the lists."""
-    await_inputs()
+    let_next_start()
     tile, split, rows = tl.program_id(0), tl.program_id(1), tl.program_id(2) * L.rows + tl.arange(0, L.rows)
+    columns, live = tile_columns(tile, R.routed, False, L.columns), rows < num_rows
+    if ahead > 0 and tl.program_id(2) == 0:
+        prefetch_rows(matrix + split * depth, columns, size, ahead)
+    await_inputs()
     if tile + split + tl.program_id(2) == 0:
         tl.store(counts + tl.arange(0, EXPERTS), 0, tl.arange(0, EXPERTS) < R.routed + R.shared)
     x += rows.to(tl.int64) * size + split * depth
-    columns, live = tile_columns(tile, R.routed, False, L.columns), rows < num_rows
     y = multiply(x, live, matrix + split * depth, scales, columns, size, depth, L)
     tl.store(logits + (rows[:, None] * tl.num_programs(1) + split) * R.routed + columns[None, :], y, live[:, None])
 
@@ -115,10 +136,13 @@ def _choose(
     MEMBERS: tl.constexpr,
     TURNS: tl.constexpr,
 ) -> None:
-    await_inputs()
+    let_next_start()
     row = tl.program_id(0)
     groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
     experts, inside = groups * (R.routed // R.groups) + members, (groups < R.groups) & (members < R.routed // R.groups)
+    is_live = row < tl.load(num_live)
+    liking = 0.0 if preferences is None else tl.load(preferences + experts, inside, 0.0)
+    await_inputs()
     scores = tl.zeros((GROUPS, MEMBERS), tl.float32)
     for split in tl.static_range(SPLITS):
         scores += tl.load(logits + (row * SPLITS + split) * R.routed + experts, inside, -float("inf"))
@@ -127,8 +151,7 @@ def _choose(
         scores /= tl.sum(scores)
     else:
         scores = tl.sigmoid(scores)
-    ranked = scores if preferences is None else scores + tl.load(preferences + experts, inside, 0.0)
-    keys = tl.where(inside, sort_key(ranked, experts), NO_KEY)  # distinct even for NaN, so the experts are too
+    keys = tl.where(inside, sort_key(scores + liking, experts), NO_KEY)  # distinct even for NaN, so the experts are too
     if R.kept_groups < R.groups:
         keys = tl.where(_is_kept(keys, R), keys, NO_KEY)
 
@@ -141,7 +164,7 @@ def _choose(
         keys = tl.where(keys == best, NO_KEY, keys)
     if R.normalised:
         shares /= tl.sum(shares) + 1e-20
-    pairs, used = row * (R.chosen + R.shared) + turns, turns < tl.where(row < tl.load(num_live), R.chosen + R.shared, 0)
+    pairs, used = row * (R.chosen + R.shared) + turns, turns < tl.where(is_live, R.chosen + R.shared, 0)
     tl.store(weights + pairs, tl.where(turns < R.chosen, shares * R.scale, 1.0), used)
     places = tl.atomic_add(counts + chosen, 1, used, sem="relaxed")
     tl.store(lists + chosen * tl.num_programs(0) + places, pairs, used)
@@ -156,7 +179,7 @@ def _is_kept(keys: Block, R: tl.constexpr) -> Block:
     return tl.sum((merits[None, :] > merits[:, None]).to(tl.int32), 1, keep_dims=True) < R.kept_groups
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "ahead"])
 def _expert_linear(
     x: Pointer,
     out: Pointer,
@@ -165,6 +188,8 @@ def _expert_linear(
     num_rows: Scalar,
     num_outputs: Scalar,
     depth: Scalar,
+    stride: Scalar,
+    ahead: Scalar,
     TOTAL: tl.constexpr,
     EXPERTS: tl.constexpr,
     TURNS: tl.constexpr,
@@ -174,19 +199,26 @@ def _expert_linear(
     L: tl.constexpr,
 ) -> None:
     """The grid's second axis counts tiles of pairs, through one expert's list after another."""
-    await_inputs()
+    if GATED:  # the second product starts only once the lists are complete, and so can read them before it waits
+        await_inputs()
+    let_next_start()
     tile, work, experts = tl.program_id(0), tl.program_id(1), tl.arange(0, EXPERTS)
     tiles = tl.cdiv(tl.load(counts + experts, experts < TOTAL, 0), L.rows)
     is_earlier = tl.cumsum(tiles) <= work
     expert = tl.sum(is_earlier.to(tl.int32))
     if expert >= TOTAL:
+        await_inputs()
         return
     places = (work - tl.sum(tl.where(is_earlier, tiles, 0))) * L.rows + tl.arange(0, L.rows)
     live = places < tl.load(counts + expert)
     pairs = tl.load(lists + expert * num_rows + places, places < num_rows, 0).to(tl.int64)
     num_columns = num_outputs * (1 + GATED)
     columns = expert * num_columns + tile_columns(tile, num_columns, GATED, L.columns)
-    y = multiply(x + (pairs // TURNS if GATED else pairs) * depth, live, matrix, scales, columns, depth, depth, L)
+    if not GATED:
+        if ahead > 0:
+            prefetch_rows(matrix, columns, stride, ahead)
+        await_inputs()
+    y = multiply(x + (pairs // TURNS if GATED else pairs) * depth, live, matrix, scales, columns, stride, depth, L)
     if GATED:
         y = swiglu(y)
     outputs = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -204,13 +236,15 @@ def _add_up(
     TURNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    let_next_start()
+    is_live = tl.program_id(0) < tl.load(num_live)
     await_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y, inside = tl.zeros((BLOCK,), tl.float32), columns < size
     for turn in tl.static_range(TURNS):
         pair = row * TURNS + turn
         y += tl.load(parts + pair * size + columns, inside, 0.0).to(tl.float32) * tl.load(weights + pair)
-    y = tl.where(row < tl.load(num_live), y, 0.0)  # nothing was written for padding
+    y = tl.where(is_live, y, 0.0)  # nothing was written for padding
     if residual is not None:
         y += tl.load(residual + row * size + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * size + columns, y, inside)

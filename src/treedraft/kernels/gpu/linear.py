@@ -6,12 +6,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
-from treedraft.kernels.gpu.overlap import await_inputs, is_hopper_or_later, prefetch
-from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
+from treedraft.kernels.gpu.overlap import await_inputs, is_hopper_or_later, let_next_start, prefetch_rows
+from treedraft.kernels.gpu.product import Tiling, bytes_ahead, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Weight
 
 _ROW_TILES_TOGETHER = tl.constexpr(8)
-_PREFETCH_BYTES = 2**16  # for each program of a product that is bound by memory
 _MEMORY_BOUND_ROWS = 128
 
 
@@ -36,10 +35,10 @@ def _launch(
     assert isinstance(weight.matrix, Tensor)
     num_columns, depth = len(weight.matrix) // heads, x.shape[-1]
     arguments = launch_arguments(x, weight, tiling, depth)
-    loop, row_bytes = arguments["L"], depth * weight.matrix.itemsize
+    loop = arguments["L"]
     num_tiles = -(-len(x) // loop.rows) * -(-num_columns // loop.columns)
     common_arguments = weight.bias, residual, out, len(x), num_columns, out.shape[-1], depth
-    if tiling.persistent and is_hopper_or_later(x.device) and x.itemsize == 2 and row_bytes % 16 == 0:
+    if tiling.persistent and is_hopper_or_later(x.device) and x.itemsize == 2 and depth % 8 == 0:
         halves = weight.matrix.view(1 + gated, -1, depth)
         arguments["matrix"] = TensorDescriptor.from_tensor(
             halves, [len(halves), loop.columns // len(halves), loop.depth]
@@ -51,14 +50,14 @@ def _launch(
         )
         _persistent_linear[(grid,)](inputs, *common_arguments, gated, **arguments)
         return
-    ahead = 0
-    if len(x) <= _MEMORY_BOUND_ROWS and row_bytes % 16 == 0:
-        ahead = min(_PREFETCH_BYTES // loop.columns, row_bytes) // 64 * 64
+    ahead = bytes_ahead(weight.matrix, loop.columns) if len(x) <= _MEMORY_BOUND_ROWS else 0
     strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
-    _linear[num_tiles, heads](x, *common_arguments, *strides, ahead, gated, **arguments)
+    _linear[num_tiles, heads](
+        x, *common_arguments, *strides, weight.matrix.shape[1], ahead, int(tiling.early), gated, **arguments
+    )
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "ahead", "early"])
 def _linear(
     x: Pointer,
     bias: Pointer,
@@ -72,7 +71,9 @@ def _linear(
     x_head_stride: Scalar,
     out_stride: Scalar,
     out_head_stride: Scalar,
+    stride: Scalar,
     ahead: Scalar,
+    early: Scalar,
     GATED: tl.constexpr,
     matrix: Pointer,
     scales: Pointer,
@@ -82,13 +83,14 @@ def _linear(
     row_tile, column_tile = _place(tl.program_id(0), num_rows, num_columns, L)
     columns = head * num_columns + tile_columns(column_tile, num_columns, GATED, L.columns)
     if ahead > 0 and row_tile == 0:
-        PIECES: tl.constexpr = min(max(128 // L.columns, 1), 4)  # so that each thread asks for something else
-        starts = (matrix + columns.to(tl.int64) * depth).to(tl.pointer_type(tl.int8))
-        prefetch(starts[:, None] + tl.arange(0, PIECES)[None, :] * (ahead // PIECES), ahead // PIECES)
+        prefetch_rows(matrix, columns, stride, ahead)
     await_inputs()
+    if early:
+        let_next_start()
     rows = row_tile * L.rows + tl.arange(0, L.rows)
     x += rows.to(tl.int64) * x_stride + head * x_head_stride
-    y = multiply(x, rows < num_rows, matrix, scales, columns, depth, depth, L)
+    y = multiply(x, rows < num_rows, matrix, scales, columns, stride, depth, L)
+    let_next_start()
     out += head * out_head_stride
     _finish(y, bias, residual, out, out_stride, rows, num_rows, column_tile, num_outputs, GATED)
 

@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
-from treedraft.kernels.gpu.overlap import await_inputs, overlapping
+from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -18,6 +18,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _rms_norm(
     x: Pointer, stride: Scalar, weight: Pointer, out: Pointer, eps: Scalar, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    let_next_start()
     columns = tl.arange(0, BLOCK)
     index, inside = tl.program_id(0).to(tl.int64), columns < SIZE
     gains = tl.load(weight + columns, inside, 0.0).to(tl.float32)

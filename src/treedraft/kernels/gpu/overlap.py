@@ -1,7 +1,7 @@
 """From Hopper on, a kernel may start while the one before it runs, and read weights while it waits for its inputs.
 
-A kernel that is launched with `overlapping` options must call `await_inputs` in every program, before it touches
-anything that an earlier kernel reads or writes.
+A kernel that is launched with `overlapping` options must call `await_inputs` in every program. Until then it may write
+nothing, and may read only what ordinary kernels wrote: weights, rows and page tables.
 """
 
 import functools
@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
-from treedraft.kernels.gpu.common import Block, Scalar
+from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 
 
 @functools.cache
@@ -25,10 +25,23 @@ def overlapping(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
-def await_inputs() -> None:
+def let_next_start() -> None:
     if cuda_capability_geq(9):
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs() -> None:
+    if cuda_capability_geq(9):
         gdc_wait()
+
+
+@triton.jit
+def prefetch_rows(matrix: Pointer, rows: Block, stride: Scalar, num_bytes: Scalar) -> None:
+    """The first bytes of these rows; a multiple of 64."""
+    PIECES: tl.constexpr = min(max(128 // rows.shape[0], 1), 4)  # so that each thread asks for something else
+    starts = (matrix + rows.to(tl.int64) * stride).to(tl.pointer_type(tl.int8))
+    prefetch(starts[:, None] + tl.arange(0, PIECES)[None, :] * (num_bytes // PIECES), num_bytes // PIECES)
 
 
 @triton.jit

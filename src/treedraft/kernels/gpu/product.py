@@ -1,6 +1,7 @@
 """The inner loop of every matrix product. It adds along K in order, so every 16-bit tiling gives the same bits.
 
-FP8 weights are widened exactly before the dot, and each block's sum is then scaled in float32.
+FP8 weights are widened exactly before the dot, and each block's sum is then scaled in float32. They come in pairs (see
+`pack_fp8`) because, given single bytes, Triton groups K differently for small tiles than for large ones.
 """
 
 import functools
@@ -26,9 +27,11 @@ class Tiling:
     warps: int
     stages: int
     swapped: bool = False  # computes the transpose, so that widened weights go to tensor cores from registers
+    early: bool = False  # lets the next kernel start at once; its programs may then crowd onto the free processors
     persistent: bool = False  # see `_persistent_linear`, for GPUs that can run it
 
 
+PREFETCH_BYTES = 2**16
 FLOAT32 = Tiling(16, 64, 64, 4, 2)  # one for all sizes: without tensor cores, nothing promises equal bits
 
 
@@ -46,15 +49,23 @@ class Loop:
     is_even: bool  # whether `depth` divides K
 
 
+def bytes_ahead(matrix: torch.Tensor, num_rows: int) -> int:
+    """What a program that takes so many rows of the matrix should prefetch of each."""
+    is_aligned = matrix.stride(0) * matrix.itemsize % 16 == 0
+    return min(PREFETCH_BYTES // num_rows, matrix.shape[1] * matrix.itemsize) // 64 * 64 * is_aligned
+
+
 def launch_arguments(x: torch.Tensor, weight: Weight, tiling: Tiling, depth: int) -> dict[str, Any]:
     """For a kernel that calls `multiply` over so much of K. The tiling is cut down to the GPU's shared memory."""
     assert isinstance(weight.matrix, torch.Tensor)
     scale_rows, step = weight.block
-    tiling = fitted(tiling, x.itemsize, weight.matrix.itemsize, max(step, 16), common.shared_memory(x.device))
+    tiling = fitted(
+        tiling, x.itemsize, x.itemsize if weight.scales is None else 1, max(step, 16), common.shared_memory(x.device)
+    )
     step = tiling.depth if weight.scales is None else step
     shape = tiling.rows, tiling.columns, tiling.depth, tiling.stages, tiling.swapped
     return {
-        "matrix": weight.matrix if weight.scales is None else weight.matrix.view(torch.int8),
+        "matrix": weight.matrix,
         "scales": weight.scales,
         "L": Loop(*shape, step, scale_rows, depth % tiling.depth == 0),
         "num_warps": tiling.warps,
@@ -105,27 +116,29 @@ def multiply(
     L: tl.constexpr,
 ) -> Block:
     """[rows, columns] in float32, from pointers to the rows of x and these rows of the matrix, each `depth` long."""
-    steps = tl.arange(0, L.step)[None, :]
+    DOT: tl.constexpr = L.step if scales is None else L.step // 2  # as long as a step is in the matrix
+    steps = tl.arange(0, DOT)[None, :]
     x = x[:, None] + steps
     matrix += columns[:, None].to(tl.int64) * stride + steps
     if scales is not None:
-        scales += columns // L.scale_rows * tl.cdiv(stride, L.step)
+        scales += columns // L.scale_rows * (stride // DOT)
     y = tl.full((L.columns, L.rows) if L.swapped else (L.rows, L.columns), 0, tl.float32)
     for done in tl.range(0, depth, L.depth, num_stages=L.stages):
-        for part in tl.static_range(0, tl.constexpr(L.depth), tl.constexpr(L.step)):
-            if L.is_even:
-                inputs, weights = tl.load(x + part, live[:, None], 0.0), tl.load(matrix + part)
-            else:
-                inside = steps < depth - done - part
-                inputs, weights = tl.load(x + part, live[:, None] & inside, 0.0), tl.load(matrix + part, inside, 0)
-            if scales is None:
-                y = _dot(inputs, weights, y, L)
-            else:
+        if scales is None:
+            weights = tl.load(matrix) if L.is_even else tl.load(matrix, steps < depth - done, 0.0)
+            y = _dot(x, live, depth - done, weights, y, L)
+            matrix += DOT
+        else:
+            for part in tl.static_range(0, tl.constexpr(L.depth), tl.constexpr(L.step)):
+                left = depth - done - part
+                pairs = tl.load(matrix) if L.is_even else tl.load(matrix, steps < tl.where(left > 0, DOT, 0), 0)
                 factors = tl.load(scales + tl.minimum(done + part, depth - 1) // L.step)
-                block = _dot(inputs, _widen(weights, inputs.dtype), tl.zeros_like(y), L)
+                first, second = _widen(pairs, x.dtype.element_ty)
+                block = _dot(x + part, live, left, first, tl.zeros_like(y), L)
+                block = _dot(x + part + DOT, live, left - DOT, second, block, L)
                 y = tl.fma(block, tl.expand_dims(factors, 1 if L.swapped else 0), y)
+                matrix += DOT
         x += L.depth
-        matrix += L.depth
     return tl.trans(y) if L.swapped else y
 
 
@@ -136,7 +149,9 @@ def swiglu(y: Block) -> Block:
 
 
 @triton.jit
-def _dot(inputs: Block, weights: Block, y: Block, L: tl.constexpr) -> Block:
+def _dot(x: Block, live: Block, left: Scalar, weights: Block, y: Block, L: tl.constexpr) -> Block:
+    """`left` is how much of K remains."""
+    inputs = tl.load(x, live[:, None] if L.is_even else live[:, None] & (tl.arange(0, x.shape[1])[None, :] < left), 0.0)
     if L.swapped:
         y = tl.dot(weights, tl.trans(inputs), y, input_precision="ieee")
     else:
@@ -145,23 +160,27 @@ def _dot(inputs: Block, weights: Block, y: Block, L: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _widen(bits: Block, dtype: tl.constexpr) -> Block:
-    """From E4M3 held as int8. Its fields are moved into a 16-bit float's, and a power of two corrects the bias.
-
-    Unlike the conversion instructions, this is quick and works on every GPU.
-    """
+def _widen(pairs: Block, dtype: tl.constexpr) -> tuple[Block, Block]:
+    """The E4M3 values in the low and in the high bytes. Their fields move into a wider float's, whose other bias a
+    power of two corrects. Unlike the conversion instructions, this is quick and works on every GPU."""
     if dtype == tl.bfloat16 and cuda_capability_geq(8):
-        wide = tl.inline_asm_elementwise(_FOUR_TO_BFLOAT16, "=r,=r,r", [bits], tl.bfloat16, is_pure=True, pack=4)
+        low, high = tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [pairs], _TWO_BFLOAT16, is_pure=True, pack=2)
     else:
-        wide = (((bits.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256).to(dtype)
-    return wide
+        low, high = _from_high_byte(pairs << 8).to(dtype), _from_high_byte(pairs).to(dtype)
+    return low, high
 
 
+@triton.jit
+def _from_high_byte(bits: Block) -> Block:
+    return ((bits >> 1) & -0x4080).to(tl.float16, bitcast=True) * 256
+
+
+_TWO_BFLOAT16 = tl.constexpr((tl.bfloat16, tl.bfloat16))
 # Bytes are spread with their signs extended, shifted, masked, and multiplied by 2 ** 120 (adding -0).
-_FOUR_TO_BFLOAT16 = tl.constexpr("""{
+_TO_BFLOAT16 = tl.constexpr("""{
     .reg .b32 low, high, factor, zero;
     mov.b32 factor, 0x7b807b80; mov.b32 zero, 0x80008000;
-    prmt.b32 low, $2, 0, 0x9180; prmt.b32 high, $2, 0, 0xb3a2;
+    prmt.b32 low, $2, 0, 0xa280; prmt.b32 high, $2, 0, 0xb391;
     shl.b32 low, low, 4; shl.b32 high, high, 4;
     and.b32 low, low, 0x87f087f0; and.b32 high, high, 0x87f087f0;
     fma.rn.bf16x2 $0, low, factor, zero; fma.rn.bf16x2 $1, high, factor, zero;

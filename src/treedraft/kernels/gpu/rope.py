@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
-from treedraft.kernels.gpu.overlap import await_inputs, overlapping
+from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
 from treedraft.kernels.plain.rope import RotateAndStore, RotateAndStoreLatent
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 
@@ -65,12 +65,15 @@ def _rotate_and_store(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    await_inputs()
+    let_next_start()
     row = tl.program_id(0).to(tl.int64)
     heads, columns = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
     in_head = columns < HALF
     inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & in_head
+    cos, sin = _turn(tl.load(positions + row), tl.load(frequencies + columns, in_head, 0.0), gain)
+    address = tl.load(addresses + row)
+    await_inputs()
     source = projected + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + columns
     raw_low, raw_high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
 
@@ -80,7 +83,7 @@ def _rotate_and_store(
         low *= scale * tl.where(is_query, tl.load(query_norm + columns, in_head), tl.load(key_norm + columns, in_head))
         upper = columns + HALF
         high *= scale * tl.where(is_query, tl.load(query_norm + upper, in_head), tl.load(key_norm + upper, in_head))
-    low, high = _rotate(low, high, tl.load(positions + row), tl.load(frequencies + columns, in_head, 0.0), gain)
+    low, high = low * cos - high * sin, high * cos + low * sin
     low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
 
     if QUERY_HEADS > 0:
@@ -88,7 +91,7 @@ def _rotate_and_store(
         tl.store(target, low, inside & is_query)
         tl.store(target + HALF, high, inside & is_query)
     kv_head = (heads - QUERY_HEADS) % KV_HEADS
-    cell = kv_head.to(tl.int64) * num_addresses + tl.load(addresses + row)
+    cell = kv_head.to(tl.int64) * num_addresses + address
     target = cache + cell * 4 * HALF + is_value * 2 * HALF + columns
     tl.store(target, low, inside & ~is_query)
     tl.store(target + HALF, high, inside & ~is_query)
@@ -119,36 +122,35 @@ def _rotate_and_store_latent(
     INTERLEAVED: tl.constexpr,
 ) -> None:
     """A row's first program stores its cell, and the others rotate its queries."""
-    await_inputs()
+    let_next_start()
     row, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     first, gap = 2 * pairs if INTERLEAVED else pairs, 1 if INTERLEAVED else HALF
-    position, rates = tl.load(positions + row), tl.load(frequencies + pairs, pairs < HALF, 0.0)
+    cos, sin = _turn(tl.load(positions + row), tl.load(frequencies + pairs, pairs < HALF, 0.0), gain)
+    await_inputs()
     if tl.program_id(1) == 0:
         cell, columns = cache + tl.load(addresses + row).to(tl.int64) * (RANK + 2 * HALF), tl.arange(0, RANK_BLOCK)
         latent = tl.load(x + row * x_stride + columns, columns < RANK, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
         tl.store(cell + columns, latent * tl.load(norm + columns, columns < RANK), columns < RANK)
         key = x + row * x_stride + RANK + first
-        _copy_rotated(key, gap, cell + RANK + pairs, HALF, pairs < HALF, position, rates, gain)
+        _copy_rotated(key, gap, cell + RANK + pairs, HALF, pairs < HALF, cos, sin)
     elif HEADS > 0:
         heads = (tl.program_id(1) - 1) * _HEADS + tl.arange(0, _HEADS)[:, None]
         source = queries + row * row_stride + heads * head_stride + first
         target = out + row * out_row_stride + heads * out_head_stride + pairs
-        _copy_rotated(source, gap, target, HALF, (heads < HEADS) & (pairs < HALF), position, rates, gain)
+        _copy_rotated(source, gap, target, HALF, (heads < HEADS) & (pairs < HALF), cos, sin)
 
 
 @triton.jit
 def _copy_rotated(
-    source: Block, gap: Scalar, target: Block, half: Scalar, inside: Block, position: Scalar, rates: Block, gain: Scalar
+    source: Block, gap: Scalar, target: Block, half: Scalar, inside: Block, cos: Block, sin: Block
 ) -> None:
     low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + gap, inside, 0.0).to(tl.float32)
-    low, high = _rotate(low, high, position, rates, gain)
-    tl.store(target, low, inside)
-    tl.store(target + half, high, inside)
+    tl.store(target, low * cos - high * sin, inside)
+    tl.store(target + half, high * cos + low * sin, inside)
 
 
 @triton.jit
-def _rotate(low: Block, high: Block, position: Scalar, frequencies: Block, gain: Scalar) -> tuple[Block, Block]:
+def _turn(position: Scalar, frequencies: Block, gain: Scalar) -> tuple[Block, Block]:
     angles = position.to(tl.float32) * frequencies
-    cos, sin = tl.cos(angles) * gain, tl.sin(angles) * gain
-    return low * cos - high * sin, high * cos + low * sin
+    return tl.cos(angles) * gain, tl.sin(angles) * gain

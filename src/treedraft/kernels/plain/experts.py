@@ -2,20 +2,19 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.linear import linear, widened
+from treedraft.kernels.plain.linear import dense, linear
 from treedraft.kernels.tables import Experts, Weight
 
 
 @operation
 def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None) -> Tensor:
     """The weighted sum of each row's experts over x [N, size], plus a residual. Padding rows use no expert."""
-    routing, live = experts.routing, x[: int(starts[-1])]
+    count, live = experts.routing.routed + experts.routing.shared, x[: int(starts[-1])]
     chosen, weights = route(live, experts)
     parts = x.new_zeros(len(x), chosen.shape[1], x.shape[1])
     for expert in chosen.unique().tolist():
         rows, turns = (chosen == expert).nonzero().T
-        gate_up, down = (_one(each, expert, routing.routed + routing.shared, x.dtype) for each in experts[2:4])
-        y = linear(linear(x[rows], gate_up, gated=True), down)
+        y = _through(_through(x[rows], experts.gate_up, expert, count, True), experts.down, expert, count, False)
         parts[rows, turns] = (y * weights[rows, turns, None]).to(x.dtype)
     return parts.sum(1) if residual is None else parts.sum(1) + residual
 
@@ -37,9 +36,6 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     return torch.cat([chosen, shared], 1), torch.cat([weights * routing.scale, torch.ones_like(shared)], 1)
 
 
-def _one(weights: Weight | list[Weight], expert: int, count: int, dtype: torch.dtype) -> Weight:
-    if isinstance(weights, list):
-        return weights[expert]
-    assert isinstance(weights.matrix, Tensor)
-    matrix = weights.matrix if weights.scales is None else widened(weights.matrix, weights.scales, weights.block)
-    return Weight(matrix.chunk(count)[expert].to(dtype))
+def _through(x: Tensor, weights: Weight | list[Weight], expert: int, count: int, gated: bool) -> Tensor:
+    weight = weights[expert] if isinstance(weights, list) else Weight(dense(weights, x).chunk(count)[expert])
+    return linear(x, weight, gated=gated)
