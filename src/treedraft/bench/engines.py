@@ -17,7 +17,6 @@ from treedraft.engine.graphs import Graphs
 from treedraft.engine.observer import Observer
 from treedraft.engine.pages import pages_for
 from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.planning.plan import Load
 from treedraft.engine.prefill import Prefill
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
@@ -151,6 +150,7 @@ def _without_drafters(engine: Engine) -> Engine:
         prefill = Prefill(engine.target, engine.slots, round_)
         if round_.graphs is not None:
             round_.graphs = Graphs()
-            for count in reversed(planner.limits.request_buckets):
-                round_.capture(round_.graphs, planner.plain(Load(count, 0)))
+            for plan in planner.all_plans:
+                if not plan.depth:
+                    round_.capture(round_.graphs, plan)
     return replace(engine, scheduler=engine.scheduler.emptied(), planner=planner, prefill=prefill, round=round_)
