@@ -99,3 +99,9 @@ def test_diagnosis_names_the_obstacle(rounds, drafting, verifying, between, limi
     speculative = Phases(drafting + verifying + between, 0, drafting, verifying, between, 4)
     worst = diagnose(told(*rounds), Phases(1, 0, 0, 1, 0, 1), speculative).obstacles[0]
     assert (worst.name, worst.speed_up) == (limit, pytest.approx(lifted))
+
+
+@pytest.mark.parametrize(("seconds", "was_disturbed"), [(0.5, True), (1.0, False)])
+def test_a_round_cheaper_than_a_plain_step_is_distrusted(seconds, was_disturbed):
+    diagnosis = diagnose(told(RIGHT), Phases(1, 0, 0, 1, 0, 1), Phases(seconds, 0, 0, seconds, 0, 4))
+    assert diagnosis.was_disturbed == was_disturbed

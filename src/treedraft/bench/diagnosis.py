@@ -26,6 +26,11 @@ class Diagnosis:
     def speed_up(self) -> float:
         return self.tokens_per_round / self.round_cost
 
+    @property
+    def was_disturbed(self) -> bool:
+        """A round does all of a plain step's work, so it is clearly cheaper only if the machine's pace changed."""
+        return self.round_cost < 0.9
+
 
 def diagnose(story: Story, plain: Phases, speculative: Phases) -> Diagnosis:
     rounds, step, whole = story.rounds, plain.round_seconds, speculative.round_seconds

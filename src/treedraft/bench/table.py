@@ -61,7 +61,7 @@ def _table(result: Result) -> str:
         table.add_row(label, of_ours(result.plain), of_ours(result.speculative))
     text = io.StringIO()
     Console(file=text, width=120, color_system=None).print(table)
-    return text.getvalue()
+    return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())
 
 
 def _verdicts(result: Result) -> list[str]:

@@ -43,6 +43,8 @@ def explain(
 
             page, diagnosis, differences = explanation.explain(llm, model, options, request)
         fill(page)
+        if diagnosis.was_disturbed:
+            status.note("Warning: something else slowed the plain run, so the times are unreliable.", "yellow")
     worst = diagnosis.obstacles[0]
     write(f"Speed-up: {figure(diagnosis.speed_up, 'x')}. The main limit is {worst.name}. {worst.evidence}\n")
     write(f"Wrote {output}.\n".encode(errors="replace").decode())
