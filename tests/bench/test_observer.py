@@ -77,6 +77,7 @@ def test_endings_and_levels():
     story = told(([1, 2], 2, [1, 9]), ([1, 2], 1, [1, 2]), ([1, 2], 1, [1, 9]), ([], 0, [5]), ([1], 1, [7]))
     endings = [Ending.WRONG, Ending.CUT, Ending.EXHAUSTED, Ending.UNDRAFTED, Ending.FINISHED]
     assert [each.ending for each in story.rounds] == endings
+    assert story.num_outgrown == 2
     assert story.levels == [(1, 4, 3), (2, 1, 0)]
     assert story.origins[:4] == [(0, 0), (1, 1), (1, 0), (2, 1)]
 

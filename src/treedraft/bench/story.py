@@ -93,5 +93,10 @@ class Story:
         return [Level(depth, tried[depth], accepted[depth]) for depth in sorted(tried)]
 
     @property
+    def num_outgrown(self) -> int:
+        """Rounds that met no wrong draft, and so might have gone further in a larger tree."""
+        return sum(each.ending in (Ending.CUT, Ending.EXHAUSTED) for each in self.rounds)
+
+    @property
     def endings(self) -> list[tuple[Ending, int]]:
         return Counter(each.ending for each in self.rounds).most_common()
