@@ -66,6 +66,18 @@ LINES = {
         Options(draft="org/draft", prefix_cache=False, **ceilings(5, 8, 64)),
         ServerSettings(),
     ),
+    "sglang deepseek": (
+        f"org/model --tp 2 --speculative-algorithm EAGLE {CHAIN}",
+        Options(draft="mtp", tensor_parallel=2, **ceilings(2, 1, 3)),
+        ServerSettings(),
+    ),
+    "sglang nextn": ("org/model --speculative-algorithm NEXTN", Options(draft="mtp"), ServerSettings()),
+    "vllm mtp": (
+        """org/model --tensor-parallel-size 8 -sc '{"method": "deepseek_mtp", "num_speculative_tokens": 1, """
+        """"draft_tensor_parallel_size": 1}'""",
+        Options(draft="mtp", tensor_parallel=8, **ceilings(1, None, 2)),
+        ServerSettings(),
+    ),
     "sglang chain": (
         f"--model-path org/model {EAGLE} {CHAIN}",
         Options(draft="org/draft", **ceilings(2, 1, 3)),
@@ -235,10 +247,8 @@ def test_what_we_lack_is_refused_by_name(launch, flag):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (f"--tp 2 --speculative-algorithm EAGLE {CHAIN}", "--tp 2 cannot be used: tensor parallelism"),
-        (f"--tp 1 --speculative-algorithm EAGLE {CHAIN}", "--speculative-algorithm EAGLE cannot be used: .* MTP"),
-        ("--speculative-algorithm NEXTN", "NEXTN cannot be used: .* MTP"),
-        ("""-sc '{"method": "mtp", "num_speculative_tokens": 1}'""", "method mtp cannot be used: .* MTP"),
+        ("--tp 0", "tensor_parallel must be an integer"),
+        ("--tp 4 -sc.draft_tensor_parallel_size 2", "size 2 cannot be used: a drafter on other ranks"),
         ("--speculative-algorithm EAGLE3", "EAGLE3 needs a draft model"),
         ("--speculative-algorithm UNO", "--speculative-algorithm UNO is not supported"),
         ("""-sc '{"method": ["ngram"]}'""", "method .* is not supported"),

@@ -4,3 +4,7 @@ class TreedraftError(ValueError):
 
 class ContextLengthError(TreedraftError):
     """A text that is too long for the model's context."""
+
+
+class RankError(TreedraftError):
+    """One rank of tensor parallelism has failed or died, which ends them all."""

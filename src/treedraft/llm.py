@@ -17,9 +17,11 @@ from treedraft.engine.request import Request
 from treedraft.engine.startup import start_engine
 from treedraft.errors import TreedraftError
 from treedraft.fair_lock import FairLock
+from treedraft.following import follow_torchrun
 from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+from treedraft.ranks.torchrun import is_follower
 from treedraft.text.prompts import Conversation
 
 logger = logging.getLogger(__name__)
@@ -33,10 +35,14 @@ class LLM:
     `model` is a hub name or a folder. The options are listed in docs/usage.md; the main ones are `draft` ("ngram",
     "none", a drafter's hub name or folder, or a list of drafters) and `tree` ("auto", "chain:K",
     "dynamic:DEPTH,TOPK,NODES", or a list of child-rank paths).
+
+    Under torchrun, with `tensor_parallel`, it returns on rank 0 alone. The others exit when it is closed.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings = Options.from_keywords(options)
+        if is_follower(settings.tensor_parallel):
+            follow_torchrun(model, settings)
         files = open_model(model, settings)
         files.eos_token_ids()  # a bad tokenizer or id is refused before the weights are read
         self._engine: Engine | None = start_engine(files, settings)
@@ -90,11 +96,11 @@ class LLM:
         return Stream(self, job)
 
     def close(self) -> None:
-        """Aborts what is running, and frees the weights and the cache."""
+        """Aborts what is running, and frees the weights and the cache, and ends the other ranks."""
         with self._lock:
             engine, self._engine = self._engine, None
             if engine is not None:
-                engine.abort_all()
+                engine.close()
         if engine is not None:
             device = engine.slots.device
             del engine

@@ -31,6 +31,7 @@ class Options:
     kv_cache_tokens: int | None = _option(None, "Size of the KV cache, instead of a memory fraction.")
     prefix_cache: bool = _option(True, "Reuse the keys and values of text seen before.")
     cuda_graphs: bool | None = _option(None, "Replay rounds from CUDA graphs. Default: on, with a GPU.")
+    tensor_parallel: int = _option(1, "Processes that share the weights, each with a GPU of its own if there are GPUs.")
     config_overrides: Mapping[str, Any] | None = _option(None, "Values that replace those in the model's config.json.")
     load_format: str = _option("auto", "auto, or dummy for random weights.")
     draft_window: int | None = _option(None, "Recent tokens that a neural drafter sees. Default: its own window.")
@@ -65,6 +66,7 @@ class Options:
         checks.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
         checks.choice("load_format", self.load_format, ("auto", "dummy"))
         checks.flag("prefix_cache", self.prefix_cache)
+        checks.integer("tensor_parallel", self.tensor_parallel, 1, 1024)
         self._check_draft()
         if self.cuda_graphs is not None:
             checks.flag("cuda_graphs", self.cuda_graphs)

@@ -14,6 +14,7 @@ from treedraft.cli.output import OutputError
 from treedraft.cli.serve import LaunchCommand, serve
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
+from treedraft.ranks.torchrun import is_follower
 
 app = typer.Typer(
     add_completion=False,
@@ -56,9 +57,23 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
+    """Under torchrun, the other ranks read no input, write no results and bind no port."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        if is_follower(arguments["options"].tensor_parallel):
+            from treedraft.following import follow_torchrun  # imports PyTorch
+
+            follow_torchrun(arguments["model"], arguments["options"])
+        command(**arguments)
+
+    return run
+
+
 for _command in (generate, chat):
-    app.command()(_without_tracebacks(with_flags(_command)))
-app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(serve)))
+    app.command()(_without_tracebacks(with_flags(_on_rank_0(_command))))
+app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(_on_rank_0(serve))))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

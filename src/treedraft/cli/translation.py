@@ -26,6 +26,8 @@ RENAMED = _table(
         "--max-running-requests --max-num-seqs": "--max-requests",
         "--max-num-batched-tokens --chunked-prefill-size": "--max-batch-tokens",
         "--max-prefill-tokens": "prefill",
+        "--tp --tp-size --tensor-parallel-size -tp": "--tensor-parallel",
+        f"{SPEC}.draft_tensor_parallel_size": "draft ranks",
         "--enable-prefix-caching": "--prefix-cache",
         "--disable-radix-cache --no-enable-prefix-caching": "--no-prefix-cache",
         "--disable-cuda-graph --enforce-eager": "--no-cuda-graphs",
@@ -68,11 +70,10 @@ IDLE = {*IDLE_SWITCHES.split(), *IDLE_VALUES.split()}
 LACKING = {
     flag: (feature, harmless.split())
     for flags, feature, harmless in [
-        (f"--tp --tp-size --tensor-parallel-size -tp {SPEC}.draft_tensor_parallel_size", "tensor parallelism", "1"),
         ("--pp-size --pipeline-parallel-size -pp", "pipeline parallelism", "1"),
         ("--dp-size --data-parallel-size -dp --enable-dp-attention", "data parallelism", "1"),
         ("--ep-size --expert-parallel-size --enable-expert-parallel", "expert parallelism", "1"),
-        ("--nnodes", "serving from several machines", "1"),
+        ("--nnodes", "starting several machines without torchrun", "1"),
         (f"--quantization -q --speculative-draft-model-quantization {SPEC}.quantization", "quantisation", "none"),
         ("--kv-cache-dtype", "a separate type for the KV cache", "auto"),
         ("--cpu-offload-gb", "offloading", "0"),
@@ -87,7 +88,6 @@ LACKING = {
     ]
     for flag in flags.split()
 }
-LACKING_DRAFTERS = {"mtp": "drafting with the model's own MTP layer, as it does without a draft model,"}
 
 # Their names for the values of our flags.
 VALUES = {
@@ -132,6 +132,7 @@ class Line:
         for given in flags:
             self._add(given)
         self._resolve_memory()
+        self._resolve_draft_ranks()
         self._resolve_ceilings(self._resolve_drafter())
         if self._idle:
             self.notes.append(f"Nothing to do here for {', '.join(dict.fromkeys(self._idle))}.")
@@ -201,6 +202,18 @@ class Line:
         elif share and share.flag in RENAMED:
             self.notes.append(f"{share.flag} is a share of the memory free at start here, and includes scratch.")
 
+    def _resolve_draft_ranks(self) -> None:
+        """vLLM allows 1 or the target's number, which changes only the speed."""
+        if given := self._take("draft ranks"):
+            target = self._settings.get("--tensor-parallel")
+            count = _parsed(target.value) if target else 1
+            if given.value not in (1, count):
+                raise _unsupported(given, "a drafter on other ranks than the target's")
+            if given.value == count:
+                self._idle.append(given.flag)
+            else:
+                self.notes.append(f"The drafter is spread over the target's ranks, so {given.flag} is not used.")
+
     def _resolve_drafter(self) -> str:
         """Returns the method, if the line names one."""
         method, drafter = self._settings.pop("method", None), self._settings.pop("drafter", None)
@@ -221,8 +234,6 @@ class Line:
             is_neural = bool(set(self._drafts) - {"ngram", "none"})
             if not (alone in self._drafts if alone in ("ngram", "none") else is_neural):
                 raise _contradiction(method.flag, drafter.flag if drafter else "--draft")
-        elif alone in LACKING_DRAFTERS:
-            raise _unsupported(method, LACKING_DRAFTERS[alone])
         elif alone:
             self._drafts = [alone]
         else:

@@ -16,8 +16,9 @@ from treedraft.engine.round import Launched, Round
 from treedraft.engine.scheduler import Scheduler, Seat
 from treedraft.engine.slots import Slots
 from treedraft.engine.stopwatch import Stopwatch
-from treedraft.kernels.rows import Run, run_rows
+from treedraft.kernels.rows import Run
 from treedraft.models.decoder import Decoder
+from treedraft.ranks.leader import Leader
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Engine:
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
+    leader: Leader | None = None  # of the other ranks
     latest_plan: Plan | None = None  # of the last round that was read
     _requests: WeakSet[Request] = field(default_factory=WeakSet)
     _in_flight: _Step | None = None
@@ -69,7 +71,14 @@ class Engine:
         """Trusts none of the scheduler's state, not even the prefix cache: it may list pages whose pass never ran."""
         self.scheduler, self._in_flight = self.scheduler.emptied(), None
         for request in list(self._requests):
+            if self.leader and request.finish_reason is None:
+                request.error = self.leader.loss
             request.finish_reason, request.residence = request.finish_reason or "abort", None
+
+    def close(self) -> None:
+        self.abort_all()
+        if self.leader:
+            dismiss(self.leader, self.round)
 
     def step(self) -> None:
         """Advances the requests. If it is interrupted or fails, they are all aborted and the engine is as new."""
@@ -145,7 +154,7 @@ class Engine:
     def _catch_up(self, runs: Sequence[Run]) -> Stopwatch:
         stopwatch = Stopwatch(self.slots.device)
         for batch in in_passes(runs, self.max_batch_tokens):
-            self.round.drafting.catch_up(run_rows(self.slots.sequences, batch))
+            self.round.catch_up(batch)
         stopwatch.lap()
         return stopwatch
 
@@ -162,6 +171,8 @@ class Engine:
     def _read(self, step: _Step) -> None:
         if step.done is not None:
             step.done.synchronize()  # the one place where the host waits, but for the trees under a grammar
+        if self.leader:
+            self.leader.check()  # an aborted collective ends as if it had worked
         for seat, first, scores in step.prompt_scores:
             if seat.is_current:
                 count = seat.request.params.prompt_logprobs or 0
@@ -201,6 +212,16 @@ class Engine:
         self.planner.observe(
             plan, Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up), evidence
         )
+
+
+def dismiss(leader: Leader, round_: Round) -> None:
+    """Ends the other ranks, once the passes that need them have run."""
+    try:
+        if round_.inputs.slots.is_cuda:
+            torch.cuda.synchronize(round_.inputs.slots.device)
+    finally:
+        round_.graphs = None
+        leader.close()
 
 
 def _deliver(request: Request, gain: Gain, outcome: Outcome) -> int:

@@ -4,12 +4,13 @@ import torch
 
 from treedraft.engine.planning.evidence import kind_of
 from treedraft.engine.planning.plan import Plan
+from treedraft.engine.relay import Relaying, relayed
 from treedraft.engine.scheduler import Seat
 from treedraft.kernels.transfer import upload
 from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
 
 
-class Inputs:
+class Inputs(Relaying):
     """All that the host tells the device about a round, by request. Graphs read this buffer; one copy fills it."""
 
     def __init__(self, max_requests: int, max_model_len: int, device: torch.device) -> None:
@@ -25,4 +26,8 @@ class Inputs:
             kind = kind_of(request.params.temperature)
             takes_drafts = mask and (residence.cursor is None or residence.cursor.takes_drafts)
             columns[index] = residence.slot, mask, kind, capacity, nodes if takes_drafts else 1, plan.budget
-        self._cells[:, : plan.num_requests] = upload(columns, self._cells.device).T
+        self._fill(columns)
+
+    @relayed
+    def _fill(self, columns: Sequence[tuple[int, ...]]) -> None:
+        self._cells[:, : len(columns)] = upload(columns, self._cells.device).T

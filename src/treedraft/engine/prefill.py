@@ -1,13 +1,13 @@
 """Passes over prompts, which run between rounds."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
 
 from treedraft import kernels
 from treedraft.engine.outcome import Outcome, Scores
+from treedraft.engine.relay import Relaying, relayed
 from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Chunk, Seat
 from treedraft.engine.slots import Slots
@@ -26,24 +26,42 @@ class PromptScores(NamedTuple):
     scores: Scores
 
 
-class Prefill:
+class _Scoring(NamedTuple):
+    """Rows of a pass, from `row` on, whose logprobs are wanted for the tokens that follow them."""
+
+    row: int
+    following: list[int]
+    wanted: int
+
+
+class Prefill(Relaying):
     def __init__(self, target: Decoder, slots: Slots, round_: Round) -> None:
         self._target, self._slots, self._round = target, slots, round_
 
     def launch(self, chunks: Sequence[Chunk]) -> tuple[Outcome | None, list[PromptScores]]:
         """Returns the outcome of the chunks that draw a token, and any prompt logprobs."""
+        runs, drawing, scorings, places, row = [], [], [], [], 0
         for chunk in chunks:
-            if chunk.is_first:
-                self._slots.admit(chunk.seat)
-        runs = [Run(seat.residence.slot, start, stop, seat.residence.shared) for seat, start, stop, _ in chunks]
-        hidden = self.read(runs)
-        pieces = hidden.split([run.stop - run.start for run in runs])
-        scores = [
-            entry for chunk, piece in zip(chunks, pieces, strict=True) for entry in self._score_prompt(chunk, piece)
-        ]
-        ends = accumulate(len(piece) for piece in pieces)
-        drawing = [(run.slot, end - 1) for run, end, chunk in zip(runs, ends, chunks, strict=True) if chunk.draws_token]
+            seat, start, stop, is_first = chunk
+            if is_first:
+                self._slots.admit(seat)
+            runs.append(Run(seat.residence.slot, start, stop, seat.residence.shared))
+            for scoring in _scorings(chunk, row):
+                scorings.append(scoring)
+                places.append((seat, start + 1 + scoring.row - row))
+            row += stop - start
+            if chunk.draws_token:
+                drawing.append((seat.residence.slot, row - 1))
         self._slots.constrain_roots([chunk.seat for chunk in chunks if chunk.draws_token])
+        outcome, scores = self._run(runs, scorings, drawing)
+        return outcome, [PromptScores(*place, each.downloaded()) for place, each in zip(places, scores, strict=True)]
+
+    @relayed
+    def _run(
+        self, runs: Sequence[Run], scorings: Sequence[_Scoring], drawing: Sequence[tuple[int, int]]
+    ) -> tuple[Outcome | None, list[Scores]]:
+        hidden = self.read(runs)
+        scores = [self._score(hidden, scoring) for scoring in scorings]
         return self.draw(hidden, drawing) if drawing else None, scores
 
     def read(self, runs: Sequence[Run]) -> Tensor:
@@ -58,15 +76,18 @@ class Prefill:
         slots, last_rows = (upload(column, self._slots.device) for column in zip(*drawing, strict=True))
         return self._round.conclude(hidden[last_rows], root_rows(self._slots.sequences, slots))[2]
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[PromptScores]:
-        request, wanted = chunk.seat.request, chunk.seat.request.params.prompt_logprobs
-        if wanted is None or request.num_output > 0:
-            return []
-        following = request.tokens[chunk.start + 1 : chunk.stop + 1]
-        entries = []
-        for done in range(0, len(following), _SCORED_AT_ONCE):
-            tokens = upload(following[done : done + _SCORED_AT_ONCE], self._slots.device)
-            logits = self._target.logits(hidden[done : done + len(tokens)])
-            scores = Scores(*kernels.top_logprobs(logits, tokens, tokens.new_full(tokens.shape, wanted)))
-            entries.append(PromptScores(chunk.seat, chunk.start + 1 + done, scores.downloaded()))
-        return entries
+    def _score(self, hidden: Tensor, scoring: _Scoring) -> Scores:
+        tokens = upload(scoring.following, self._slots.device)
+        logits = self._target.logits(hidden[scoring.row : scoring.row + len(tokens)])
+        return Scores(*kernels.top_logprobs(logits, tokens, tokens.new_full(tokens.shape, scoring.wanted)))
+
+
+def _scorings(chunk: Chunk, first_row: int) -> list[_Scoring]:
+    request, wanted = chunk.seat.request, chunk.seat.request.params.prompt_logprobs
+    if wanted is None or request.num_output > 0:
+        return []
+    following = request.tokens[chunk.start + 1 : chunk.stop + 1]
+    return [
+        _Scoring(first_row + done, following[done : done + _SCORED_AT_ONCE], wanted)
+        for done in range(0, len(following), _SCORED_AT_ONCE)
+    ]

@@ -12,12 +12,15 @@ from treedraft.engine.graphs import Graphs
 from treedraft.engine.inputs import Inputs
 from treedraft.engine.outcome import Outcome, Scores
 from treedraft.engine.planning.plan import Plan, Planner
+from treedraft.engine.relay import Relaying, relayed
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
 from treedraft.engine.stopwatch import Stopwatch
+from treedraft.kernels.rows import Run, run_rows
 from treedraft.kernels.tables import Accepted, Committed, Rows, Thresholds
 from treedraft.kernels.transfer import download
 from treedraft.models.decoder import Decoder
+from treedraft.models.ranks import Ranks
 
 
 class Launched(NamedTuple):
@@ -26,11 +29,18 @@ class Launched(NamedTuple):
     stopwatch: Stopwatch  # drafting, then verifying
 
 
-class Round:
+class Round(Relaying):
     def __init__(
-        self, target: Decoder, planner: Planner, slots: Slots, max_model_len: int, thresholds: Thresholds | None
+        self,
+        target: Decoder,
+        planner: Planner,
+        slots: Slots,
+        max_model_len: int,
+        thresholds: Thresholds | None,
+        ranks: Ranks,
     ) -> None:
         self.graphs: Graphs | None = None
+        self._ranks = ranks
         self._target, self._planner, self._slots, self._thresholds = target, planner, slots, thresholds
         self._sequences, self._sampling, self._device = slots.sequences, slots.sampling, slots.device
         self.inputs = Inputs(planner.limits.max_requests, max_model_len, slots.device)
@@ -63,11 +73,22 @@ class Round:
             graphs.capture(self.drafting.select, plan.num_requests)
 
     def run(self, function: Callable[..., Any], *sizes: Hashable) -> Any:
+        """Runs `verify`, `drafting.propose` or `drafting.select`, on every rank."""
+        return self._run(function.__name__, *sizes)
+
+    @relayed
+    def _run(self, name: str, *sizes: Hashable) -> Any:
+        function: Callable[..., Any] = self.verify if name == "verify" else getattr(self.drafting, name)
         return function(*sizes) if self.graphs is None else self.graphs.replay(function, *sizes)
+
+    @relayed
+    def catch_up(self, runs: Sequence[Run]) -> None:
+        self.drafting.catch_up(run_rows(self._sequences, runs))
 
     def verify(self, num_requests: int, num_rows: int | None) -> Outcome:
         slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
-        starts = self._allot(num_requests)
+        tokens, parents, depths, starts = self._ranks.impose(*trees[:3], self._allot(num_requests))
+        trees = trees._replace(tokens=tokens, parents=parents, depths=depths)
         rows = kernels.lay_out(trees, starts, slots, self._sequences, num_rows or int(starts[-1]))
         hidden, streams = self._target.forward(rows, self.drafting.taps)
         accepted, committed, outcome = self.conclude(hidden, rows)
@@ -81,6 +102,7 @@ class Round:
         draws = kernels.sample(logits, rows, self._sequences, self._sampling)
         if self._thresholds:
             kernels.relax_draws(logits, draws, rows, self._sequences, self._sampling, self._thresholds)
+        [draws] = self._ranks.impose(draws)
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, draws)
         committed = kernels.commit(draws, accepted, rows, self._sequences, self._sampling)
         scores = Scores(*kernels.top_logprobs(logits, draws, committed.logprobs_wanted))

@@ -1,12 +1,14 @@
 """The device's tables. A request keeps one row of each while it runs, so no state is ever kept in batch order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
 from treedraft.engine.pages import pages_for
+from treedraft.engine.relay import Relaying, relayed
+from treedraft.engine.request import Request
 from treedraft.engine.scheduler import Seat
 from treedraft.kernels.plain.ngram import LONGEST_MATCH
 from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Predictions, Sampling, Sequences
@@ -16,7 +18,7 @@ from treedraft.limits import MAX_CHILDREN, MAX_PATH, MAX_ROUND_ROWS, PAGE_SIZE, 
 _GREEDY_BELOW = 1e-5  # lower temperatures would overflow the scores
 
 
-class Slots:
+class Slots(Relaying):
     def __init__(self, max_requests: int, max_model_len: int, vocab_size: int, device: torch.device) -> None:
         self.device = device
         count = (max_requests // 4 + 1) * 4  # with the scratch slot, and so that each field starts 16-byte aligned
@@ -65,23 +67,17 @@ class Slots:
         )
         temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0
         floats = temperature, params.top_p, math.log(params.min_p) if params.min_p else -math.inf, *penalties
-        self._integers[:, slot] = upload(integers, self.device)
-        self._floats[:, slot] = upload(floats, self.device, torch.float32)
-        self.sampling.seeds[slot].fill_((request.seed + 2**63) % 2**64 - 2**63)
-        self.sequences.tokens[slot, : len(request.tokens)] = upload(request.tokens, self.device)
-        self.sequences.pages[slot].fill_(SCRATCH_PAGE)
+        self._write_request(slot, integers, floats, request.seed, request.tokens, predicted)
         self.list_pages(seat)
-        if predicted:
-            self.predictions.tokens[slot, : len(predicted)] = upload(predicted, self.device)
         if is_adjusted:
-            self._write_adjustments(seat)
+            self._write_adjustments(slot, _marks(request), params.logit_bias)
 
     def list_pages(self, seat: Seat) -> None:
         """Brings the slot's page table up to date."""
         residence = seat.residence
         first, count = residence.num_unchanged, len(residence.pages)
         if changed := residence.pages[first:] + [SCRATCH_PAGE] * (residence.num_listed - count):
-            self.sequences.pages[residence.slot, first : first + len(changed)] = upload(changed, self.device)
+            self._write_pages(residence.slot, first, changed)
         residence.num_listed = residence.num_unchanged = count
 
     def constrain_roots(self, seats: Sequence[Seat]) -> None:
@@ -107,14 +103,40 @@ class Slots:
             self.sampling.allowed[upload(list(by_row), self.device)] = upload(words, self.device)
         return None
 
-    def _write_adjustments(self, seat: Seat) -> None:
-        request = seat.request
-        marks = dict.fromkeys(request.tokens[: request.num_prompt], IN_PROMPT)
-        for token in request.stop_ids:
-            marks[token] = marks.get(token, 0) | IS_STOP
-        for token in request.tokens[request.num_prompt :]:
-            marks[token] = marks.get(token, 0) + ONE_OUTPUT
-        for table, entries in (self.sampling.marks, marks), (self.sampling.bias, request.params.logit_bias):
-            row = table[seat.residence.slot].zero_()
+    @relayed
+    def _write_request(
+        self,
+        slot: int,
+        integers: Sequence[int],
+        floats: Sequence[float],
+        seed: int,
+        tokens: Sequence[int],
+        predicted: Sequence[int],
+    ) -> None:
+        self._integers[:, slot] = upload(integers, self.device)
+        self._floats[:, slot] = upload(floats, self.device, torch.float32)
+        self.sampling.seeds[slot].fill_((seed + 2**63) % 2**64 - 2**63)
+        self.sequences.tokens[slot, : len(tokens)] = upload(tokens, self.device)
+        self.sequences.pages[slot].fill_(SCRATCH_PAGE)
+        if predicted:
+            self.predictions.tokens[slot, : len(predicted)] = upload(predicted, self.device)
+
+    @relayed
+    def _write_pages(self, slot: int, first: int, pages: Sequence[int]) -> None:
+        self.sequences.pages[slot, first : first + len(pages)] = upload(pages, self.device)
+
+    @relayed
+    def _write_adjustments(self, slot: int, marks: Mapping[int, int], bias: Mapping[int, float] | None) -> None:
+        for table, entries in (self.sampling.marks, marks), (self.sampling.bias, bias):
+            row = table[slot].zero_()
             if entries:
                 row[upload(list(entries), self.device)] = upload(list(entries.values()), self.device, table.dtype)
+
+
+def _marks(request: Request) -> dict[int, int]:
+    marks = dict.fromkeys(request.tokens[: request.num_prompt], IN_PROMPT)
+    for token in request.stop_ids:
+        marks[token] = marks.get(token, 0) | IS_STOP
+    for token in request.tokens[request.num_prompt :]:
+        marks[token] = marks.get(token, 0) + ONE_OUTPUT
+    return marks

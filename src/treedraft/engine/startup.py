@@ -1,7 +1,9 @@
 """From options to a running engine."""
 
 import logging
+import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -10,33 +12,63 @@ from treedraft.drafters.base import Context
 from treedraft.drafters.loading import Opened, open_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
-from treedraft.engine.engine import Engine
+from treedraft.engine.engine import Engine, dismiss
 from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.graphs import Graphs
 from treedraft.engine.memory import MemoryUse, check_weights_fit, free_memory, size_cache
 from treedraft.engine.planning.auto import AutoPlanner
 from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.planning.plan import Limits, Plan
+from treedraft.engine.planning.plan import Limits, Plan, Planner
 from treedraft.engine.prefill import Prefill
 from treedraft.engine.rehearsal import Rehearsal
+from treedraft.engine.relay import Relaying, carry_out
 from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Scheduler
 from treedraft.engine.slots import Slots
 from treedraft.errors import TreedraftError
-from treedraft.kernels.rows import Run, run_rows
+from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
 from treedraft.models.config import DTYPES
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
+from treedraft.models.ranks import ALONE
 from treedraft.options import Options
+from treedraft.ranks.follower import Follower
+from treedraft.ranks.leader import Leader
+from treedraft.ranks.torchrun import place_among
 
 logger = logging.getLogger(__name__)
 progress = logging.getLogger("treedraft.progress")
 
+T = TypeVar("T")
+
+
+class _Parts(NamedTuple):
+    """What every rank has."""
+
+    target: Decoder
+    slots: Slots
+    planner: Planner
+    prefill: Prefill
+    round: Round
+    rehearsal: Rehearsal | None
+    num_pages: int
+    max_len: int
+    max_batch_tokens: int
+
+    @property
+    def relaying(self) -> list[Relaying]:
+        return [self.slots, self.prefill, self.round, self.round.inputs]
+
 
 def start_engine(files: ModelFiles, options: Options) -> Engine:
-    device, shape = _choose_device(options), parse_tree(options.tree)
+    """On rank 0. Whatever can be refused without the other ranks is refused before they are started."""
+    count, shape = options.tensor_parallel, parse_tree(options.tree)
+    place, device = place_among(count), choose_device(str(options.device))
+    if device.type == "cpu" and options.cuda_graphs:
+        raise TreedraftError("cuda_graphs needs a GPU, and the device is the CPU. Leave the option out.")
+    choose_device(str(device), (place.local_count if place else count) - 1)
     if options.max_model_len and options.max_model_len > files.config.max_positions:
         raise TreedraftError(
             f"max_model_len is {options.max_model_len:,}, but {files.name} has {files.config.max_positions:,} "
@@ -49,9 +81,64 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
     drafters = open_drafters(options, files, shape)
     if shape and not drafters:
         logger.info('With draft="none", the tree applies only to requests that bring a prediction.')
+
+    def start(leader: Leader | None) -> Engine:
+        if leader:
+            progress.info("Waiting for %d ranks", count)
+            leader.gather(files.name, options, device)
+        return _lead(files, options, _assemble(files, options, device, drafters, shape, leader), leader)
+
+    if (leader := _leader_for(count)) is None:
+        return _on_device(files, device, lambda: start(None))
+    try:
+        with leader.guarding():
+            return _on_device(files, device, lambda: start(leader))
+    except BaseException:
+        leader.close()
+        raise
+
+
+def follow_engine(files: ModelFiles, options: Options, device: torch.device, follower: Follower) -> NoReturn:
+    """On every other rank."""
+    shape = parse_tree(options.tree)
+    drafters = open_drafters(options, files, shape)
+    parts = _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, follower))
+    with torch.inference_mode():
+        carry_out(follower.orders(), parts.relaying)
+
+
+def choose_device(name: str, local_index: int = 0) -> torch.device:
+    """The ranks of a machine take consecutive GPUs, from the one named."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or not (name == kind or index.isdecimal()):
+        checks.refuse("device", name, '"auto", "cpu", "cuda" or "cuda:N"')
+    num_gpus = torch.cuda.device_count()
+    if int(index or 0) >= num_gpus:
+        raise TreedraftError(
+            f"The device is {name}, and PyTorch sees {num_gpus} GPUs. "
+            'Use device="cpu", or check the driver and the PyTorch build.'
+        )
+    first = int(index) if index else torch.cuda.current_device()
+    if first + local_index >= num_gpus:
+        raise TreedraftError(
+            f"tensor_parallel needs {local_index + 1} GPUs on this machine, from cuda:{first} on, and PyTorch sees "
+            f"{num_gpus}. Lower it, or spread the ranks over several machines with torchrun."
+        )
+    return torch.device("cuda", first + local_index)
+
+
+def _leader_for(count: int) -> Leader | None:
+    return Leader() if count > 1 else None
+
+
+def _on_device(files: ModelFiles, device: torch.device, start: Callable[[], T]) -> T:
     try:
         with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
-            return _assemble(files, options, device, drafters, shape)
+            return start()
     except torch.OutOfMemoryError:
         pass  # leaves the block, so that the tensors in the traceback are freed
     raise TreedraftError(
@@ -60,29 +147,16 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
     )
 
 
-def _choose_device(options: Options) -> torch.device:
-    name = str(options.device)
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        if options.cuda_graphs:
-            raise TreedraftError("cuda_graphs needs a GPU, and the device is the CPU. Leave the option out.")
-        return torch.device(name)
-    kind, _, index = name.partition(":")
-    if kind != "cuda" or not (name == kind or index.isdecimal()):
-        checks.refuse("device", name, '"auto", "cpu", "cuda" or "cuda:N"')
-    if int(index or 0) >= torch.cuda.device_count():
-        raise TreedraftError(
-            f"The device is {name}, and PyTorch sees {torch.cuda.device_count()} GPUs. "
-            'Use device="cpu", or check the driver and the PyTorch build.'
-        )
-    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
-
-
 def _assemble(
-    files: ModelFiles, options: Options, device: torch.device, drafters: Sequence[Opened], shape: Shape | None
-) -> Engine:
-    config, on_gpu = files.config, device.type == "cuda"
+    files: ModelFiles,
+    options: Options,
+    device: torch.device,
+    drafters: Sequence[Opened],
+    shape: Shape | None,
+    member: Leader | Follower | None,
+) -> _Parts:
+    """Every rank runs this by itself. Which passes it makes follows from the options alone."""
+    config, on_gpu, ranks = files.config, device.type == "cuda", member.ranks if member else ALONE
     dtype = DTYPES.get(options.dtype, config.stored_dtype if on_gpu else torch.float32)
     max_batch_tokens = options.max_batch_tokens or (4096 if on_gpu else 512)
     max_requests = min(options.max_requests or (256 if on_gpu else 32), max_batch_tokens)  # each needs a row
@@ -92,7 +166,7 @@ def _assemble(
     check_weights_fit(files.name, config, device, dtype)
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
-    target = Decoder(files.checkpoint(device, dtype, config.stored_dtype), config, slots.sequences.pages)
+    target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
     context = Context(target, slots.sequences, slots.sampling, device, dtype)
     sources = []
     for drafter in drafters:
@@ -110,18 +184,22 @@ def _assemble(
         options.max_draft_topk or MAX_CHILDREN,
     )
     planner = PinnedPlanner(sources, limits, shape) if shape else AutoPlanner(sources, limits)
-    round_ = Round(target, planner, slots, max_len, _thresholds(options))
+    round_ = Round(target, planner, slots, max_len, _thresholds(options), ranks)
     prefill = Prefill(target, slots, round_)
 
     stacks = [target.stack, *(stack for source in sources for stack in source.stacks)]
+    if member:
+        member.least(0)  # loading may take one rank far longer than a collective would wait
     taken = free_at_start - free_memory(device)
     if on_gpu:
         for stack in stacks:
             stack.allocate(1)
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
         taken += _warm_up(prefill, round_, planner.all_plans, slots, max_batch_tokens, max_len, max_requests)
-    use = MemoryUse(free_at_start, taken, sum(stack.page_bytes for stack in stacks))
-    num_pages, max_len = size_cache(options, device, use, max_requests, max_len)
+    sharing = member.local_count if member and not on_gpu else 1  # ranks whose caches are in this device's memory
+    use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
+    sizes = size_cache(options, device, use, max_requests, max_len)
+    num_pages, max_len = member.least(sizes) if member else sizes
     for stack in stacks:
         stack.allocate(1 + num_pages)
 
@@ -130,11 +208,28 @@ def _assemble(
         for index, plan in enumerate(planner.all_plans):
             progress.info("Compiling kernels and capturing graphs: %d%%", 100 * index // len(planner.all_plans))
             round_.capture(round_.graphs, plan)
-    if isinstance(planner, AutoPlanner):
-        planner.costs = Rehearsal(planner, round_, slots, stacks, max_len).measure()
-    scheduler = Scheduler(num_pages, max_requests, max_batch_tokens, options.prefix_cache)
-    vocabulary = Vocabulary(files.tokenizer, config.vocab_size, files.eos_token_ids())
-    return Engine(target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, on_gpu)
+    rehearsal = Rehearsal(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
+    if member:
+        member.least(0)  # so that a rank that has failed is not taken to have started
+    return _Parts(target, slots, planner, prefill, round_, rehearsal, num_pages, max_len, max_batch_tokens)
+
+
+def _lead(files: ModelFiles, options: Options, parts: _Parts, leader: Leader | None) -> Engine:
+    """Adds all that decides. From here on the other ranks only carry out orders, the rehearsal's among them."""
+    target, slots, planner, prefill, round_, rehearsal, num_pages, max_len, max_batch_tokens = parts
+    for part in parts.relaying:
+        part.leader = leader
+    if rehearsal and isinstance(planner, AutoPlanner):
+        planner.costs = rehearsal.measure()
+    scheduler = Scheduler(num_pages, planner.limits.max_requests, max_batch_tokens, options.prefix_cache)
+    vocabulary = Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids())
+    overlap = slots.device.type == "cuda"
+    engine = Engine(
+        target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, overlap, leader
+    )
+    if leader:
+        weakref.finalize(engine, dismiss, leader, round_)  # if it is dropped, or open when Python exits
+    return engine
 
 
 def _budget_rule(options: Options, shape: Shape | None) -> BudgetRule:
@@ -172,7 +267,7 @@ def _warm_up(
         runs = [Run(SCRATCH_SLOT, 0, min(max_len, num_tokens - done)) for done in range(0, num_tokens, max_len)]
         prefill.draw(prefill.read(runs), [(SCRATCH_SLOT, 0)] * max_requests)
         slots.sequences.lengths[SCRATCH_SLOT].zero_()
-        round_.drafting.catch_up(run_rows(slots.sequences, runs))
+        round_.catch_up(runs)
 
     def run_rounds() -> None:
         for plan in plans[0], max(plans, key=lambda plan: plan.num_requests * plan.depth):

@@ -10,6 +10,7 @@ from treedraft.kernels.plain.lossy import relax_draws
 from treedraft.kernels.plain.merging import merge_trees
 from treedraft.kernels.plain.ngram import match_ngrams
 from treedraft.kernels.plain.norm import rms_norm
+from treedraft.kernels.plain.parts import add_parts
 from treedraft.kernels.plain.rope import prepare_rope
 from treedraft.kernels.plain.sampling import sample
 from treedraft.kernels.plain.selection import lay_out, rank_candidates
@@ -17,6 +18,7 @@ from treedraft.kernels.plain.selection import lay_out, rank_candidates
 __all__ = [
     "accept",
     "add_children",
+    "add_parts",
     "allot_nodes",
     "commit",
     "lay_out",

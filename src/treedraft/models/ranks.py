@@ -5,31 +5,57 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
+from treedraft import kernels
+
+_all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)  # renamed after 2.11
+
+_MOST_GATHERED = 2**20  # bytes; beyond them a second collective costs less than the traffic that it saves
+
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among them. Every rank must make the same calls, with tensors of the same shapes."""
+    """This process's place among them. Every rank must make the same calls, with tensors of the same shapes.
+
+    The collectives only move data, and can be captured in CUDA graphs.
+    """
 
     index: int = 0
     count: int = 1
     group: distributed.ProcessGroup | None = None  # None for a process that is alone
 
     def sum(self, part: Tensor) -> Tensor:
-        """Of every rank's part [N, size], added in rank order."""
+        """Of every rank's part [N, size], added in rank order. `all_reduce` chooses its order by the tensor's size."""
         if self.group is None:
             return part
-        total, *others = self._all(part).float()
-        for other in others:
-            total = total + other
-        return total.to(part.dtype)
+        cells = part.contiguous().view(-1)
+        if self.count * cells.nbytes <= _MOST_GATHERED or len(cells) % self.count:
+            return kernels.add_parts(self._all(cells)).view(part.shape)
+        # Each rank adds up one stretch of the cells, so it receives two parts' worth, whatever the count.
+        stretches = torch.empty_like(cells)
+        distributed.all_to_all_single(stretches, cells, group=self.group)
+        return self._all(kernels.add_parts(stretches.view(self.count, -1))).view(part.shape)
 
     def join(self, part: Tensor) -> Tensor:
         """Every rank's part [N, size] side by side, as [N, count * size]."""
         return part if self.group is None else self._all(part).transpose(0, 1).flatten(1)
 
+    def impose(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Rank 0's values for these tensors, which have one dtype."""
+        if self.group is None:
+            return tensors
+        cells = torch.cat([tensor.flatten() for tensor in tensors])
+        distributed.broadcast(cells, group=self.group, group_src=0)
+        pieces = cells.split([tensor.numel() for tensor in tensors])
+        return tuple(piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True))
+
+    def warm_up(self, device: torch.device) -> None:
+        """Runs each collective. NCCL takes its buffers at first use, which must come before the cache is sized."""
+        for num_rows in (1, _MOST_GATHERED // self.count):
+            self.impose(self.sum(torch.zeros(num_rows, self.count, device=device)))
+
     def _all(self, part: Tensor) -> Tensor:
         parts = torch.empty(self.count * len(part), *part.shape[1:], dtype=part.dtype, device=part.device)
-        distributed.all_gather_into_tensor(parts, part.contiguous(), self.group)
+        _all_gather(parts, part.contiguous(), self.group)
         return parts.view(self.count, *part.shape)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import multiprocessing
 import os
 import select
@@ -13,13 +14,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from treedraft.engine.request import Request
-from treedraft.errors import TreedraftError
+from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options
 from treedraft.server import wire
 from treedraft.server.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from treedraft.engine.engine import Engine
+    from treedraft.ranks.leader import Leader
+
+logger = logging.getLogger(__name__)
 
 
 def work(model: str, options: Options, channel: socket.socket) -> None:
@@ -41,7 +45,9 @@ def work(model: str, options: Options, channel: socket.socket) -> None:
         _ = engine.vocabulary.trie  # takes a second, for which the first grammar would pause every stream
     gc.freeze()  # a full collection over PyTorch's objects would pause every stream
     channel.sendall(wire.pack(wire.Ready(engine.max_model_len, engine.scheduler.pool.size)))
-    with contextlib.suppress(ConnectionError):  # the parent has gone
+    if engine.leader:
+        threading.Thread(target=_end_with_ranks, args=(engine.leader,)).start()
+    with contextlib.closing(engine), contextlib.suppress(ConnectionError, RankError):  # the parent or a rank has gone
         _Worker(engine, channel).run()
 
 
@@ -49,6 +55,13 @@ def _end_with_parent() -> None:
     """Works even while weights are loading, or a step hangs."""
     if parent := multiprocessing.parent_process():
         parent.join()
+        os._exit(1)
+
+
+def _end_with_ranks(leader: "Leader") -> None:
+    """Works even while there is nothing to run, or a collective hangs."""
+    if loss := leader.wait_for_loss():
+        logger.error(loss)
         os._exit(1)
 
 

@@ -1,0 +1,61 @@
+"""The other end of `Leader`."""
+
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from treedraft.models.ranks import ALONE
+from treedraft.ranks import rendezvous
+from treedraft.ranks.line import Assignment, Dismissal, Failure, Line, Order
+
+T = TypeVar("T")
+
+
+class Follower:
+    """It ends its process as soon as rank 0 hangs up, even while weights are loading or a collective hangs."""
+
+    def __init__(self, line: Line) -> None:
+        self.ranks = ALONE
+        self.local_count = 1
+        self._line = line
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):  # a supervisor signals every process, and rank 0 must drain
+                signal.signal(number, signal.SIG_IGN)
+        threading.Thread(target=self._listen, daemon=True).start()
+        self.assignment: Assignment = self._messages.get()
+
+    def join(self, store: torch.distributed.Store, device: torch.device, local_count: int) -> None:
+        index, count = self.assignment.rank, self.assignment.options.tensor_parallel
+        self.least(0)
+        self.ranks = rendezvous.join_ranks(store, index, count, device, is_local=self.assignment.port is not None)
+        self.local_count = local_count
+
+    def least(self, value: T) -> T:
+        """As `Leader.least`."""
+        self._line.send(value)
+        return self._messages.get()
+
+    def orders(self) -> Iterator[Order]:
+        while True:
+            yield self._messages.get()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """Leaves the telling to rank 0, which knows whether this is the cause or only an effect."""
+        self._line.send(Failure.of(self.assignment.rank, error))
+        while True:
+            self._messages.get()
+
+    def _listen(self) -> None:
+        while not isinstance(message := self._line.receive(), Dismissal | None):
+            self._messages.put(message)
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(0 if message else 1)
