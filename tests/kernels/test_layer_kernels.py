@@ -72,3 +72,11 @@ def test_rope_rotates_and_stores(query_heads, size, normed):
     torch.testing.assert_close(queries.cpu(), kernels.prepare_rope(rows, rope)(projected, cache, norms))
     torch.testing.assert_close(their_cache.cpu(), cache)
     assert cache[:, rows.addresses].all()
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize(("count", "size"), [(1, 128), (2, 1), (4, 1031), (8, 4096)])
+def test_parts_are_added_in_order(dtype, count, size):
+    parts = (torch.randn(count, size) * 2 ** torch.randint(-10, 10, (count, size)).float()).to(dtype)
+    (ours, _), (theirs, _) = both(kernels.add_parts, parts)
+    assert torch.equal(ours, theirs)

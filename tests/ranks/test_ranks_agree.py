@@ -1,0 +1,154 @@
+"""Several ranks give one rank's tokens, and nothing but the speed depends on drafts or batch."""
+
+import signal
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from ranks_support import assert_on_loopback, cpu_llm, followers, has_ended, token_ids
+
+from faults.harness import (
+    COPYING,
+    COUNTING,
+    JSON,
+    PROMPTS,
+    SMALL,
+    STORY,
+    acceptance,
+    assert_speculated,
+    greedy,
+    sampled,
+)
+from random_models import save_random_model
+from support import DATA, TARGET
+from treedraft import SamplingParams, TreedraftError, kernels
+
+
+@pytest.mark.parametrize(
+    ("model", "draft"),
+    [
+        ("qwen3", "eagle1"),
+        ("qwen3", "dflash-zlab"),
+        ("qwen3", "dspark-deepspec"),
+        ("deepseek-v3", "mtp"),
+        ("Mistral", "itself"),
+        ("Qwen2", "itself"),
+        ("Qwen3Moe", "itself"),
+    ],
+)
+def test_two_ranks_give_one_ranks_tokens_and_drafts(model, draft, tmp_path):
+    """The other tests have Llama, EAGLE-3 and n-grams."""
+    if draft == "itself":
+        experts = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        settings = {"Mistral": {"sliding_window": 16}, "Qwen2": {}, "Qwen3Moe": experts}[model]
+        model = draft = save_random_model(tmp_path, model, **settings)
+    else:
+        model, draft = DATA / model, draft if draft == "mtp" else DATA / draft
+    results = []
+    for num_ranks in (1, 2):
+        with cpu_llm(model, num_ranks, draft=draft, tree="dynamic:3,2,6") as llm:
+            results.append(llm.generate(PROMPTS[:4], greedy(16)))
+    expected, actual = results
+    assert token_ids(actual) == token_ids(expected)
+    assert acceptance(actual) == acceptance(expected)
+    assert_speculated(actual)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """An engine of one rank and one of two, whose cache is so small that requests are preempted."""
+    options = {"draft": [DATA / "eagle3", SMALL, "ngram"], "kv_cache_tokens": 512, "max_batch_tokens": 96}
+    with cpu_llm(TARGET, 1, **options) as one, cpu_llm(TARGET, 2, **options) as two:
+        yield one, two
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_shared_prefixes_and_mixed_settings(pair, overlap):
+    one, two = pair
+    two._engine.overlap, before = overlap, two._engine.scheduler.num_preemptions
+    shared = (STORY + COUNTING + COPYING) * 3
+    prompts = [shared[:70] + prompt[:50] for prompt in PROMPTS]
+    params = [
+        greedy(60),
+        sampled(60, 1, top_p=0.8),
+        greedy(40, logit_bias={13: -100, 275: 4}, repetition_penalty=1.3, min_tokens=5),
+        sampled(50, 2, top_p=0.95, top_k=20, presence_penalty=1, logprobs=3),
+        greedy(10, prompt_logprobs=2),
+        SamplingParams(max_tokens=20, seed=3, regex="(the|a) (cat|fox) [0-9]{3}"),
+        greedy(30, prediction=JSON),
+        sampled(30, 4, speculate=False),
+    ]
+    expected, actual = one.generate(prompts, params), two.generate(prompts, params)
+    assert token_ids(actual) == token_ids(expected)
+    assert actual[3].logprobs == [pytest.approx(entry, abs=1e-3) for entry in expected[3].logprobs]
+    assert actual[4].prompt_logprobs[1:] == [
+        pytest.approx(entry, abs=1e-3) for entry in expected[4].prompt_logprobs[1:]
+    ]
+    assert_speculated(actual)
+    assert any(completion.cached_tokens for completion in actual)
+    assert two._engine.scheduler.num_preemptions > before
+
+
+def test_rank_0_decides_where_the_ranks_would_differ(pair, monkeypatch):
+    """Only this process is patched, so the other rank ranks other drafts and draws other tokens."""
+    one, two = pair
+    unpatched = one.generate(PROMPTS[:3], greedy(16))
+    sample, rank_candidates = kernels.sample, kernels.rank_candidates
+
+    def odd_sample(logits, rows, *tables):
+        return torch.where(rows.positions % 5 == 0, 13, sample(logits, rows, *tables))
+
+    def odd_ranking(candidates, *rest):
+        rank_candidates(candidates._replace(chances=candidates.chances * (candidates.tokens % 3 > 0)), *rest)
+
+    monkeypatch.setattr(kernels, "sample", odd_sample)
+    monkeypatch.setattr(kernels, "rank_candidates", odd_ranking)
+    expected, actual = (llm.generate(PROMPTS[:3], greedy(16, logprobs=0)) for llm in pair)
+    assert token_ids(actual) == token_ids(expected) != token_ids(unpatched)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.logprobs == [pytest.approx(entry, abs=1e-3) for entry in theirs.logprobs]
+    assert_speculated(actual)
+
+
+def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_ranks_in_step(pair, monkeypatch):
+    one, two = pair
+    accept = kernels.accept
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return accept(*arguments)
+
+    stream = two.stream(COUNTING, greedy(40))
+    next(stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "accept", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            list(stream)
+    assert token_ids(two.generate(PROMPTS[:2], greedy(12))) == token_ids(one.generate(PROMPTS[:2], greedy(12)))
+
+
+def test_four_ranks_from_start_to_the_death_of_one(tmp_path):
+    """One test, since starting ranks takes seconds. The model has two KV heads, so each is on two ranks."""
+    model, others, num_threads = save_random_model(tmp_path), followers(), torch.get_num_threads()
+    params = [greedy(12) if index % 2 else sampled(8 + index, index, top_p=0.9) for index in range(6)]
+    with cpu_llm(model, 4, draft=[model, "ngram"], tree="dynamic:3,2,6", prefix_cache=False) as llm:
+        ranks = [process for process in followers() if process not in others]
+        assert len(ranks) == 3
+        assert_on_loopback([psutil.Process(), *ranks])
+        assert torch.get_num_threads() == max(num_threads // 4, 1)
+
+        together = llm.generate(PROMPTS[:6], params)
+        alone = [llm.generate([PROMPTS[index]], replace(one, speculate=False))[0] for index, one in enumerate(params)]
+        assert token_ids(together) == token_ids(alone)
+        assert_speculated(together)
+
+        bystander = llm.stream(COUNTING, greedy(100))
+        ranks[1].kill()
+        for _ in range(2):
+            with pytest.raises(TreedraftError, match=r"Rank \d has died"):
+                llm.generate([COUNTING], greedy(100))
+        with pytest.raises(TreedraftError, match=r"Rank \d has died"):
+            list(bystander)
+        assert all(map(has_ended, ranks))
+    assert torch.get_num_threads() == num_threads

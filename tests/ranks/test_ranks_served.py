@@ -1,0 +1,89 @@
+"""SGLang's launch line for DeepSeek-V3, and the ways in which a server of several ranks ends."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from ranks_support import DEADLINE, assert_all_end, assert_on_loopback, followers
+from serving import Server
+
+from faults.harness import PROMPTS
+from support import DATA
+
+DEEPSEEK = DATA / "deepseek-v3"
+LINE = (
+    "--speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-eagle-topk 1 "
+    "--speculative-num-draft-tokens 4"
+)
+ON_CPU = ("--device", "cpu")
+
+
+def complete(server, body):
+    fields = {"model": "model", "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    return server.http.post("/v1/completions", json=fields | body).raise_for_status().json()["choices"][0]["token_ids"]
+
+
+def assert_replies_equal_their_solo_runs(server, longest=26):
+    bodies = [
+        {
+            "prompt": PROMPTS[index % len(PROMPTS)],
+            "max_tokens": 3 + index % (longest - 2),
+            "logit_bias": {str(100 + index): 100 if index % 6 == 0 else 3, "13": -index / 2},
+        }
+        for index in range(24)
+    ]
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        together = list(pool.map(lambda body: complete(server, body), bodies))
+    assert together == [complete(server, body) for body in bodies]
+    assert [len(tokens) for tokens in together] == [body["max_tokens"] for body in bodies]
+    assert [set(tokens) for tokens in together[::6]] == [{100}, {106}, {112}, {118}]
+
+
+def test_the_launch_line_and_a_drain():
+    with Server(DEEPSEEK, "--tp", 2, *LINE.split(), *ON_CPU) as server:
+        assert_replies_equal_their_solo_runs(server.ready())
+        [follower] = followers(server.engine)
+        assert_on_loopback([server.engine, follower])
+        for process in (follower, server.engine):  # as a supervisor that signals every process would
+            process.terminate()
+        assert len(complete(server, {"prompt": PROMPTS[0], "max_tokens": 3})) == 3
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert_all_end([server.engine, follower])
+        assert "ERROR" not in server.log
+
+
+def test_pinned_chains_and_a_rank_that_is_killed():
+    with Server(DEEPSEEK, "--tp", 2, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server:
+        assert_replies_equal_their_solo_runs(server.ready())
+        assert server.metric("spec_decode_num_accepted_tokens_total") > 0
+
+        [follower] = followers(server.engine)
+        follower.suspend()  # so that rank 0 is stuck in a collective
+        with server.http.stream("POST", "/v1/completions", json={"prompt": PROMPTS[0], "stream": True}) as response:
+            follower.kill()
+            killed_at = time.monotonic()
+            error, _ = filter(None, response.iter_lines())
+        assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error"
+        with pytest.raises(httpx.HTTPError):
+            server.http.get("/health").raise_for_status()
+        assert server.process.wait() == 1
+        assert time.monotonic() - killed_at < DEADLINE
+        assert_all_end([server.engine, follower])
+        assert "Rank 1 has died" in server.log
+        assert "Traceback" not in server.log
+
+
+def test_eight_ranks_which_end_with_the_first(tmp_path):
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 2, "moe_intermediate_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((DEEPSEEK / "config.json").read_text()) | sizes))
+    with Server(tmp_path, "--tp", 8, *LINE.split(), "--tree", "chain:2", "--load-format", "dummy", *ON_CPU) as server:
+        assert_replies_equal_their_solo_runs(server.ready(), longest=5)
+        assert server.metric("spec_decode_num_draft_tokens_total") > 0
+        ranks = followers(server.engine)
+        assert len(ranks) == 7
+        server.engine.kill()
+        assert_all_end(ranks)
+        assert server.process.wait() == 1
