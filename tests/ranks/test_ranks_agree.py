@@ -17,8 +17,10 @@ from faults.harness import (
     STORY,
     acceptance,
     assert_speculated,
+    drain,
     greedy,
     sampled,
+    with_overlap,
 )
 from random_models import save_random_model
 from support import DATA, TARGET
@@ -57,8 +59,8 @@ def test_two_ranks_give_one_ranks_tokens_and_drafts(model, draft, tmp_path):
 
 @pytest.fixture(scope="module")
 def pair():
-    """An engine of one rank and one of two, whose cache is so small that requests are preempted."""
-    options = {"draft": [DATA / "eagle3", SMALL, "ngram"], "kv_cache_tokens": 512, "max_batch_tokens": 96}
+    """An engine of one rank and one of two, which read long prompts in chunks."""
+    options = {"draft": [DATA / "eagle3", SMALL, "ngram"], "max_batch_tokens": 96}
     with cpu_llm(TARGET, 1, **options) as one, cpu_llm(TARGET, 2, **options) as two:
         yield one, two
 
@@ -66,20 +68,24 @@ def pair():
 @pytest.mark.parametrize("overlap", [False, True])
 def test_shared_prefixes_and_mixed_settings(pair, overlap):
     one, two = pair
-    two._engine.overlap, before = overlap, two._engine.scheduler.num_preemptions
+    engine = with_overlap(two, overlap)._engine
     shared = (STORY + COUNTING + COPYING) * 3
     prompts = [shared[:70] + prompt[:50] for prompt in PROMPTS]
     params = [
-        greedy(60),
-        sampled(60, 1, top_p=0.8),
-        greedy(40, logit_bias={13: -100, 275: 4}, repetition_penalty=1.3, min_tokens=5),
-        sampled(50, 2, top_p=0.95, top_k=20, presence_penalty=1, logprobs=3),
+        greedy(30),
+        sampled(30, 1, top_p=0.8),
+        greedy(20, logit_bias={13: -100, 275: 4}, repetition_penalty=1.3, min_tokens=5),
+        sampled(16, 2, top_p=0.95, top_k=20, presence_penalty=1, logprobs=3),
         greedy(10, prompt_logprobs=2),
         SamplingParams(max_tokens=20, seed=3, regex="(the|a) (cat|fox) [0-9]{3}"),
-        greedy(30, prediction=JSON),
-        sampled(30, 4, speculate=False),
+        greedy(12, prediction=JSON),
+        sampled(8, 4, speculate=False),
     ]
-    expected, actual = one.generate(prompts, params), two.generate(prompts, params)
+    streams = [two.stream(prompt, each) for prompt, each in zip(prompts, params, strict=True)]
+    while not any(seat.request.num_output > 1 for seat in engine.scheduler.running):
+        engine.step()
+    engine.scheduler.preempt(engine.scheduler.running[0].request)
+    expected, actual = one.generate(prompts, params), drain(streams)
     assert token_ids(actual) == token_ids(expected)
     assert actual[3].logprobs == [pytest.approx(entry, abs=1e-3) for entry in expected[3].logprobs]
     assert actual[4].prompt_logprobs[1:] == [
@@ -87,13 +93,11 @@ def test_shared_prefixes_and_mixed_settings(pair, overlap):
     ]
     assert_speculated(actual)
     assert any(completion.cached_tokens for completion in actual)
-    assert two._engine.scheduler.num_preemptions > before
 
 
 def test_rank_0_decides_where_the_ranks_would_differ(pair, monkeypatch):
     """Only this process is patched, so the other rank ranks other drafts and draws other tokens."""
-    one, two = pair
-    unpatched = one.generate(PROMPTS[:3], greedy(16))
+    unpatched = pair[0].generate(PROMPTS[:3], greedy(16))
     sample, rank_candidates = kernels.sample, kernels.rank_candidates
 
     def odd_sample(logits, rows, *tables):

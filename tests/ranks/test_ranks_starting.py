@@ -7,13 +7,14 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from ranks_support import cpu_llm, followers
 from serving import PATIENCE
 
 from faults.harness import COUNTING, SMALL, greedy
-from random_models import copy_model, edit_tensors
+from random_models import copy_model, edit_tensors, remove_tokenizer
 from support import TARGET
 from treedraft import LLM, TreedraftError, kernels
 from treedraft.engine import startup
@@ -26,6 +27,14 @@ import sys
 from torch.distributed import TCPStore, run
 store = TCPStore("127.0.0.1", int(sys.argv[1]), is_master=True, multi_tenant=True, master_listen_fd=int(sys.argv[2]))
 run.main(sys.argv[3:])
+"""
+
+SCRIPT = """
+import sys, psutil
+from treedraft import LLM, SamplingParams
+llm = LLM(sys.argv[1], device="cpu", tensor_parallel=2, tree="chain:2")
+[completion] = llm.generate([[5, 6]], SamplingParams(max_tokens=3, ignore_eos=True))
+print(len(completion.token_ids), *(child.pid for child in psutil.Process().children()))
 """
 
 
@@ -50,6 +59,17 @@ def test_two_torchrun_nodes():
     assert (json.loads(first)["token_ids"], second) == (expected.token_ids, b"")
 
 
+def test_a_script_needs_no_main_guard_and_no_close(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    model = remove_tokenizer(copy_model(tmp_path / "model"))
+    result = subprocess.run([sys.executable, script, model], env=ENVIRONMENT, capture_output=True, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
+    num_tokens, follower = map(int, result.stdout.split())
+    assert num_tokens == 3
+    assert not psutil.pid_exists(follower)
+
+
 def test_torchrun_must_start_one_process_for_each_rank(monkeypatch):
     for name, value in {
         "RANK": 0,
@@ -65,7 +85,7 @@ def test_torchrun_must_start_one_process_for_each_rank(monkeypatch):
 
 def test_too_few_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    with pytest.raises(TreedraftError, match="tensor_parallel needs 2 GPUs on this machine, from cuda:1 on.* sees 2"):
+    with pytest.raises(TreedraftError, match=r"tensor_parallel needs 2 GPUs on this machine, from cuda:1 on.* sees 2"):
         LLM(TARGET, device="cuda:1", tensor_parallel=2)
 
 
