@@ -1,5 +1,6 @@
 """How ranks find each other: on loopback if rank 0 starts them, and otherwise through torchrun's store."""
 
+import contextlib
 import os
 import secrets
 import socket
@@ -20,6 +21,7 @@ _PATIENCE = timedelta(minutes=10)  # for a rank to arrive, or to reach a collect
 # A machine that goes silent is given up after 20 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 20_000}
 _TOKEN_BYTES = 32
+_POLL_SECONDS = 5
 
 
 def start_follower() -> tuple[subprocess.Popen[bytes], Line]:
@@ -66,17 +68,19 @@ def await_call(store: distributed.Store, index: int) -> Line:
     """Listens until rank 0 calls. Nothing is unpickled from a caller that has not read the token in the store."""
     (family, host), token = _own_address(), secrets.token_hex(_TOKEN_BYTES // 2)
     with socket.create_server((host, 0), family=family) as listener:
-        listener.settimeout(_PATIENCE.total_seconds())
+        listener.settimeout(_POLL_SECONDS)
         store.set(f"line/{index}", f"{host} {listener.getsockname()[1]} {token}")
-        try:
-            while True:
+        while True:  # rank 0 may be downloading a drafter
+            try:
                 connection, _ = listener.accept()
-                connection.settimeout(_PATIENCE.total_seconds())
+            except TimeoutError:
+                _check_alive(store)
+                continue
+            connection.settimeout(_POLL_SECONDS)
+            with contextlib.suppress(OSError):
                 if secrets.compare_digest(connection.recv(_TOKEN_BYTES, socket.MSG_WAITALL), token.encode()):
                     return _across_machines(connection)
-                connection.close()
-        except OSError as error:
-            raise TreedraftError(f"Rank 0 has not called rank {index} ({error}). Check its log.") from None
+            connection.close()
 
 
 def join_ranks(store: distributed.Store, index: int, count: int, device: torch.device, is_local: bool) -> Ranks:
@@ -88,6 +92,13 @@ def join_ranks(store: distributed.Store, index: int, count: int, device: torch.d
     ranks = Ranks(index, count, group)
     ranks.warm_up(device)
     return ranks
+
+
+def _check_alive(store: distributed.Store) -> None:
+    try:
+        store.num_keys()
+    except distributed.DistError:
+        raise TreedraftError("torchrun's first node ended before rank 0 had started. Its log says why.") from None
 
 
 def _nccl(store: distributed.Store, index: int, count: int, is_local: bool) -> Any:
