@@ -22,31 +22,37 @@ from faults.harness import (
     sampled,
     with_overlap,
 )
-from random_models import save_random_model
+from random_models import QWEN_MOE, quantise, save_random_model
 from support import DATA, TARGET
 from treedraft import SamplingParams, TreedraftError, kernels
 
+RANDOM = {
+    "mistral": {"family": "Mistral", "sliding_window": 16},
+    "qwen2": {"family": "Qwen2"},
+    "qwen3-moe-fp8": QWEN_MOE | {"moe_intermediate_size": 64},
+}
+
 
 @pytest.mark.parametrize(
-    ("model", "draft"),
+    ("name", "draft"),
     [
         ("qwen3", "eagle1"),
         ("qwen3", "dflash-zlab"),
         ("qwen3", "dspark-deepspec"),
         ("deepseek-v3", "mtp"),
-        ("Mistral", "itself"),
-        ("Qwen2", "itself"),
-        ("Qwen3Moe", "itself"),
+        ("mistral", "itself"),
+        ("qwen2", "itself"),
+        ("qwen3-moe-fp8", "itself"),
     ],
 )
-def test_two_ranks_give_one_ranks_tokens_and_drafts(model, draft, tmp_path):
+def test_two_ranks_give_one_ranks_tokens_and_drafts(name, draft, tmp_path):
     """The other tests have Llama, EAGLE-3 and n-grams."""
     if draft == "itself":
-        experts = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-        settings = {"Mistral": {"sliding_window": 16}, "Qwen2": {}, "Qwen3Moe": experts}[model]
-        model = draft = save_random_model(tmp_path, model, **settings)
+        model = draft = save_random_model(tmp_path / "model", **RANDOM[name])
+        if name.endswith("fp8"):
+            quantise(model, (32, 32))
     else:
-        model, draft = DATA / model, draft if draft == "mtp" else DATA / draft
+        model, draft = DATA / name, draft if draft == "mtp" else DATA / draft
     results = []
     for num_ranks in (1, 2):
         with cpu_llm(model, num_ranks, draft=draft, tree="dynamic:3,2,6") as llm:

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from ranks_support import DEADLINE, assert_all_end, assert_on_loopback, followers
+import torch
+from ranks_support import DEADLINE, assert_all_end, assert_on_loopback, cpu_llm, followers
 from serving import Server
 
-from faults.harness import PROMPTS
+from faults.harness import PROMPTS, greedy
+from random_models import copy_model, edit_tensors, remove_tokenizer
 from support import DATA
 
 DEEPSEEK = DATA / "deepseek-v3"
@@ -76,11 +78,23 @@ def test_pinned_chains_and_a_rank_that_is_killed():
         assert "Traceback" not in server.log
 
 
+def randomise_with_twice_the_heads(tensors):
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2:
+            rows, columns = tensor.shape
+            shape = rows * (2 if "_b_proj" in name else 1), columns * (2 if "o_proj" in name else 1)
+            tensors[name] = torch.randn(shape, generator=generator) * 1.3 / shape[1] ** 0.5
+
+
 def test_eight_ranks_which_end_with_the_first(tmp_path):
-    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 2, "moe_intermediate_size": 64}
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((DEEPSEEK / "config.json").read_text()) | sizes))
-    with Server(tmp_path, "--tp", 8, *LINE.split(), "--tree", "chain:2", "--load-format", "dummy", *ON_CPU) as server:
-        assert_replies_equal_their_solo_runs(server.ready(), longest=5)
+    model = remove_tokenizer(copy_model(tmp_path, DEEPSEEK, num_attention_heads=8, num_key_value_heads=8))
+    edit_tensors(model, randomise_with_twice_the_heads)
+    with Server(model, "--tp", 8, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server:
+        with cpu_llm(model, 1, draft="none") as llm:
+            [expected] = llm.generate(PROMPTS[:1], greedy(8))
+        assert complete(server.ready(), {"prompt": PROMPTS[0], "max_tokens": 8}) == expected.token_ids
+        assert_replies_equal_their_solo_runs(server, longest=4)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
         ranks = followers(server.engine)
         assert len(ranks) == 7

@@ -68,7 +68,8 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
     place, device = place_among(count), choose_device(str(options.device))
     if device.type == "cpu" and options.cuda_graphs:
         raise TreedraftError("cuda_graphs needs a GPU, and the device is the CPU. Leave the option out.")
-    choose_device(str(device), (place.local_count if place else count) - 1)
+    choose_device(str(device), (place.local_count if place else count) - 1)  # this machine's last rank has one too
+    files.config.check_divides(count)
     if options.max_model_len and options.max_model_len > files.config.max_positions:
         raise TreedraftError(
             f"max_model_len is {options.max_model_len:,}, but {files.name} has {files.config.max_positions:,} "
@@ -163,7 +164,7 @@ def _assemble(
     max_len = options.max_model_len or config.max_positions
 
     free_at_start = free_memory(device)
-    check_weights_fit(files.name, config, device, dtype)
+    check_weights_fit(files.name, config, device, dtype, ranks)
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
@@ -171,7 +172,7 @@ def _assemble(
     sources = []
     for drafter in drafters:
         if drafter.model:
-            check_weights_fit(*drafter.model, device, dtype)
+            check_weights_fit(*drafter.model, device, dtype, ranks)
         sources.append(drafter.load(context))
     sources.append(Ngram(context, slots.predictions))
     limits = Limits(
