@@ -27,7 +27,7 @@ def complete(server, body):
     return server.http.post("/v1/completions", json=fields | body).raise_for_status().json()["choices"][0]["token_ids"]
 
 
-def assert_replies_equal_their_solo_runs(server, longest=26):
+def assert_replies_equal_their_solo_runs(server, solo=complete, longest=26):
     bodies = [
         {
             "prompt": PROMPTS[index % len(PROMPTS)],
@@ -38,7 +38,7 @@ def assert_replies_equal_their_solo_runs(server, longest=26):
     ]
     with ThreadPoolExecutor(len(bodies)) as pool:
         together = list(pool.map(lambda body: complete(server, body), bodies))
-    assert together == [complete(server, body) for body in bodies]
+    assert together == [solo(server, body) for body in bodies]
     assert [len(tokens) for tokens in together] == [body["max_tokens"] for body in bodies]
     assert [set(tokens) for tokens in together[::6]] == [{100}, {106}, {112}, {118}]
 
@@ -90,11 +90,15 @@ def randomise_with_twice_the_heads(tensors):
 def test_eight_ranks_which_end_with_the_first(tmp_path):
     model = remove_tokenizer(copy_model(tmp_path, DEEPSEEK, num_attention_heads=8, num_key_value_heads=8))
     edit_tensors(model, randomise_with_twice_the_heads)
-    with Server(model, "--tp", 8, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server:
-        with cpu_llm(model, 1, draft="none") as llm:
-            [expected] = llm.generate(PROMPTS[:1], greedy(8))
-        assert complete(server.ready(), {"prompt": PROMPTS[0], "max_tokens": 8}) == expected.token_ids
-        assert_replies_equal_their_solo_runs(server, longest=4)
+
+    def on_one_rank(_, body):  # where each pass takes a fraction of the time
+        return llm.generate([body["prompt"]], greedy(body["max_tokens"], logit_bias=body["logit_bias"]))[0].token_ids
+
+    with (
+        Server(model, "--tp", 8, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server,
+        cpu_llm(model, 1, draft="none") as llm,
+    ):
+        assert_replies_equal_their_solo_runs(server.ready(), on_one_rank, longest=9)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
         ranks = followers(server.engine)
         assert len(ranks) == 7
