@@ -63,6 +63,7 @@ def main(capability, shared_kib, dtype="bfloat16"):
         weight = Weight(torch.empty(outputs, 4096, dtype=getattr(torch, dtype)))
         for rows in (16, 32, 64, 128, 256, 512, 1024):
             twin(kernels.linear)(weight.matrix[:rows], weight, gated=outputs > 8192, float32=True)
+    twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
 
     dispatch.uses_triton = lambda tensor: True
     for operation in (getattr(kernels, name) for name in kernels.__all__):

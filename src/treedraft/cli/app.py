@@ -12,11 +12,11 @@ from treedraft.cli.chat import chat
 from treedraft.cli.explain import explain
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
+from treedraft.cli.loading import follow_unless_rank_0
 from treedraft.cli.output import OutputError
 from treedraft.cli.serve import LaunchCommand, serve
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
-from treedraft.ranks.torchrun import is_follower
 
 app = typer.Typer(
     add_completion=False,
@@ -64,17 +64,14 @@ def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        if is_follower(arguments["options"].tensor_parallel):
-            from treedraft.following import follow_torchrun  # imports PyTorch
-
-            follow_torchrun(arguments["model"], arguments["options"])
+        follow_unless_rank_0(arguments["model"], arguments["options"])
         command(**arguments)
 
     return run
 
 
-for _command in (generate, chat, bench, explain):
-    app.command()(_without_tracebacks(with_flags(_on_rank_0(_command))))
+for _command in (_on_rank_0(generate), _on_rank_0(chat), bench, _on_rank_0(explain)):  # bench first adapts its options
+    app.command()(_without_tracebacks(with_flags(_command)))
 app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(_on_rank_0(serve))))
 
 

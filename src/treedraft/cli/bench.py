@@ -14,6 +14,7 @@ from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.cli.flags import Raw
 from treedraft.cli.generate import is_raw
+from treedraft.cli.loading import follow_unless_rank_0
 from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
 from treedraft.cli.replies import json_line
@@ -75,6 +76,7 @@ def bench(
     params = replace(params, ignore_eos=ignore_eos or context is not None)  # random text may well end at once
     loads = _concurrencies(concurrency, options.max_requests)
     target, settings = _with_shapes(model, replace(options, max_requests=options.max_requests or max(loads)))
+    follow_unless_rank_0(target, settings)
 
     with Status() as status, new_file(plot, "--plot") if plot else contextlib.nullcontext() as fill:
         if context is not None:

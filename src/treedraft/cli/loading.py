@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
-from treedraft.options import Options
+from treedraft.options import Name, Options
+from treedraft.ranks.torchrun import is_follower
 
 if TYPE_CHECKING:
     from treedraft.llm import LLM
@@ -24,6 +25,14 @@ def has_chat_template(model: str, status: Status) -> bool:
     if tokenizer is None:
         raise TreedraftError(f"{model} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
     return tokenizer.chat_template is not None
+
+
+def follow_unless_rank_0(model: Name, options: Options) -> None:
+    """On torchrun's other ranks it never returns."""
+    if is_follower(options.tensor_parallel):
+        from treedraft.following import follow_torchrun  # imports PyTorch
+
+        follow_torchrun(model, options)
 
 
 def load(model: str, options: Options, status: Status) -> "LLM":
