@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from random_models import copy_model, edit_tensors, remove_tokenizer
 from support import TARGET
 from treedraft import LLM, TreedraftError, kernels
 from treedraft.engine import startup
+from treedraft.ranks import rendezvous
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
@@ -83,6 +85,23 @@ def test_torchrun_must_start_one_process_for_each_rank(monkeypatch):
         cpu_llm(SMALL, 2)
 
 
+def test_a_rank_waits_for_the_caller_that_has_the_token(monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "1")  # only chooses the route
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(1) as pool:
+        awaited = pool.submit(rendezvous.await_call, store, 1)
+        host, port, token = store.get("line/1").decode().split()
+        with socket.create_connection((host, int(port))) as stranger:
+            stranger.sendall(b"x" * len(token))
+            assert stranger.recv(1) == b""
+        ours, theirs = rendezvous.call(store, 1), awaited.result()
+    ours.send("hello")
+    ours.hang_up()
+    assert (host, theirs.receive(), theirs.receive()) == ("127.0.0.1", "hello", None)
+    theirs.hang_up()
+
+
 def test_too_few_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(TreedraftError, match=r"tensor_parallel needs 2 GPUs on this machine, from cuda:1 on.* sees 2"):
@@ -90,7 +109,7 @@ def test_too_few_gpus_are_refused(monkeypatch):
 
 
 def test_sizes_that_do_not_divide_are_refused_before_any_rank_starts(monkeypatch):
-    monkeypatch.setattr("treedraft.ranks.rendezvous.start_follower", pytest.fail)
+    monkeypatch.setattr(rendezvous, "start_follower", pytest.fail)
     with pytest.raises(TreedraftError, match="num_attention_heads"):
         cpu_llm(TARGET, 3)
 
