@@ -101,6 +101,7 @@ def main(name, dtype="bfloat16"):
     target, shared_kib = TARGETS[name]
     needs = compile_instead_of_launching(target, shared_kib * 1024)
     compile_tilings(getattr(torch, dtype))
+    twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
     dispatch.uses_triton = lambda tensor: True
     for operation in (getattr(kernels, name) for name in kernels.__all__):
         shadow = functools.partial(compile_then_define, twin(operation), operation.__wrapped__)

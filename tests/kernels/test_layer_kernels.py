@@ -114,3 +114,11 @@ def test_latent_rope_normalises_rotates_and_stores(heads, interleaved):
         results.append((cache.cpu(), out.cpu()))
     torch.testing.assert_close(*results)
     assert results[0][0][0, rows.addresses].all()
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize(("count", "size"), [(1, 128), (2, 1), (4, 1031), (8, 4096)])
+def test_parts_are_added_in_order(dtype, count, size):
+    parts = (torch.randn(count, size) * 2 ** torch.randint(-10, 10, (count, size)).float()).to(dtype)
+    (ours, _), (theirs, _) = both(kernels.add_parts, parts)
+    assert torch.equal(ours, theirs)

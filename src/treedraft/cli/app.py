@@ -12,6 +12,7 @@ from treedraft.cli.chat import chat
 from treedraft.cli.explain import explain
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
+from treedraft.cli.loading import follow_unless_rank_0
 from treedraft.cli.output import OutputError
 from treedraft.cli.serve import LaunchCommand, serve
 from treedraft.cli.status import Status
@@ -58,9 +59,20 @@ def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (generate, chat, bench, explain):
+def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
+    """Under torchrun, the other ranks read no input, write no results and bind no port."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        follow_unless_rank_0(arguments["model"], arguments["options"])
+        command(**arguments)
+
+    return run
+
+
+for _command in (_on_rank_0(generate), _on_rank_0(chat), bench, _on_rank_0(explain)):  # bench first adapts its options
     app.command()(_without_tracebacks(with_flags(_command)))
-app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(serve)))
+app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(_on_rank_0(serve))))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

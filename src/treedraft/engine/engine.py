@@ -17,9 +17,10 @@ from treedraft.engine.round import Launched, Round
 from treedraft.engine.scheduler import Scheduler, Seat
 from treedraft.engine.slots import Slots
 from treedraft.engine.stopwatch import Stopwatch
-from treedraft.kernels.rows import Run, run_rows
+from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import Trees
 from treedraft.models.decoder import Decoder
+from treedraft.ranks.leader import Leader
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Engine:
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
+    leader: Leader | None = None  # of the other ranks
     latest_plan: Plan | None = None  # of the last round that was read
     observer: Observer | None = None  # change it only while no step is in flight
     _requests: WeakSet[Request] = field(default_factory=WeakSet)
@@ -73,7 +75,14 @@ class Engine:
         """Trusts none of the scheduler's state, not even the prefix cache: it may list pages whose pass never ran."""
         self.scheduler, self._in_flight = self.scheduler.emptied(), None
         for request in list(self._requests):
+            if self.leader and request.finish_reason is None:
+                request.error = self.leader.loss
             request.finish_reason, request.residence = request.finish_reason or "abort", None
+
+    def close(self) -> None:
+        self.abort_all()
+        if self.leader:
+            dismiss(self.leader, self.round)
 
     def step(self) -> None:
         """Advances the requests. If it is interrupted or fails, they are all aborted and the engine is as new."""
@@ -150,7 +159,7 @@ class Engine:
     def _catch_up(self, runs: Sequence[Run]) -> Stopwatch:
         stopwatch = Stopwatch(self.slots.device)
         for batch in in_passes(runs, self.max_batch_tokens):
-            self.round.drafting.catch_up(run_rows(self.slots.sequences, batch))
+            self.round.catch_up(batch)
         stopwatch.lap()
         return stopwatch
 
@@ -167,6 +176,8 @@ class Engine:
     def _read(self, step: _Step) -> None:
         if step.done is not None:
             step.done.synchronize()  # the one place where the host waits, but for the trees under a grammar
+        if self.leader:
+            self.leader.check()  # an aborted collective ends as if it had worked
         for seat, first, scores in step.prompt_scores:
             if seat.is_current:
                 count = seat.request.params.prompt_logprobs or 0
@@ -211,6 +222,16 @@ def _timing(step: _Step, plan: Plan, launched: Launched, gains: Sequence[Gain]) 
     num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
     catch_up = step.catch_up.seconds(0) if step.catch_up else 0.0
     return Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up)
+
+
+def dismiss(leader: Leader, round_: Round) -> None:
+    """Ends the other ranks, once the passes that need them have run."""
+    try:
+        if round_.inputs.slots.is_cuda:
+            torch.cuda.synchronize(round_.inputs.slots.device)
+    finally:
+        round_.graphs = None
+        leader.close()
 
 
 def _deliver(request: Request, gain: Gain, outcome: Outcome) -> int:
