@@ -72,6 +72,8 @@ def test_metrics_count_what_replies_report(server, client):
         "drafted": "spec_decode_num_draft_tokens_total",
         "accepted": "spec_decode_num_accepted_tokens_total",
         "by depth": "spec_decode_num_accepted_tokens_per_pos_total",
+        "verified": "spec_decode_num_verified_tokens_total",
+        "verified by depth": "spec_decode_num_verified_tokens_per_pos_total",
         "first": "time_to_first_token_seconds_count",
         "gaps": "inter_token_latency_seconds_count",
         "whole": "e2e_request_latency_seconds_count",
@@ -89,11 +91,24 @@ def test_metrics_count_what_replies_report(server, client):
         "drafted": speculation["drafted"],
         "accepted": speculation["accepted"],
         "by depth": speculation["accepted"],
+        "verified": speculation["drafted"],
+        "verified by depth": speculation["drafted"],
         "first": 1,
         "gaps": len(speculation["accepted_per_round"]),
         "whole": 1,
     }
     assert (server.metric("planner_depth"), server.metric("planner_nodes")) == (3, 6)
+
+
+def test_depths_are_counted_as_verified_and_not_as_planned(server, client):
+    def by_depth():
+        names = ("drafts", "verified_tokens")
+        return [server.metric(f"spec_decode_num_{name}_per_pos_total", position=at) for name in names for at in "012"]
+
+    before = by_depth()
+    complete(client, [7] * 958, ignore_eos=True)  # one round, and the context has room for one draft
+    assert [after - earlier for after, earlier in zip(by_depth(), before, strict=True)] == [1, 0, 0, 1, 0, 0]
+    assert server.metric("planner_depth") == 3
 
 
 def test_preemption_loses_no_token_and_repeats_none(server, client, llm):

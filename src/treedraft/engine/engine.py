@@ -184,6 +184,7 @@ class Engine:
         """Brings the host's view of a request up to the end of a round."""
         request, residence = seat
         request.speculation.drafted += gain.num_drafts
+        request.drafts_by_depth = gain.drafts_by_depth
         request.speculation.accepted_per_round.append(min(len(gain.tokens) - 1, num_delivered))
         if mask & self.round.drafting.reading:
             note_drafted(residence, self.scheduler.pool, residence.length + 1)

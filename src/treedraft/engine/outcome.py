@@ -6,7 +6,7 @@ from torch import Tensor
 
 from treedraft.completion import Logprobs
 from treedraft.kernels.transfer import download
-from treedraft.limits import MAX_PATH
+from treedraft.limits import MAX_DEPTH, MAX_PATH
 
 
 class Scores(NamedTuple):
@@ -28,6 +28,7 @@ class Gain(NamedTuple):
     tokens: list[int]
     rows: list[int]  # that drew them
     num_drafts: int
+    drafts_by_depth: bytes  # [MAX_DEPTH] from depth 1; bytes are cheap to slice and send, and MAX_NODES fits
 
 
 class Outcome(NamedTuple):
@@ -38,7 +39,9 @@ class Outcome(NamedTuple):
         return Outcome(download(self.report), self.scores.downloaded() if with_scores and self.scores else None)
 
     def gains(self) -> list[Gain]:
+        report = self.report.numpy()
+        by_depth = map(bytes, report[:, -MAX_DEPTH:].astype("uint8"))
         return [
-            Gain(cells[:count], cells[MAX_PATH : MAX_PATH + count], num_nodes - 1)
-            for count, num_nodes, *cells in self.report.tolist()
+            Gain(cells[:count], cells[MAX_PATH : MAX_PATH + count], num_nodes - 1, drafts)
+            for (count, num_nodes, *cells), drafts in zip(report[:, :-MAX_PATH].tolist(), by_depth, strict=True)
         ]

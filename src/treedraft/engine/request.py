@@ -56,6 +56,7 @@ class Request:
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int = 0
     speculation: Speculation = field(default_factory=Speculation)
+    drafts_by_depth: bytes = b""  # of its latest round, as in `Gain`
     page_keys: list[bytes] = field(default_factory=list)
     residence: Residence | None = None
 

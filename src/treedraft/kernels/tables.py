@@ -166,7 +166,8 @@ class Accepted(NamedTuple):
 class Committed(NamedTuple):
     """What a commit leaves for the steps after it."""
 
-    report: Tensor  # [B, 2 + 2 * MAX_PATH]: tokens gained, nodes verified, the tokens, the rows that drew them
+    # [B, 2 + 3 * MAX_PATH]: tokens gained, nodes verified, the tokens, the rows that drew them, nodes at each depth
+    report: Tensor
     addresses: Tensor  # [N] where each row's keys now belong; the scratch page if it was rejected
     logprobs_wanted: Tensor  # [N] as Sampling.logprobs; -1 if the row was rejected
     last_rows: Tensor  # [B] the row that drew the next root

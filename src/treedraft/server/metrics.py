@@ -1,9 +1,9 @@
 """Prometheus metrics. Those that vLLM has carry its names and meanings; a request is one sample."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from treedraft.engine.request import Request
@@ -43,9 +43,13 @@ class Metrics:
 
         self._trees = self._add(Counter, "spec_decode_num_drafts", "Trees verified that held a draft.")
         self._drafted = self._add(Counter, "spec_decode_num_draft_tokens", "Drafts verified.")
+        self._verified = self._add(Counter, "spec_decode_num_verified_tokens", "Drafts verified, by vLLM's other name.")
         self._accepted = self._add(Counter, "spec_decode_num_accepted_tokens", "Drafts accepted.")
         self._trees_at = self._add(
-            Counter, "spec_decode_num_drafts_per_pos", "Trees drafted to this depth, from 0.", "position"
+            Counter, "spec_decode_num_drafts_per_pos", "Trees verified to this depth, from 0.", "position"
+        )
+        self._verified_at = self._add(
+            Counter, "spec_decode_num_verified_tokens_per_pos", "Drafts verified at this depth, from 0.", "position"
         )
         self._accepted_at = self._add(
             Counter, "spec_decode_num_accepted_tokens_per_pos", "Drafts accepted at this depth, from 0.", "position"
@@ -73,13 +77,18 @@ class Metrics:
         for gap in gaps:
             self._between.observe(gap)
         if trees := [update for update in updates if update.drafted]:
-            lengths = collections.Counter(update.accepted or 0 for update in trees)
-            self._trees.inc(len(trees))
-            self._drafted.inc(sum(update.drafted for update in trees))
-            self._accepted.inc(sum(lengths.elements()))
-            for position in range(status.depth):
-                self._trees_at(position).inc(len(trees))
-                self._accepted_at(position).inc(sum(count for length, count in lengths.items() if length > position))
+            self._speculated(trees)
+
+    def _speculated(self, trees: Sequence[wire.Update]) -> None:
+        drafts = np.frombuffer(b"".join(tree.drafts_by_depth for tree in trees), np.uint8).reshape(len(trees), -1)
+        accepted = np.array([tree.accepted for tree in trees])[:, None] > np.arange(drafts.shape[1])  # [trees, depths]
+        self._trees.inc(len(trees))
+        for total, cells in (self._drafted, drafts), (self._verified, drafts), (self._accepted, accepted):
+            total.inc(int(cells.sum()))
+        depth = int(drafts.any(0).sum())
+        for counter, cells in (self._trees_at, drafts > 0), (self._verified_at, drafts), (self._accepted_at, accepted):
+            for position, count in enumerate(cells[:, :depth].sum(0).tolist()):
+                counter(position).inc(count)
 
     def started(self, request: Request, start: wire.Start, seconds: float) -> None:
         self._prompt_tokens.inc(request.num_prompt)

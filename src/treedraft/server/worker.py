@@ -71,6 +71,7 @@ class _Progress:
             request.tokens[self.num_tokens :],
             request.logprobs[known:],
             drafted - self.num_drafted,
+            request.drafts_by_depth,
             rounds[-1] if len(rounds) > self.num_rounds else None,
             None if known else wire.Start(request.cached_tokens, request.prompt_logprobs, self.queue_seconds or 0.0),
             request.finish_reason,

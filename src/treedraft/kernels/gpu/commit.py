@@ -9,7 +9,7 @@ from treedraft.kernels.tables import Accepted, Committed, Rows, Sampling, Sequen
 from treedraft.limits import MAX_NODES
 
 _MAX_NODES = tl.constexpr(MAX_NODES)
-_REPORT = tl.constexpr(2 + 2 * MAX_PATH.value)
+_REPORT = tl.constexpr(2 + 3 * MAX_PATH.value)
 
 
 def accept(tokens: Tensor, parents: Tensor, starts: Tensor, draws: Tensor) -> Accepted:
@@ -72,9 +72,12 @@ def _commit(
     tl.store(committed.last_rows + request, tl.max(path))
     report = committed.report + request * _REPORT
     tl.store(report, count)
-    tl.store(report + 1, tl.load(rows.starts + request + 1) - start)
+    size, nodes = tl.load(rows.starts + request + 1) - start, tl.arange(0, _MAX_NODES)
+    tl.store(report + 1, size)
     tl.store(report + 2 + steps, drawn)
     tl.store(report + 2 + MAX_PATH + steps, path)
+    depths = tl.load(rows.depths + start + nodes, nodes < size, -1)
+    tl.store(report + 2 + 2 * MAX_PATH + steps, tl.sum((depths[None, :] == steps[:, None]).to(tl.int32), 1))
 
 
 @triton.jit(do_not_specialize=["heads"])

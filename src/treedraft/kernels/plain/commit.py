@@ -35,7 +35,7 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
     A length stops at the request's end, so a round launched before the host saw it finish stays in bounds. For
     the same reason a draw of -1 is reported, but stored as token 0.
     """
-    report = draws.new_zeros(len(accepted.counts), 2 + 2 * MAX_PATH)
+    report = draws.new_zeros(len(accepted.counts), 2 + 3 * MAX_PATH)
     addresses, wanted, last_rows = (
         torch.zeros_like(draws),
         torch.full_like(draws, -1),
@@ -54,7 +54,9 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
         addresses[path], wanted[path] = rows.addresses[start : start + count], sampling.logprobs[slot]
         last_rows[request] = path[-1]
         report[request, 0], report[request, 1] = count, stop - start
-        report[request, 2:].view(2, MAX_PATH)[:, :count] = torch.stack([draws[path], path])
+        lists = report[request, 2:].view(3, MAX_PATH)
+        lists[:2, :count] = torch.stack([draws[path], path])
+        lists[2] = rows.depths[start:stop].bincount(minlength=MAX_PATH)
     return Committed(report, addresses, wanted, last_rows)
 
 
