@@ -37,4 +37,4 @@ class Completion:
     """Prompt tokens found in the prefix cache."""
     speculation: Speculation
     error: str | None = None
-    """Why the finish reason is "abort", if a grammar failed while running."""
+    """Why the finish reason is "abort", if a grammar or the model failed while running."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from treedraft.completion import Completion
 from treedraft.engine.request import Request
+from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.options import Options
@@ -43,6 +44,7 @@ class Job(NamedTuple):
 class JobMaker:
     def __init__(self, files: ModelFiles, max_model_len: int) -> None:
         self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids(), files.tokenizer, max_model_len
+        self._vocab_size = files.config.vocab_size
         self.encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, max_model_len)
         self.grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)
 
@@ -53,6 +55,8 @@ class JobMaker:
         stop_ids = frozenset(self.encoder.token_id("A stop token id", token) for token in params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
+        if params.min_tokens and len(stop_ids) == self._vocab_size:
+            raise TreedraftError("Every token is a stop token, so min_tokens leaves none to draw. Leave it out.")
         tokenizer = self.encoder.tokenizer if params.stop else self._tokenizer
         end = min(len(prompt) + (params.max_tokens or self._max_model_len), self._max_model_len)
         seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number

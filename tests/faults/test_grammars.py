@@ -31,7 +31,7 @@ from faults.harness import (
 from random_models import copy_model, remove_tokenizer
 from support import DATA, assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
-from treedraft.engine.grammar import Cursor
+from treedraft.engine.grammar import Cursor, Vocabulary
 from treedraft.text.grammars import Grammars
 
 EOS_IDS = (508, 510)
@@ -82,6 +82,14 @@ def llm():
     """Its vocabulary is padded past its tokenizer's."""
     with small_oracle("dynamic:3,4,16", max_requests=32) as llm:
         yield llm
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Gains each grammar as it is compiled."""
+    grammars, matcher = [], Vocabulary.matcher
+    monkeypatch.setattr(Vocabulary, "matcher", lambda self, grammar: grammars.append(grammar) or matcher(self, grammar))
+    return grammars
 
 
 @functools.cache
@@ -154,7 +162,7 @@ def test_a_prediction_is_followed_only_while_the_grammar_allows(llm):
 
 
 @both_modes
-def test_preemption_with_half_the_requests_under_a_schema(overlap):
+def test_preemption_with_half_the_requests_under_a_schema(overlap, compiled):
     prompts = [prompt_of(56, variant) for variant in range(12)]
     params = [person(seed) if seed % 2 else sampled(24, seed) for seed in range(12)]
     with small_oracle(kv_cache_tokens=5 * 64, max_batch_tokens=48) as llm:
@@ -164,6 +172,7 @@ def test_preemption_with_half_the_requests_under_a_schema(overlap):
         completions = drain([llm.stream(*pair) for pair in zip(prompts, params, strict=True)])
         assert_idle(llm)
     assert any(grammar and num_output for grammar, num_output in preempted)
+    assert len(compiled) == 1 + 6  # to check it, and for each request
     assert_same(completions, plain(prompts, params, SMALL))
     assert_people(completions[1::2])
     assert_speculated(completions[1::2])
@@ -217,7 +226,7 @@ def test_a_grammar_that_fails_while_running_fails_alone(llm, overlap, caplog):
     assert_idle(llm)
 
 
-def test_a_dead_end_that_only_a_draft_enters_fails_nothing():
+def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
     schema = {
         "type": "array",
         "items": {"anyOf": [{"const": 1}, {"$ref": "#/$defs/bad"}]},
@@ -235,8 +244,19 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing():
         cursor = streams[0]._job.request.residence.cursor
         completions = [(list(stream), stream.completion)[1] for stream in streams]
     assert not cursor.takes_drafts
+    assert len(compiled) == 2  # to check it and to follow it; compiling again would hold up the round
     assert (json.loads(completions[0].text), completions[0].error) == ([1] * 4, None)
     assert_same(completions, plain(prompts, params, SMALL))
+
+
+def test_a_draft_that_exhausts_the_lexer_leaves_the_cursor_whole():
+    grammars = grammars_with()
+    grammar = grammars.for_params(SamplingParams(regex="y|x(.{0,300}a.{0,300}){1,300}b"))
+    cursor = Cursor(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
+    drafts = grammars._tokenizer.encode("x" + "ab a ba aaa" * 60, add_special_tokens=False)
+    assert cursor.masks([-1, *drafts], range(-1, len(drafts))) is None
+    assert cursor.take(grammars._tokenizer.convert_tokens_to_ids("y"))
+    assert (list(cursor.masks([-1], [-1])), cursor.error) == ([0], None)
 
 
 def test_only_rounds_with_a_grammar_wait_for_the_step_in_flight(llm, monkeypatch):
@@ -359,6 +379,7 @@ def nested(depth, copies=1):
         ({"json_schema": nested(40, copies=9)}, "500,000 characters"),
         ({"json_schema": {"title": "a" * 500_000}}, "500,000 characters"),
         ({"json_schema": {"required": list(map(str, range(5001)))}}, "5,000 properties"),
+        ({"json_schema": {"properties": {str(index): {} for index in range(501)}}}, "500 optional properties"),
         ({"regex": ""}, "non-empty string"),
         ({"regex": "("}, "unclosed group"),
         ({"regex": "a\\"}, "lone backslash"),

@@ -6,7 +6,7 @@ from weakref import WeakSet
 import torch
 
 from treedraft.engine.backlog import in_passes, note_drafted, plan_catch_up
-from treedraft.engine.grammar import Cursor, Vocabulary
+from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.outcome import Gain, Outcome
 from treedraft.engine.planning.evidence import SAMPLE, Evidence
 from treedraft.engine.planning.plan import Load, Plan, Planner, Timing
@@ -101,9 +101,7 @@ class Engine:
         if not (chunks := self.scheduler.next_prefill()):
             return None
         for request, residence in (chunk.seat for chunk in chunks if chunk.is_first):
-            if request.grammar is not None:
-                output = request.tokens[request.num_prompt :]  # from before a preemption
-                residence.cursor = Cursor(self.vocabulary, request.grammar, output, request.stop_ids)
+            residence.cursor = request.compile_grammar(self.vocabulary)
         outcome, prompt_scores = self.prefill.launch(chunks)
         seats = [chunk.seat for chunk in chunks if chunk.draws_token]
         return _Step(seats, outcome and outcome.downloaded(_want_logprobs(seats)), prompt_scores=prompt_scores)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _LONGEST_ERROR = 400  # characters
 _QUOTATION = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|<non-verbose/>", re.DOTALL)  # of Lark that no user wrote
 _DEAD_END = "no text can complete it"
+_OWN_FAILURES = "Parser Error", "NoExtensionBias"  # any other may have broken the lexer, which copies share
 _STACK_BYTES = 2**29  # several times what the longest chain of $refs needs; touched only as it is used
 
 # One takes about a second to build, so the engine shares it with whoever makes the grammars.
@@ -70,7 +71,10 @@ class Vocabulary:
 
 
 class Cursor:
-    """A request's place in its grammar. Once it has an `error`, it takes no more tokens."""
+    """A request's place in its grammar. Once it has an `error`, it takes no more tokens.
+
+    Each compiles the grammar for itself: copies of a matcher share a lexer, so one request could break another's.
+    """
 
     def __init__(self, vocabulary: Vocabulary, grammar: str, output: Sequence[int], stop_ids: frozenset[int]) -> None:
         self.error: str | None = None
@@ -105,7 +109,8 @@ class Cursor:
                 matcher = matchers[node] = matchers[parent].deep_copy()
                 if not matcher.consume_token(token) or (mask := self._mask(matcher)) is None:
                     self.takes_drafts = False
-                    self._restart()  # copies share a lexer, and its failure
+                    if matcher.is_error() and not matcher.get_error().startswith(_OWN_FAILURES):
+                        self._restart()
                     return None
                 masks[node] = mask
         return masks

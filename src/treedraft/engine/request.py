@@ -2,13 +2,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from treedraft.completion import FinishReason, Logprobs, Speculation
-from treedraft.engine.grammar import Cursor
+from treedraft.engine.grammar import Cursor, Vocabulary
 from treedraft.params import SamplingParams
 
-_NO_TOKEN = (
-    "No token could be drawn: the model's logits are NaN, or the request rules out every token. "
-    "If dtype is float16, try bfloat16 or float32."
-)
+_NO_TOKEN = "No token could be drawn: the model's logits are NaN. If dtype is float16, try bfloat16 or float32."
 
 
 @dataclass(eq=False)
@@ -29,7 +26,7 @@ class Residence:
     num_unchanged: int = 0  # of those, the leading ones that it still holds
     drafted: int = 0  # tokens that a draft model has certainly read
     is_drafting: bool = False  # whether its latest round proposed
-    cursor: Cursor | None = None  # in the request's grammar, after the tokens that the host has read
+    cursor: Cursor | None = None  # the request's
 
     @property
     def longest(self) -> int:
@@ -51,7 +48,7 @@ class Request:
     grammar: str | None = None  # from `text.grammars`
 
     finish_reason: FinishReason | None = None
-    error: str | None = None  # why it was aborted, if its grammar failed
+    error: str | None = None  # why it was aborted, if its grammar or the model failed
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int = 0
@@ -59,24 +56,37 @@ class Request:
     drafts_by_depth: bytes = b""  # of its latest round, as in `Gain`
     page_keys: list[bytes] = field(default_factory=list)
     residence: Residence | None = None
+    cursor: Cursor | None = None  # in its grammar, after the tokens that the host has read; outlasts a preemption
 
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.num_prompt
 
+    @property
+    def has_model_fault(self) -> bool:
+        """Whether `error` is no fault of the request's."""
+        return self.error == _NO_TOKEN
+
+    def compile_grammar(self, vocabulary: Vocabulary) -> Cursor | None:
+        """Can take seconds, without the GIL, so another thread may do it before the engine is given the request."""
+        if self.cursor is None and self.grammar is not None:
+            self.cursor = Cursor(vocabulary, self.grammar, self.tokens[self.num_prompt :], self.stop_ids)
+        return self.cursor
+
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         """Takes one output token. Every way in which a request ends by itself is decided here."""
-        cursor = self.residence and self.residence.cursor
+        cursor = self.cursor
         if token < 0 and not (cursor and cursor.error):
             self.finish_reason, self.error = "abort", _NO_TOKEN
-            return
-        if cursor and not cursor.take(token):
+        elif cursor and not cursor.take(token):
             self.finish_reason, self.error = "abort", cursor.error
-            return
-        self.tokens.append(token)
-        if logprobs is not None:
-            self.logprobs.append(logprobs)
-        if token in self.stop_ids or (self.on_token is not None and self.on_token(token)):
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.end:
-            self.finish_reason = "length"
+        else:
+            self.tokens.append(token)
+            if logprobs is not None:
+                self.logprobs.append(logprobs)
+            if token in self.stop_ids or (self.on_token is not None and self.on_token(token)):
+                self.finish_reason = "stop"
+            elif len(self.tokens) == self.end:
+                self.finish_reason = "length"
+        if self.finish_reason:
+            self.cursor = None  # it can hold megabytes, and a finished request may be kept for long

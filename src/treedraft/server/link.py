@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import itertools
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from treedraft.jobs import Job
 from treedraft.server import wire
 from treedraft.server.errors import ApiError
 from treedraft.server.metrics import Metrics
+
+logger = logging.getLogger(__name__)
 
 
 class Group:
@@ -127,7 +130,9 @@ class Link(asyncio.Protocol):
 
         sample.group.note(sample.index)
         if request.error:
-            sample.group.fail(ApiError(400, request.error))
+            if request.has_model_fault:
+                logger.error("A request failed. %s", request.error)
+            sample.group.fail(ApiError(500 if request.has_model_fault else 400, request.error))
         if request.finish_reason:
             self._retire(update.key, now)
             if not update.finish_reason:

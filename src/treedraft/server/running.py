@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 import uvicorn
@@ -17,6 +18,7 @@ from treedraft.server.settings import ServerSettings
 logger = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 3  # for sending errors to the clients that were cut off
+_THREADS = 64  # for tokenising and checking grammars; enough that some large schemas leave others free
 _KEEP_ALIVE_SECONDS = 75  # longer than clients' and proxies' own, so that they are the ones to close
 
 
@@ -40,6 +42,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         self._transport, _ = await self._loop.create_unix_connection(lambda: self._link, sock=self._channel)
         await super().startup(sockets)
         for listener in sockets or ():

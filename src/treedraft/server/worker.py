@@ -16,10 +16,13 @@ from treedraft.engine.request import Request
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.server import wire
+from treedraft.server.compiler import Compiler
 from treedraft.server.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from treedraft.engine.engine import Engine
+
+_POLL_SECONDS = 0.002  # for compiled grammars, while nothing runs
 
 
 def work(model: str, options: Options, channel: socket.socket) -> None:
@@ -87,18 +90,28 @@ class _Worker:
     def __init__(self, engine: "Engine", channel: socket.socket) -> None:
         self._engine, self._channel = engine, channel
         self._live: dict[int, _Progress] = {}
+        self._compiler = Compiler(engine.vocabulary)
+        self._compiling: set[Request] = set()  # live, but not yet in the engine
         self._unpacker, self._unsent = wire.Unpacker(), bytearray()
         channel.setblocking(False)
 
     def run(self) -> None:
         while True:
-            if not self._live:
-                select.select([self._channel], [self._channel] if self._unsent else [], [])
-            if self._receive() or self._live:
-                self._unsent += wire.pack(wire.Report(self._step() if self._live else [], self._status()))
+            if not self._can_step:
+                writers = [self._channel] if self._unsent else []
+                select.select([self._channel], writers, [], _POLL_SECONDS if self._compiling else None)
+            for request in self._compiler.take():
+                self._compiling.remove(request)
+                self._engine.add(request)
+            if self._receive() or self._can_step:
+                self._unsent += wire.pack(wire.Report(self._step() if self._can_step else [], self._status()))
             with contextlib.suppress(BlockingIOError):
                 while self._unsent:
                     del self._unsent[: self._channel.send(self._unsent)]
+
+    @property
+    def _can_step(self) -> bool:
+        return len(self._live) > len(self._compiling)
 
     def _receive(self) -> bool:
         """Carries out the messages that have arrived, and returns whether there were any."""
@@ -111,10 +124,19 @@ class _Worker:
             if isinstance(message, wire.Add):
                 for key, request in message.requests.items():
                     self._live[key] = _Progress(request, time.monotonic(), request.num_prompt)
-                    self._engine.add(request)
+                    if request.grammar is None:
+                        self._engine.add(request)
+                    else:
+                        self._compiling.add(request)
+                self._compiler.add(request for request in message.requests.values() if request.grammar is not None)
             else:
                 for key in self._live.keys() & message.keys:  # the others finished while the message was on its way
-                    self._engine.abort(self._live.pop(key).request)
+                    request = self._live.pop(key).request
+                    if request in self._compiling:
+                        self._compiling.remove(request)
+                        request.finish_reason = "abort"
+                    else:
+                        self._engine.abort(request)
         return bool(messages)
 
     def _step(self) -> list[wire.Update]:
@@ -135,7 +157,7 @@ class _Worker:
         scheduler, plan = self._engine.scheduler, self._engine.latest_plan
         return wire.Status(
             len(scheduler.running),
-            len(scheduler.waiting),
+            len(scheduler.waiting) + len(self._compiling),
             scheduler.pool.size - scheduler.pool.num_free,
             scheduler.num_preemptions,
             *((plan.depth, plan.nodes, plan.budget) if plan else ()),

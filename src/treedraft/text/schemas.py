@@ -1,5 +1,6 @@
 """Checks on a JSON schema that come before llguidance sees it, and that take little time whatever it holds."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from treedraft.errors import TreedraftError
 MAX_SCHEMA_CHARS = 500_000  # as JSON; for tools, all of their schemas together
 MAX_SCHEMA_DEPTH = 100  # objects and arrays inside each other
 MAX_PROPERTIES = 5_000  # over all objects; the time to compile an object grows with the square of its own
+MAX_OPTIONAL = 500  # properties in a row; llguidance fails on entering more, and holds up a round to find that out
 
 _CONTAINERS = list, tuple, dict, Mapping
 
@@ -57,6 +59,7 @@ def _check_values(name: str, schema: Mapping[str, Any]) -> None:
             num_properties += max([0, *(len(each) for each in names if isinstance(each, _CONTAINERS))])
             if num_properties > MAX_PROPERTIES:
                 raise TreedraftError(f"{name} is over the limit of {MAX_PROPERTIES:,} properties. Shorten it.")
+            _check_optional(name, value.get("properties"), value.get("required"))
             value = [*value, *value.values()]
         for each in value:
             size += 2  # a separator
@@ -65,6 +68,16 @@ def _check_values(name: str, schema: Mapping[str, Any]) -> None:
             elif isinstance(each, _CONTAINERS):
                 pending.append((each, depth + 1))
             check_size(name, size)
+
+
+def _check_optional(name: str, properties: Any, required: Any) -> None:
+    if isinstance(properties, Mapping) and len(properties) > MAX_OPTIONAL:
+        needed = {each for each in required if isinstance(each, str)} if isinstance(required, list | tuple) else set()
+        runs = itertools.groupby(properties, needed.__contains__)
+        if any(not is_needed and len(list(run)) > MAX_OPTIONAL for is_needed, run in runs):
+            raise TreedraftError(
+                f"{name} is over the limit of {MAX_OPTIONAL} optional properties in a row. Require or nest some."
+            )
 
 
 def _as_dict(value: Any) -> dict[Any, Any]:

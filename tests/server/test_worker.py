@@ -1,0 +1,58 @@
+"""The engine's loop, run in this process so that a compiler can be held up."""
+
+import contextlib
+import dataclasses
+import socket
+import threading
+
+from http_support import TEXT
+
+from treedraft import SamplingParams
+from treedraft.engine.grammar import Vocabulary
+from treedraft.server import wire
+from treedraft.server.worker import _Worker
+
+
+def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
+    settings = [{"regex": "slow+"}, {"regex": "slow+"}, {"regex": "[a-z]+"}, {}]
+    params = [SamplingParams(seed=0, max_tokens=6, **each) for each in settings]
+    expected = [each.token_ids for each in llm.generate([TEXT] * 4, params)]
+    jobs = llm._jobs([llm._encoder.prompt(TEXT)] * 4, params)
+    requests = [dataclasses.replace(job.request, on_token=None) for job in jobs]
+
+    may_compile, matcher = threading.Event(), Vocabulary.matcher
+    ours, theirs = socket.socketpair()
+    ours.settimeout(600)  # only a failure takes this long
+    unpacker, tokens, finished = wire.Unpacker(), [[] for _ in requests], set()
+
+    def held_up(vocabulary, grammar):
+        assert "slow" not in grammar or may_compile.wait()
+        return matcher(vocabulary, grammar)
+
+    def work():
+        with theirs, contextlib.suppress(ConnectionError):
+            _Worker(llm._engine, theirs).run()
+
+    def read_until(keys):
+        while not keys <= finished:
+            for report in unpacker.feed(ours.recv(wire.READ_SIZE)):
+                for update in report.updates:
+                    tokens[update.key] += update.tokens
+                    finished.update([update.key] if update.finish_reason else [])
+        return report.status
+
+    monkeypatch.setattr(Vocabulary, "matcher", held_up)
+    (worker := threading.Thread(target=work)).start()
+    try:
+        ours.sendall(wire.pack(wire.Add({0: requests[0], 1: requests[1]})))
+        ours.sendall(wire.pack(wire.Add({2: requests[2], 3: requests[3]})))
+        ours.sendall(wire.pack(wire.Abort([0])))
+        status = read_until({2, 3})
+        assert (tokens, status.num_waiting, status.num_held_pages) == ([[], [], *expected[2:]], 1, 0)
+        may_compile.set()
+        assert read_until({1}).num_waiting == 0
+        assert tokens == [[], *expected[1:]]
+    finally:
+        may_compile.set()
+        ours.close()
+        worker.join()
