@@ -3,6 +3,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import sys
 from typing import NamedTuple
 
@@ -12,16 +13,19 @@ from support import DATA, TARGET, make_llm
 from treedraft import SamplingParams
 from treedraft.cli import main
 from treedraft.cli.batch import prompt_file
-from treedraft.cli.batch.pool import Finished, Pool
-from treedraft.cli.batch.prompt_file import Line, open_prompts
+from treedraft.cli.batch.pool import Pool
+from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.result_file import open_results
-from treedraft.cli.batch.results import Results
-from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.engine.engine import Engine
+from treedraft.jobs import OpenedModel, open_model
+from treedraft.options import Options
 
 SHORT = SamplingParams(temperature=0, max_tokens=3)
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
+NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
+ENDLESS = {"$ref": "#/$defs/endless"}
+DEAD_END = {"type": "array", "items": ENDLESS, "minItems": 1, "$defs": {"endless": ENDLESS}}
 
 
 class Outcome(NamedTuple):
@@ -42,13 +46,28 @@ def openai_row(url="/v1/chat/completions", **body):
     return {"custom_id": "a", "method": "POST", "url": url, "body": body}
 
 
+def choices(result):
+    return result["response"]["body"]["choices"]
+
+
 def tokens(result):
     return [each["token_ids"] for each in result["completions"]]
 
 
 @pytest.fixture(scope="module")
-def llm():
-    with make_llm(dtype="float32", draft="none") as llm:
+def opened():
+    return OpenedModel(open_model(TARGET, Options()))
+
+
+@pytest.fixture
+def with_tools(opened, monkeypatch):
+    closed = "{{ '<think></think>' if enable_thinking is false }}"
+    monkeypatch.setattr(opened.files.tokenizer, "chat_template", (DATA / "templates/hermes.jinja").read_text() + closed)
+
+
+@pytest.fixture(scope="module")
+def llm(opened):
+    with make_llm(opened, dtype="float32", draft="none") as llm:
         yield llm
 
 
@@ -58,10 +77,10 @@ def output(tmp_path):
 
 
 @pytest.fixture
-def command(capsys, monkeypatch, llm):
+def command(capsys, monkeypatch, opened, llm):
     """The command, with a model that is already loaded."""
     monkeypatch.setattr("treedraft.cli.generate.load", lambda *_: contextlib.nullcontext(llm))
-    monkeypatch.setattr("treedraft.cli.generate.has_chat_template", lambda *_: True)
+    monkeypatch.setattr("treedraft.cli.generate.open_for_text", lambda *_: opened)
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stopped:
@@ -89,9 +108,9 @@ def batch(command, tmp_path, output):
 @pytest.fixture
 def asked(monkeypatch):
     """The rows that reach the engine."""
-    rows, add = [], Pool.add
-    monkeypatch.setattr(Pool, "add", lambda pool, row: rows.append(row) or add(pool, row))
-    return rows
+    tasks, add = [], Pool.add
+    monkeypatch.setattr(Pool, "add", lambda pool, task: tasks.append(task) or add(pool, task))
+    return tasks
 
 
 def test_each_kind_of_row_equals_the_python_api(llm, tmp_path, output):
@@ -118,7 +137,7 @@ def test_openai_rows_get_openai_results(batch, llm):
     [expected] = llm.chat(HI, dataclasses.replace(SHORT, max_tokens=4, logprobs=2))
     body = results[1]["response"]["body"]
     [choice] = body["choices"]
-    assert choice["message"] == {"role": "assistant", "content": expected.text}
+    assert choice["message"] == {"role": "assistant", "content": expected.text, "refusal": None}
     assert body["usage"]["completion_tokens"] == len(expected.token_ids)
     for entry, position in zip(choice["logprobs"]["content"], expected.logprobs, strict=True):
         assert [each["logprob"] for each in entry["top_logprobs"]] == pytest.approx([*position.values()], abs=1e-3)
@@ -132,35 +151,80 @@ def test_openai_rows_get_openai_results(batch, llm):
 @pytest.mark.parametrize(
     ("settings", "names"), [({}, ["f", "g"]), ({"parallel_tool_calls": False}, ["f"]), ({"tool_choice": "none"}, [])]
 )
-def test_calls_and_reasoning_come_apart(llm, monkeypatch, settings, names):
-    [completion], tokenizer = llm.chat(HI, SHORT), Pool(llm).tokenizer
-    monkeypatch.setattr(tokenizer, "chat_template", (DATA / "templates" / "hermes.jinja").read_text())
-    row = Row(Line(1, json.dumps(openai_row(messages=HI, tools=TOOLS, **settings))), SHORT)
-    RowReader("m", is_json=True, raw=False, system=None).fill(row)
+def test_calls_and_reasoning_come_apart(batch, with_tools, settings, names):
     calls = '<tool_call>{"name": "f"}</tool_call><tool_call>{"name": "g"}</tool_call>'
-    completion = dataclasses.replace(completion, text=f"Hm.</think>{calls}", finish_reason="stop")
-    result = Results("m", tokenizer).success(Finished(row, tokenizer.encode("<think>\n"), [completion]))
-    [choice] = result["response"]["body"]["choices"]
-    message = choice["message"]
-    assert [call["function"]["name"] for call in message.get("tool_calls", [])] == names
-    assert (message["content"], choice["finish_reason"]) == ((None, "tool_calls") if names else (calls, "stop"))
-    assert message["reasoning"] == "Hm."
+    dictated = "".join(f"\\x{ord(character):02x}" for character in f"<think>Hm.</think>{calls}")
+    fields = {"messages": HI, "tools": TOOLS, "regex": dictated, "max_tokens": 200, **NO_THOUGHT, **settings}
+    fields["logit_bias"] = {"27": -100} if names else None  # the token "<", which would start a call of its own
+    results = batch(jsonl(openai_row(**fields), fields)).results
+    [choice], [completion] = choices(results[1]), results[2]["completions"]
+    assert choice["finish_reason"] == ("tool_calls" if names else "stop")
+    for message in (choice["message"], completion["message"]):
+        assert [call["function"]["name"] for call in message.get("tool_calls", [])] == names
+        assert (message["reasoning"], message["content"]) == ("Hm.", None if names else calls)
+
+
+def test_a_call_can_be_required(batch, with_tools):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "g"}}]
+    fields = {"messages": HI, "tools": tools, "parallel_tool_calls": False, "max_tokens": 80, **NO_THOUGHT}
+    rows = openai_row(**fields, tool_choice="required"), *(fields | {"tool_choice": tool} for tool in tools)
+    results = batch(jsonl(*rows)).results
+    messages = [each["message"] for each in choices(results[1]) + results[2]["completions"] + results[3]["completions"]]
+    [[anything], *named] = [[call["function"] for call in message["tool_calls"]] for message in messages]
+    assert named == [[{"name": name, "arguments": "{}"}] for name in "fg"]
+    assert [anything] in named
+
+
+def test_formats_equal_the_python_api(batch, llm):
+    schema, pattern = {"enum": ["Bern", "Oslo"]}, "cat-[0-9]{3}"
+    wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
+    rows = openai_row(messages=HI, response_format=wanted), {"prompt": "Hi", "regex": pattern}
+    results = batch(jsonl(*rows), "--max-tokens=20").results
+    city, pet = choices(results[1])[0]["message"]["content"], results[2]["completions"][0]["text"]
+    params = [
+        dataclasses.replace(SHORT, max_tokens=20, **each) for each in ({"json_schema": schema}, {"regex": pattern})
+    ]
+    assert [city, pet] == [each.text for each in llm.chat([HI, HI], params)]
+    assert json.loads(city) in schema["enum"]
+    assert re.fullmatch(pattern, pet)
+
+
+def test_echo_scores_each_prompt_of_a_body(batch, llm):
+    prompts = ["Max was", "One two three"]
+    results = batch(jsonl(openai_row("/v1/completions", prompt=prompts, echo=True, max_tokens=0, logprobs=0))).results
+    expected = llm.generate(prompts, dataclasses.replace(SHORT, prompt_logprobs=0))
+    assert [choice["text"] for choice in choices(results[1])] == prompts
+    for choice, wanted in zip(choices(results[1]), expected, strict=True):
+        values = [value for entry in wanted.prompt_logprobs[1:] for value in entry.values()]
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(values, abs=1e-3)
+
+
+def test_a_row_is_free_of_the_servers_limits_and_may_spell_logprobs_either_way(batch):
+    many = {"messages": [{"role": "narrator", "content": "Hi"}], "stop": [f"stop {index}" for index in range(40)]}
+    spellings = [{}, {"logprobs": 0}, {"logprobs": True, "top_logprobs": 3}, {"logprobs": False}]
+    rows = [prompt | spelling for prompt in (many, {"prompt": [5]}) for spelling in spellings]
+    results = batch(jsonl(*rows), "--logprobs=2").results
+    entries = [results[line]["completions"][0]["logprobs"] for line in range(1, 9)]
+    assert [entry and len(entry[0]) for entry in entries] == [2, 1, 3, None] * 2
 
 
 def test_flags_are_defaults_for_the_rows(batch, asked, output):
     own = [{"role": "developer", "content": "Own."}, *HI]
     batch(jsonl({"prompt": "Hi"}, {"prompt": "Hi", "system": "Row."}, {"messages": own}), "--system=Flag.")
-    assert [[each["content"] for each in row.messages] for row in asked] == [
+    assert [[each["content"] for each in task.body.messages] for task in asked] == [
         [s, "Hi"] for s in ("Flag.", "Row.", "Own.")
     ]
     output.unlink()
     batch(jsonl({"prompt": "Hi", "prediction": {"type": "content", "content": "Ho"}}), "--raw")
-    assert (asked[-1].prompt, asked[-1].params) == ("Hi", dataclasses.replace(SHORT, prediction="Ho"))
+    assert (asked[-1].body.prompt, asked[-1].jobs[0].request.params) == (
+        "Hi",
+        dataclasses.replace(SHORT, prediction="Ho"),
+    )
 
 
 def test_other_fields_are_copied_and_named_once(batch):
-    code, results, err = batch(jsonl(*[{"prompt": "Hi", "label": [1], "temprature": 2}] * 2))
-    assert (code, results[2]["extra"]) == (0, {"label": [1], "temprature": 2})
+    code, results, err = batch(jsonl(*[{"prompt": "Hi", "label": [1], "temprature": 2, "priority": 1}] * 2))
+    assert (code, results[2]["extra"]) == (0, {"label": [1], "temprature": 2, "priority": 1})
     assert (err.count("has label"), err.count("Did you mean temperature?")) == (1, 1)
 
 
@@ -180,7 +244,7 @@ def test_a_bad_line_is_named_and_loses_no_other(batch, llm):
         ({"prompt": [5] * 5000}, "leaves no room"),
         ({"prompt": [5], "system": "Be brief."}, "no place for a system message"),
         ({"prompt": [5], "tools": TOOLS}, "needs a conversation"),
-        ({"messages": "Hi"}, "A conversation must be"),
+        ({"messages": "Hi"}, "messages: Input should be a valid list"),
         ({"prompt": "Hi", "custom_id": [1]}, "custom_id must be"),
         ({"prompt": "Hi", "top_logprobs": 2}, "top_logprobs needs"),
         ({"prompt": "Hi", "max_tokens": 1, "max_completion_tokens": 2}, "differ"),
@@ -189,9 +253,13 @@ def test_a_bad_line_is_named_and_loses_no_other(batch, llm):
         (openai_row(messages=HI) | {"seed": 1}, "outside the body"),
         (openai_row(messages=HI, temprature=1), "Did you mean temperature?"),
         (openai_row(messages=HI, stream=True), "stream is not supported"),
-        (openai_row(messages=HI, response_format={"type": "yaml"}), "response_format must be"),
-        (openai_row(messages=HI, tools=TOOLS, tool_choice="required"), "tool_choice must be"),
-        (openai_row(messages=HI, tools=TOOLS), "neither Hermes nor Llama 3"),
+        (openai_row(messages=HI, response_format={"type": "yaml"}), "response_format.type must be"),
+        (openai_row(messages=HI, tools=TOOLS, tool_choice="any"), "tool_choice must be"),
+        (openai_row(messages=HI, guided_choice=["a"]), "guided_choice is not supported"),
+        ({"prompt": "Hi", "best_of": 2}, "best_of is not supported"),
+        ({"prompt": [5], "echo": True}, 'only in a "body"'),
+        ({"prompt": "Hi", "json_schema": DEAD_END, "max_tokens": 9}, "grammar failed"),
+        (openai_row(messages=HI, tools=TOOLS), "chat template"),
         ({"custom_id": "last", "prompt": "Hi", "temperature": -1}, "temperature must be"),
     ]
     code, results, err = batch(jsonl({"prompt": "Hi"}, *(row for row, _ in bad), {"prompt": "Hi"}))
@@ -218,7 +286,10 @@ def test_encodings_and_blank_lines(batch, asked, mark, encoding, newline, is_jso
     prompts = ["Zoë 🙂", "森\u2028林"]
     first, second = (json.dumps({"prompt": each}, ensure_ascii=False) if is_json else each for each in prompts)
     assert batch(mark + newline.join(["", first, " \t", "\ufeff" + second]).encode(encoding), name="in.txt").code == 0
-    assert [(row.line.number, row.messages) for row in asked] == [(2, user(prompts[0])), (4, user(prompts[1]))]
+    assert [(task.row.line.number, task.body.messages) for task in asked] == [
+        (2, user(prompts[0])),
+        (4, user(prompts[1])),
+    ]
 
 
 def test_damaged_utf16_and_an_overlong_line_cost_one_line_each(batch, monkeypatch):
@@ -265,7 +336,7 @@ def test_resume_after_ctrl_c(batch, asked, monkeypatch, output):
         code, results, err = batch(content)
     assert (code, list(results), "--resume" in err) == (130, [2], True)
     code, results, _ = batch(content, "--resume")
-    assert (code, list(results), [row.line.number for row in asked]) == (0, [2, 1], [1, 2, 1])
+    assert (code, list(results), [task.row.line.number for task in asked]) == (0, [2, 1], [1, 2, 1])
     assert batch(content, "--resume") == (0, results, f"{output} already has every row.\n")
 
 
@@ -277,7 +348,7 @@ def test_resume_after_a_kill_inside_a_line(batch, asked, output, kept):
     output.write_bytes(first + second[:kept])
     code, after, _ = batch(content, "--resume")
     assert (code, after[1], tokens(after[2])) == (0, before[1], tokens(before[2]))
-    assert [row.line.number for row in asked] == [1, 2, 2]
+    assert [task.row.line.number for task in asked] == [1, 2, 2]
 
 
 def test_resume_replaces_the_failures_of_corrected_lines(batch, tmp_path):

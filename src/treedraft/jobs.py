@@ -16,7 +16,19 @@ from treedraft.text.prompts import Encoder
 from treedraft.text.reply import Reply
 
 
+class OpenedModel(os.PathLike[str]):
+    """Stands for a model's name once its files have been opened, so that they are not read again."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+
+    def __fspath__(self) -> str:
+        return self.files.name
+
+
 def open_model(model: str | os.PathLike[str], options: Options) -> ModelFiles:
+    if isinstance(model, OpenedModel):
+        return model.files
     return ModelFiles.open(Source(model), options.config_overrides, options.load_format == "dummy")
 
 

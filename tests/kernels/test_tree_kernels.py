@@ -116,7 +116,9 @@ def test_accept_commit_and_move(seed):
     committed, (*_, sequences, _) = assert_twins_agree(
         kernels.commit, draws, accepted, rows, tables.sequences, tables.sampling
     )
-    for by_depth, depths in zip(committed.report[:3, -32:], rows.depths.tensor_split(rows.starts[1:-1].long())[:3], strict=True):
+    for by_depth, depths in zip(
+        committed.report[:3, -32:], rows.depths.tensor_split(rows.starts[1:-1].long())[:3], strict=True
+    ):
         assert by_depth.tolist() == [depths.tolist().count(depth) for depth in range(32)]
     assert sequences.lengths[slots].tolist() == [61 + len(path), 5, 129]
     assert torch.equal(sequences.tokens[slots[0], 62 : 62 + len(path)], draws[path])

@@ -1,6 +1,9 @@
 """Shared by the server's tests."""
 
+import contextlib
 import json
+import socket
+from urllib.parse import urlsplit
 
 import openai
 
@@ -87,3 +90,15 @@ def tool_turns(client, tokenizer):
         sent += [answer.message.model_dump(), result, {"role": "assistant", "content": "Rain.", "tool_calls": []}]
         asking = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
         documented += [asking, result, {"role": "assistant", "content": "Rain."}]
+
+
+@contextlib.contextmanager
+def sent(server, body):
+    """A connection that has sent its request, and reads only when told to."""
+    url, content = urlsplit(server.url), json.dumps(body)
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect((url.hostname, url.port))
+        head = f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
+        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
+        yield connection

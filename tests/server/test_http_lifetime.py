@@ -4,24 +4,29 @@ import contextlib
 import json
 import shutil
 import socket
+import sys
 
 import openai
 import psutil
 import pytest
-from http_support import ENDLESS, HI, KEY, chat, complete, connect, template, tool_turns
+from http_support import ENDLESS, HI, KEY, chat, complete, connect, sent, template, tool_turns
 from serving import Server, wait_for
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from random_models import edit_json, remove_tokenizer
+from random_models import edit_json, edit_tensors, remove_tokenizer
 from support import DATA
 from treedraft import TreedraftError
+from treedraft.jobs import open_model
 from treedraft.options import Options
 from treedraft.server import ServerSettings, serve
+from treedraft.server.model import ServedModel
 
 SMALL = ("--draft", "none", "--tree", "chain:2", "--kv-cache-tokens", 2048, "--max-requests", 4)
 BOS, BOS_ID = "<|endoftext|>", 508
+POISONED = 575  # a padding id, which no text holds
+QUEUE = 14  # samples whose prompt logprobs are more than the sockets' buffers hold
 
 
 def has_ended(process):
@@ -73,12 +78,39 @@ def test_a_llama_style_server_from_its_first_reply_to_its_drain(copy):
         assert "Traceback" not in server.log
 
 
-def test_a_server_without_a_tokenizer_whose_engine_dies(copy):
-    with Server(remove_tokenizer(copy), *SMALL) as server:
+def poison(tensors):
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["model.embed_tokens.weight"][POISONED] = float("nan")
+
+
+def assert_a_client_that_reads_nothing_is_dropped(server, stream):
+    """It holds the whole queue until then."""
+    body = {"prompt": [7] * 400, "max_tokens": 1, "prompt_logprobs": 20, "n": QUEUE, "stream": stream}
+    finished = server.metric("request_success_total") + QUEUE
+    with sent(server, body) as connection:
+        wait_for(lambda: server.metric("request_success_total") == finished, "the unread request to finish")
+        wait_for(lambda: server.http.post("/v1/completions", json={"prompt": [5]}).is_success, "room in the queue")
+        with pytest.raises(ConnectionResetError):
+            connection.makefile("rb").read()
+
+
+def test_a_server_without_a_tokenizer_through_every_failure(copy):
+    edit_tensors(copy, poison)
+    edit_json(copy / "config.json", tie_word_embeddings=False)
+    with Server(remove_tokenizer(copy), *SMALL, "--stall-seconds", 1, "--max-queue", QUEUE) as server:
         client = connect(server.ready())
         assert len(complete(client, [5, 6], ignore_eos=True, return_token_ids=True).choices[0].token_ids) == 16
         with pytest.raises(openai.BadRequestError, match="no tokenizer"):
             chat(client)
+
+        with pytest.raises(openai.InternalServerError, match="NaN") as raised:
+            complete(client, [5, POISONED])
+        assert (raised.value.status_code, raised.value.type) == (500, "server_error")
+        assert "logits are NaN" in server.log
+
+        if sys.platform == "linux":
+            for stream in (True, False):
+                assert_a_client_that_reads_nothing_is_dropped(server, stream)
 
         server.engine.suspend()
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"prompt": [5], "stream": True}) as response:
@@ -116,8 +148,23 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(own_logging):
 
 @pytest.mark.parametrize(
     ("options", "settings", "cause"),
-    [({"max_model_len": 10**6}, {}, "max_model_len"), ({}, {"chat_template": "missing.jinja"}, "chat_template")],
+    [({"max_model_len": 10**6}, {}, "max_model_len"), ({}, {"chat_template": "chatml"}, "'chatml'.*built in by name")],
 )
 def test_a_refusal_in_either_process_is_raised(own_logging, options, settings, cause):
     with pytest.raises(TreedraftError, match=cause):
         serve(str(DATA / "llama-small"), Options(**options), ServerSettings(port=0, **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("open.jinja", b"Hi\n{% if x %}", "not valid Jinja at line 2"),
+        ("plain.txt", b"USER:", "not a Jinja file"),
+        ("wrapped.json", b'{"chat_template": "{{ messages }}"}', "not a Jinja file"),
+        ("latin.jinja", b"{{ '\xe9' }}", "UTF-8"),
+    ],
+)
+def test_a_template_file_that_cannot_work_is_refused_at_the_start(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TreedraftError, match=cause):
+        ServedModel(open_model(DATA / "llama-small", Options()), ServerSettings(chat_template=str(tmp_path / name)), {})

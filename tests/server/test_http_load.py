@@ -1,29 +1,14 @@
 """Clients that leave, stall or crowd in, and the metrics that show it."""
 
-import contextlib
 import json
-import socket
-from urllib.parse import urlsplit
 
 import openai
 import pytest
-from http_support import ENDLESS, KEY, TEXT, chat, complete, complete_chunks, pieces
+from http_support import ENDLESS, TEXT, chat, complete, complete_chunks, pieces, sent
 from serving import wait_for
 from soak import soak
 
 from treedraft import SamplingParams
-
-
-@contextlib.contextmanager
-def sent(server, body):
-    """A connection that has sent its request, and reads only when told to."""
-    url, content = urlsplit(server.url), json.dumps(body)
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.connect((url.hostname, url.port))
-        head = f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
-        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
-        yield connection
 
 
 def assert_all_pages_return(server):

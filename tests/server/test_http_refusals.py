@@ -27,14 +27,15 @@ def post(server, path, content):
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"min_tokens": 1, "stop_token_ids": list(range(512))}, "Every token"),
         ({"seed": 2**70}, "seed"),
         ({"stream": "yes"}, "stream"),
         ({"n": 129}, "128"),
         ({"n": 49}, "max-queue"),
         ({"stop": ["a"] * 33}, "32 stop strings"),
         ({"stop": "a" * 257}, "256 characters"),
-        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1024"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1,024 entries"),
         ({"logit_bias": {512: 1}}, "logit_bias"),
         ({"regex": "("}, "regex"),
         ({"json_schema": DEEP}, "json_schema"),
@@ -66,6 +67,9 @@ def test_a_bad_field_on_either_route(server, fields, cause):
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "tools": TOOLS}, "tools"),
         (CHAT, {"messages": []}, "conversation"),
+        (CHAT, {"messages": HI, "max_tokens": 0}, "max_tokens"),
+        (CHAT, {"messages": [{"role": "assistant", "content": None, "function_call": {}}]}, "function_call"),
+        (CHAT, {"messages": HI, "tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "allowed_tools"),
         (CHAT, {"messages": [{"role": "robot", "content": "Hi"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
         (CHAT, {"messages": [{"role": "tool", "content": {"a": 1}}]}, "template"),
@@ -120,6 +124,7 @@ def test_the_key_guards_everything_but_health(server):
 
 def test_fields_that_ask_for_nothing_pass_and_an_unknown_one_is_logged_once(server, client):
     idle = {"user": "ada", "metadata": {"a": "b"}, "best_of": 1, "tools": None, "n": None, "stop": "", "audio": None}
+    idle |= {"function_call": "auto", "stream_options": {"include_obfuscation": False}}
     plain = chat(client, seed=0, max_tokens=4).choices[0].message
     for _ in range(2):
         assert chat(client, seed=0, max_tokens=4, **idle, **{"novel\nfield": 1}).choices[0].message == plain

@@ -154,3 +154,18 @@ def test_the_context_edge(client):
     assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (960, "length")
     again = complete(client, [7] * 959, max_tokens=50, ignore_eos=True).usage
     assert (again.completion_tokens, again.prompt_tokens_details.cached_tokens) == (1, 896)
+
+
+def test_the_edges_of_openais_ranges(client):
+    assert complete(client, top_p=0, temperature=2).choices[0].text == complete(client, temperature=0).choices[0].text
+    nothing = complete(client, max_tokens=0, n=2, best_of=2)
+    assert [(choice.text, choice.finish_reason) for choice in nothing.choices] == [("", "length")] * 2
+    assert nothing.usage.completion_tokens == 0
+
+
+def test_a_refusal_in_the_history_is_what_the_assistant_said(client):
+    said = {"content": "No."}, {"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}
+    replies = [
+        chat(client, [*HI, {"role": "assistant", **each}, *HI], max_tokens=1, return_token_ids=True) for each in said
+    ]
+    assert len({tuple(reply.choices[0].prompt_token_ids) for reply in replies}) == 1

@@ -42,8 +42,9 @@ def test_a_regex_and_any_json(client):
     pattern = "cat-[0-9]{3}|dog-[a-z]{3}"
     choices = complete(client, regex=pattern, n=8, seed=0, logit_bias=NO_MARKUP).choices
     assert [bool(re.fullmatch(pattern, choice.text)) for choice in choices] == [True] * 8
-    reply = chat(client, response_format={"type": "json_object"}, seed=0, max_tokens=4, logit_bias=NO_MARKUP)
-    assert reply.choices[0].message.content.startswith("{")
+    for wanted in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "anything"}}):
+        reply = chat(client, response_format=wanted, seed=0, max_tokens=4, logit_bias=NO_MARKUP)
+        assert reply.choices[0].message.content.startswith("{")
 
 
 def test_a_grammar_that_fails_while_running_fails_only_its_request(client):
@@ -82,6 +83,21 @@ def test_tool_choice(client):
     assert (
         unarmed.choices[0].message == chat(client, seed=0, temperature=2, max_tokens=8, **NO_THOUGHT).choices[0].message
     )
+
+
+def test_allowed_tools_narrow_the_list(client):
+    fields = {"parallel_tool_calls": False, "temperature": 0, "max_tokens": 60, "return_token_ids": True} | NO_THOUGHT
+    for mode in ("auto", "required"):
+        allowed = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+        [ours] = chat(client, tools=TOOLS, tool_choice=allowed, **fields).choices
+        [wanted] = chat(client, tools=TOOLS[1:], tool_choice=mode, **fields).choices
+        assert (ours.prompt_token_ids, ours.token_ids) == (wanted.prompt_token_ids, wanted.token_ids)
+    assert calls_of(ours.message) == [("time", "{}")]
+
+
+def test_a_strict_tool_that_is_not_enforced_is_logged(server, client):
+    chat(client, tools=[{"type": "function", "function": {"name": "time", "strict": True}}], max_tokens=1)
+    assert "A tool is strict" in server.log
 
 
 def test_with_tools_and_a_format_the_reply_is_either(client):

@@ -2,7 +2,7 @@ import re
 
 from treedraft.cli import stdin
 from treedraft.cli.flags import AsJson, Model, System
-from treedraft.cli.loading import has_chat_template, load
+from treedraft.cli.loading import has_chat_template, load, open_for_text
 from treedraft.cli.replies import Messages, Printer, opening
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
@@ -19,11 +19,12 @@ def chat(
     if params.n > 1:
         raise TreedraftError("A chat has one reply to each turn, and --n is above 1. Use `treedraft generate`.")
     with Status() as status:
-        if not has_chat_template(model, status):
+        opened = open_for_text(model, options, status)
+        if not has_chat_template(opened):
             raise TreedraftError(
                 f"{model} has no chat template. Use `treedraft generate`, or an instruction-tuned model."
             )
-        with load(model, options, status) as llm:
+        with load(opened, options, status) as llm:
             _converse(Printer(llm, params, status, as_json), opening(system), status)
 
 

@@ -1,20 +1,21 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from treedraft.cli import stdin
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.result_file import open_results
-from treedraft.cli.batch.rows import RowReader
-from treedraft.cli.batch.run import Run
 from treedraft.cli.flags import AsJson, Model, System
-from treedraft.cli.loading import has_chat_template, load
+from treedraft.cli.loading import has_chat_template, load, open_for_text
 from treedraft.cli.replies import Printer, opening
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+
+if TYPE_CHECKING:
+    from treedraft.jobs import OpenedModel
 
 
 def generate(
@@ -46,9 +47,10 @@ def generate(
         return _batch(model, source, output, resume, system, raw, params, options)
     text = _the_prompt(text, prompt)
     with Status() as status:
-        raw = raw or _lacks_template(model, system, status)
+        opened = open_for_text(model, options, status)
+        raw = raw or _lacks_template(opened, system, status)
         request = text if raw else [*opening(system), {"role": "user", "content": text}]
-        with load(model, options, status) as llm:
+        with load(opened, options, status) as llm:
             printer = Printer(llm, params, status, as_json)
             if params.n > 1:
                 printer.batch(request)
@@ -71,12 +73,17 @@ def _batch(
         if results.num_finished == prompts.num_rows:
             return status.note(f"{output} already has every row.")
         status.note(f"Reading {source} as {'JSON Lines' if prompts.is_json else 'plain text, a prompt on each line'}.")
-        reader = RowReader(model, prompts.is_json, raw or _lacks_template(model, system, status), system)
-        run = Run(prompts, results, reader, params, status)
-        with load(model, options, status) as llm:
+        opened = open_for_text(model, options, status)
+        # Imported last, so that `--help` does not wait for the server's libraries.
+        from treedraft.cli.batch.rows import RowReader
+        from treedraft.cli.batch.run import Run
+
+        reader = RowReader(model, prompts.is_json, raw or _lacks_template(opened, system, status), system, params)
+        run = Run(prompts, results, reader, status)
+        with load(opened, options, status) as llm:
             try:
                 # Twice what can run, so that a place that falls free is filled in the same step.
-                run.to_end(llm, window=2 * (options.max_requests or 256))
+                run.to_end(llm, opened.files, window=2 * (options.max_requests or 256))
             except KeyboardInterrupt:
                 status.note("Add --resume to go on from here.")
                 raise
@@ -86,9 +93,10 @@ def _batch(
         )
 
 
-def _lacks_template(model: str, system: str | None, status: Status) -> bool:
-    if has_chat_template(model, status):
+def _lacks_template(opened: "OpenedModel", system: str | None, status: Status) -> bool:
+    if has_chat_template(opened):
         return False
+    model = opened.files.name
     if system is not None:
         raise TreedraftError(f"{model} has no chat template, so it has no place for --system. Leave it out.")
     status.note(f"{model} has no chat template, so the prompt is continued as plain text.")

@@ -1,5 +1,6 @@
 """The slow steps before a command can generate, each under a spinner."""
 
+import os
 from typing import TYPE_CHECKING
 
 from treedraft.cli.status import Status
@@ -7,28 +8,29 @@ from treedraft.errors import TreedraftError
 from treedraft.options import Options
 
 if TYPE_CHECKING:
+    from treedraft.jobs import OpenedModel
     from treedraft.llm import LLM
 
 
-def has_chat_template(model: str, status: Status) -> bool:
+def open_for_text(model: str, options: Options, status: Status) -> "OpenedModel":
     """Reads no weights, so that a command that cannot work is refused before they are downloaded."""
     with status.working("Importing PyTorch"):
-        import torch  # noqa: F401  # the tokenizer would import it anyway, under the wrong label
-
-        from treedraft.models.source import Source
+        from treedraft.jobs import OpenedModel, open_model
 
         status.stage(f"Reading the tokenizer of {model}")
-        source = Source(model)
-        source.read_config()  # explains a wrong name better than a missing tokenizer does
-        tokenizer = source.load_tokenizer()
-    if tokenizer is None:
-        raise TreedraftError(f"{model} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
-    return tokenizer.chat_template is not None
+        files = open_model(model, options)
+        if files.tokenizer is None:
+            raise TreedraftError(f"{model} has no tokenizer, so it cannot read text. Add its tokenizer.json.")
+    return OpenedModel(files)
 
 
-def load(model: str, options: Options, status: Status) -> "LLM":
+def has_chat_template(model: "OpenedModel") -> bool:
+    return getattr(model.files.tokenizer, "chat_template", None) is not None
+
+
+def load(model: str | os.PathLike[str], options: Options, status: Status) -> "LLM":
     with status.working("Importing PyTorch"):
         from treedraft.llm import LLM
 
-        status.stage(f"Loading {model}")
+        status.stage(f"Loading {os.fspath(model)}")
         return LLM(model, **vars(options))

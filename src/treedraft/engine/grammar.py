@@ -1,5 +1,6 @@
 """Following a grammar along a request's output and through its trees. llguidance is imported at first use."""
 
+import contextlib
 import re
 import textwrap
 import threading
@@ -48,6 +49,11 @@ class Vocabulary:
                 except ValueError as error:
                     raise TreedraftError(f"Structured output cannot use this model's tokenizer: {error}") from None
             return tries[key]
+
+    def warm_up(self) -> None:
+        """Builds the trie, for which the first grammar would wait. A model that has none says so when it is asked."""
+        with contextlib.suppress(TreedraftError):
+            _ = self.trie
 
     def matcher(self, grammar: str) -> "LLMatcher":
         """Compiles in a thread of its own: llguidance recurses along $refs, and can overflow an ordinary stack."""

@@ -19,6 +19,7 @@ from treedraft.server.completions import completion_choices
 from treedraft.server.errors import as_api_error
 from treedraft.server.exchange import Exchange
 from treedraft.server.guards import Guards
+from treedraft.server.limits import check_limits
 from treedraft.server.link import Link
 from treedraft.server.metrics import Metrics
 from treedraft.server.model import ServedModel
@@ -38,6 +39,7 @@ def make_app(model: ServedModel, link: Link, metrics: Metrics, api_key: str | No
     async def answer(body: _B, prepare: Callable[[ServedModel, _B], list[Choice]]) -> Response:
         arrived_at = time.monotonic()
         model.check_name(body.model)
+        check_limits(model, body)
         choices = await asyncio.to_thread(prepare, model, body)  # a long text or a large schema would stall streams
         return Exchange(link, model.name, body, choices, arrived_at)
 

@@ -1,56 +1,48 @@
-"""The fields of requests. Types and the server's limits are checked here; ranges are left to `SamplingParams`."""
+"""The fields of requests, over HTTP or in a batch. Types are checked here; ranges are left to `SamplingParams`."""
 
 import dataclasses
-import logging
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from treedraft import checks
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
-
-logger = logging.getLogger(__name__)
-
-MAX_N = 128
-MAX_SAMPLES = 1024  # prompts times n
-MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
-MAX_TOOLS = 512
-_MOST_LOGGED = 256
+from treedraft.server.logs import warn_once
 
 # These cannot change the output.
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
+HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+_SCHEMA_KEYS = {"name", "description", "schema", "strict"}
+_STREAM_OPTIONS = {"include_usage", "continuous_usage_stats", "include_obfuscation"}
 
-# Options of OpenAI, vLLM and SGLang that are not built, each with the values that ask for nothing.
-_LACKING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template", "documents", "cache_salt"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("guided_whitespace_pattern", "ebnf", "structural_tag", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("prompt_embeds", "lora_path", "custom_logit_processor", "thinking_token_budget"), ()),
-    **dict.fromkeys(("functions", "bad_words", "allowed_token_ids", "logits_processors", "stop_regex"), ([],)),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim", "echo"), (False,)),
-    **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
-    **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning"), (True,)),
-    **dict.fromkeys(("best_of", "length_penalty"), (1,)),
-    "function_call": ("none",),
+# Options that are not built, each with the values that ask for nothing: OpenAI's, then vLLM's and SGLang's too.
+OPENAI_LACKING: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "web_search_options"), ()),
+    "best_of": (1,),
+    "echo": (False,),  # in a chat
+    "function_call": ("none", "auto"),
+    "functions": ([],),
     "modalities": (["text"],),
-    "priority": (0,),
     "suffix": ("",),
     "verbosity": ("medium",),
 }
-_logged: set[str] = set()
-
-
-def _few_short_stops(stop: Any) -> Any:
-    stops = [stop] if isinstance(stop, str) else stop
-    if len(stops) > MAX_STOPS or any(len(each) > MAX_STOP_LENGTH for each in stops):
-        raise ValueError(f"give at most {MAX_STOPS} stop strings, of at most {MAX_STOP_LENGTH} characters each")
-    return [each for each in stops if each]  # clients send "" for none
+LACKING: dict[str, tuple[Any, ...]] = {
+    **OPENAI_LACKING,
+    **dict.fromkeys(("moderation", "chat_template", "documents", "cache_salt"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_whitespace_pattern", "ebnf", "structural_tag", "truncate_prompt_tokens"), ()),
+    **dict.fromkeys(("prompt_embeds", "lora_path", "custom_logit_processor", "thinking_token_budget"), ()),
+    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "stop_regex"), ([],)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning"), (True,)),
+    "length_penalty": (1,),
+    "priority": (0,),
+}
 
 
 class Body(BaseModel):
@@ -60,7 +52,7 @@ class Body(BaseModel):
     model: str | None = None
     stream: bool = False
     stream_options: dict[str, bool | None] = {}
-    n: int = Field(1, ge=1, le=MAX_N)
+    n: int = Field(1, ge=1)
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -71,9 +63,9 @@ class Body(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = Field(None, max_length=MAX_LISTED_TOKENS)
-    stop: Annotated[str | list[str], AfterValidator(_few_short_stops)] | None = None
-    stop_token_ids: list[int] | None = Field(None, max_length=MAX_LISTED_TOKENS)
+    logit_bias: dict[str, float] | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     response_format: dict[str, Any] | None = None
@@ -89,17 +81,30 @@ class Body(BaseModel):
         if not isinstance(given, dict):
             return given
         given = {name: value for name, value in given.items() if value is not None or name in cls._kept_nulls}
-        for name in sorted(given.keys() - cls.model_fields.keys() - _HARMLESS):
-            if name not in _LACKING and name not in ChatBody.model_fields:
-                _log_once(name)
-            elif given[name] not in _LACKING.get(name, ()):
+        if given.get("best_of") == given.get("n"):  # every sample is returned, so there is nothing to choose
+            given.pop("best_of", None)
+        if isinstance(options := given.get("stream_options"), dict):
+            for name in sorted(options.keys() - _STREAM_OPTIONS):
+                warn_once(f"Ignoring the unknown stream option {reprlib.repr(name)}")
+        for name in sorted(given.keys() - cls.model_fields.keys() - HARMLESS):
+            if name not in LACKING and name not in ChatBody.model_fields:
+                warn_once(f"Ignoring the unknown request field {reprlib.repr(name)}")  # short, and escaped
+            elif given[name] not in LACKING.get(name, ()):
                 raise ApiError(400, f"{name} is not supported here. Leave it out.", code="unsupported", param=name)
         return given
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         """`own` holds what the two routes spell differently."""
         given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
         given |= {"json_schema": self._schema(), "prediction": self._prediction(), **own}
+        if self.stop is not None:
+            given["stop"] = [each for each in self.stops if each]  # clients send "" for none
+        if self.top_p == 0:  # OpenAI allows it, for the likeliest token alone
+            given |= {"top_p": 1.0, "top_k": 1}
         return SamplingParams(**{**defaults, **{name: value for name, value in given.items() if value is not None}})
 
     def _schema(self) -> Any:
@@ -112,6 +117,8 @@ class Body(BaseModel):
         if kind == "json_object":
             return {"type": "object"}
         named = wanted.get("json_schema")
+        if isinstance(named, dict) and named.get("schema") is None and named.keys() <= _SCHEMA_KEYS and "name" in named:
+            return {"type": "object"}  # OpenAI requires only the name
         if not isinstance(named, dict) or not isinstance(named.get("schema"), dict):
             checks.refuse("response_format.json_schema", named, 'like {"name": "answer", "schema": {...}}')
         return named["schema"]
@@ -136,13 +143,18 @@ class CompletionBody(Body):
     logprobs: int | None = None
     add_special_tokens: Literal[True] = True
 
+    @property
+    def prompts(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and isinstance(self.prompt[0], str | list)
+        return list(self.prompt) if is_batch else [self.prompt]
+
 
 class ChatBody(Body):
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
+    tools: list[dict[str, Any]] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -150,10 +162,3 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: Literal[False] = False  # the template puts them in
-
-
-def _log_once(name: str) -> None:
-    shown = reprlib.repr(name)  # short, and with control characters escaped
-    if shown not in _logged and len(_logged) < _MOST_LOGGED:
-        _logged.add(shown)
-        logger.warning("Ignoring the unknown request field %s", shown)

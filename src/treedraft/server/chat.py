@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import inspect
 import secrets
 from typing import Any
 
@@ -10,19 +9,17 @@ from treedraft.jobs import Job
 from treedraft.server import logprobs
 from treedraft.server.bodies import ChatBody
 from treedraft.server.choices import Choice
+from treedraft.server.logs import warn_once
 from treedraft.server.model import ServedModel
 from treedraft.text.message import MessageParser, ReasoningMode, ToolCall, ToolStyle, join
 from treedraft.text.style import template_source
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
+TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
 
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     if body.top_logprobs and not body.logprobs:
-        raise TreedraftError("top_logprobs needs logprobs. Set that to true.")
-    for message in body.messages:
-        checks.choice("A message's role", message.get("role"), _ROLES)
+        raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
     params = body.params(
         model.defaults,
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
@@ -44,6 +41,8 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
             reasoning=reasoning,
             otherwise=None if must_call else params,
         )
+    elif any(tool.get("function", tool).get("strict") for tool in tools):
+        warn_once('A tool is strict, but its arguments are enforced only if tool_choice is "required" or a function')
     if model.reasons and reasoning == "none":  # a model may think though its prompt says not to
         reasoning = "optional"
     max_calls = None if body.parallel_tool_calls else 1
@@ -63,12 +62,23 @@ def _tool_choice(body: ChatBody) -> tuple[list[dict[str, Any]], bool, str | None
     if isinstance(choice, str):
         checks.choice("tool_choice", choice, ("auto", "none", "required"))
         return body.tools, True, None
+    if choice.get("type") == "allowed_tools":
+        return *_allowed_tools(choice.get("allowed_tools"), dict(zip(names, body.tools, strict=True))), None
     return body.tools, True, checks.choice("tool_choice's name", _function_name("tool_choice", choice), names)
 
 
-def _function_name(what: str, tool: dict[str, Any]) -> str:
-    function = tool.get("function")
-    if tool.get("type", "function") != "function" or not isinstance(function, dict):
+def _allowed_tools(allowed: Any, tools: dict[str, dict[str, Any]]) -> tuple[list[dict[str, Any]], bool]:
+    """The model is shown only these, since nothing else keeps free text from calling the others."""
+    if not isinstance(allowed, dict) or not isinstance(listed := allowed.get("tools"), list) or not listed:
+        checks.refuse("tool_choice.allowed_tools", allowed, 'like {"mode": "auto", "tools": [...]}, with a tool')
+    mode = checks.choice("tool_choice.allowed_tools.mode", allowed.get("mode"), ("auto", "required"))
+    names = {checks.choice("An allowed tool's name", _function_name("An allowed tool", each), tools) for each in listed}
+    return [tool for name, tool in tools.items() if name in names], mode == "required"
+
+
+def _function_name(what: str, tool: Any) -> str:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None  # transformers allows both forms
+    if not isinstance(function, dict) or tool.get("type", "function") != "function":
         checks.refuse(what, tool, 'like {"type": "function", "function": {"name": "add"}}')
     if not isinstance(name := function.get("name"), str) or not name:
         checks.refuse(f"{what}'s name", name, "a non-empty string")
@@ -80,8 +90,8 @@ def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
         return model.tool_style or "hermes"  # under a grammar, any model can write it
     if model.tool_style is None and model.parses_tools:
         raise TreedraftError(
-            f"The chat template of {model.name} does not show how it writes tool calls. "
-            'Start the server with --tool-call-parser, or set tool_choice to "required" or to a function.'
+            f"The chat template of {model.name} has neither Hermes nor Llama 3 tool calls. "
+            'Set tool_choice to "required" or to a function, or give the server a --tool-call-parser.'
         )
     return model.tool_style
 
@@ -94,13 +104,9 @@ def _reasoning(model: ServedModel, prompt: list[int]) -> ReasoningMode:
 
 
 def _template_kwargs(model: ServedModel, body: ChatBody) -> dict[str, Any]:
-    # Transformers takes a template's variables among its own arguments, one of which is the template to run.
-    arguments = inspect.signature(model.jobs.encoder.tokenizer.apply_chat_template).parameters
-    for name in (body.chat_template_kwargs.keys() & arguments.keys()) - {"documents", *_TEMPLATE_SWITCHES}:
-        raise TreedraftError(f"chat_template_kwargs holds a template's variables, and {name} is none. Leave it out.")
     if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
         raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
-    given = {name: getattr(body, name) for name in (*_TEMPLATE_SWITCHES, "reasoning_effort")}
+    given = {name: getattr(body, name) for name in (*TEMPLATE_SWITCHES, "reasoning_effort")}
     return body.chat_template_kwargs | {name: value for name, value in given.items() if value is not None}
 
 

@@ -1,12 +1,14 @@
 """What the two routes' choices have in common."""
 
+import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from treedraft.jobs import Job
 from treedraft.server import logprobs
-from treedraft.server.bodies import Body
+from treedraft.server.bodies import Body, ChatBody
 
 _COPIED_RUN = 3  # shorter runs match a prediction by chance
 
@@ -49,6 +51,14 @@ class Choice(ABC):
     @abstractmethod
     def _write(self, choice: dict[str, Any], text: str, tokens: list[int], start: int) -> bool:
         """Adds the route's own fields for the output from token `start` on, and returns whether they hold any text."""
+
+
+def head(model_name: str, body: Body) -> dict[str, Any]:
+    """The fields that a reply, or each of its chunks, starts with."""
+    prefix, kind = "cmpl", "text_completion"
+    if isinstance(body, ChatBody):
+        prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+    return {"id": f"{prefix}-{secrets.token_hex(16)}", "object": kind, "created": int(time.time()), "model": model_name}
 
 
 def usage(choices: Sequence[Choice], n: int, with_details: bool = True) -> dict[str, Any]:

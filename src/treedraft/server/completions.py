@@ -6,27 +6,23 @@ from typing import Any
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
 from treedraft.server import logprobs
-from treedraft.server.bodies import MAX_SAMPLES, CompletionBody
+from treedraft.server.bodies import CompletionBody
 from treedraft.server.choices import Choice
 from treedraft.server.model import ServedModel
 
 
 def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]:
-    is_batch = isinstance(body.prompt, list) and isinstance(body.prompt[0], str | list)
-    prompts = body.prompt if is_batch else [body.prompt]
-    if len(prompts) * body.n > MAX_SAMPLES:
-        raise TreedraftError(f"A request may ask for {MAX_SAMPLES:,} samples, its prompts times n. Split it.")
     own: dict[str, Any] = {}
     if body.echo and body.logprobs is not None:
         if body.prompt_logprobs not in (None, body.logprobs):
             raise TreedraftError("With echo, logprobs covers the prompt too. Leave prompt_logprobs out.")
         own["prompt_logprobs"] = body.logprobs
-    if body.max_tokens == 0 and (body.echo or body.prompt_logprobs is not None):
+    if body.max_tokens == 0:
         own["max_tokens"] = 1  # the engine always draws a token, which is then dropped
     params = body.params(model.defaults, **own)
 
     choices: list[Choice] = []
-    for prompt in prompts:
+    for prompt in body.prompts:
         tokens, echo = model.jobs.encoder.prompt(prompt), ""
         if body.echo and isinstance(prompt, str):
             echo = prompt

@@ -1,7 +1,7 @@
 """Failures, in OpenAI's shape."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -57,7 +57,11 @@ def _invalid_body(problem: Mapping[str, Any]) -> ApiError:
         return ApiError(400, f"The body is not valid JSON at character {path[0]}: {problem['ctx']['error']}.")
     if not path:
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-    return ApiError(400, f"{'.'.join(map(str, path))}: {problem['msg']}.", param=str(path[0]))
+    return ApiError(400, invalid_field(path, problem["msg"]), param=str(path[0]))
+
+
+def invalid_field(path: Sequence[str | int], problem: str) -> str:
+    return f"{'.'.join(map(str, path))}: {problem}."
 
 
 # ASCII only: that survives lone surrogates, and clients that split a stream at Unicode's line separators.

@@ -1,16 +1,14 @@
 """One request's time in the engine, from its submission to the last byte of its reply."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from treedraft.server.bodies import Body, ChatBody
-from treedraft.server.choices import Choice, usage
+from treedraft.server.bodies import Body
+from treedraft.server.choices import Choice, head, usage
 from treedraft.server.errors import ApiError, to_json
 from treedraft.server.link import Group, Link
 
@@ -28,11 +26,7 @@ class Exchange(Response):
         super().__init__()
         self._link, self._body, self._choices = link, body, choices
         self._group = Group([choice.job for choice in choices], arrived_at)
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(body, ChatBody):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
-        identity = f"{prefix}-{secrets.token_hex(16)}"
-        self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": model_name}
+        self._head = head(model_name, body)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._link.running(self._group):
@@ -41,7 +35,9 @@ class Exchange(Response):
                 if self._body.stream:
                     await self._stream(send)
                 else:
-                    await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+                    await self._answer((await self._whole()).encode(), send)
+                # Waits for a slow reader, so that its samples count against the queue while they hold memory.
+                await send({"type": "http.response.body"})
             finally:
                 listener.cancel()
 
@@ -62,6 +58,11 @@ class Exchange(Response):
 
         return await asyncio.to_thread(write)  # a batch's logprobs can take seconds
 
+    async def _answer(self, content: bytes, send: Send) -> None:
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": content, "more_body": True})
+
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         wants_usage = self._body.stream_options.get("include_usage")
@@ -76,7 +77,7 @@ class Exchange(Response):
             ending = _event(counts) if wants_usage else ""
         except ApiError as error:
             ending = _event(error.body)
-        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
+        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode(), "more_body": True})
 
     def _chunk(self, choice: Choice, wants_usage: bool | None) -> str:
         if (news := choice.take()) is None:

@@ -1,15 +1,14 @@
-"""What the HTTP process knows of the model: everything but its weights."""
+"""What is needed of a model to read requests and write replies: everything but its weights."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
 
-from treedraft.engine.grammar import Vocabulary
+from jinja2 import TemplateSyntaxError
+
 from treedraft.errors import TreedraftError
-from treedraft.jobs import JobMaker, open_model
+from treedraft.jobs import JobMaker
 from treedraft.models.files import ModelFiles
-from treedraft.options import Options
 from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
 from treedraft.server.logprobs import Spellings
@@ -23,18 +22,16 @@ _DEFAULTS["max_new_tokens"] = "max_tokens"
 class ServedModel:
     """Made while the engine loads, so that a bad setting is reported early. `attach` completes it."""
 
-    def __init__(self, model: str, options: Options, settings: ServerSettings) -> None:
-        self.name = settings.served_model_name or model
-        self._files = open_model(model, options)
-        self.defaults = _generation_defaults(self._files)
-        self.tokenizer = self._files.tokenizer
-        with contextlib.suppress(TreedraftError):  # built now, as in the engine's process
-            _ = Vocabulary(self.tokenizer, self._files.config.vocab_size, self._files.eos_token_ids()).trie
+    def __init__(self, files: ModelFiles, settings: ServerSettings, defaults: dict[str, Any]) -> None:
+        """`defaults` are sampling parameters, for the fields that a request leaves out."""
+        self.name, self.defaults = settings.served_model_name or files.name, defaults
+        self._files, self.tokenizer = files, files.tokenizer
         self.spellings = Spellings(self.tokenizer)
         if settings.chat_template is not None:
             if self.tokenizer is None:
-                raise TreedraftError(f"{model} has no tokenizer, so a chat template is of no use. Leave it out.")
+                raise TreedraftError(f"{files.name} has no tokenizer, so a chat template is of no use. Leave it out.")
             self.tokenizer.chat_template = _read_template(settings.chat_template)
+            _check_syntax(self.tokenizer)
         self.chat_template = None if self.tokenizer is None else self.tokenizer.chat_template
 
         self.style = style = detect_style(self.chat_template)
@@ -53,7 +50,7 @@ class ServedModel:
             raise ApiError(404, message, code="model_not_found", param="model")
 
 
-def _generation_defaults(files: ModelFiles) -> dict[str, Any]:
+def generation_defaults(files: ModelFiles) -> dict[str, Any]:
     """The keys that vLLM reads. Like it, this leaves out `do_sample`."""
     config = files.source.read_json("generation_config.json") or {}
     defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
@@ -66,9 +63,30 @@ def _generation_defaults(files: ModelFiles) -> dict[str, Any]:
 
 def _read_template(given: str) -> str:
     path = os.path.expanduser(given)
-    if not os.path.isfile(path) and ("{{" in given or "{%" in given):
+    if not os.path.isfile(path):
+        if not _is_jinja(given):
+            raise TreedraftError(
+                f"chat_template is {given[:200]!r}, which is neither a file nor a Jinja template. "
+                "No templates are built in by name. Give a Jinja file, or leave it out to use the model's own."
+            )
         return given
     try:
-        return Path(path).read_text("utf-8-sig")
+        template = Path(path).read_text("utf-8-sig")
     except (OSError, ValueError) as error:
-        raise TreedraftError(f"chat_template is neither a Jinja template nor a UTF-8 file ({error}).") from None
+        raise TreedraftError(f"The chat_template {given} cannot be read as UTF-8 ({error}).") from None
+    if not _is_jinja(template) or path.endswith(".json"):  # either would be given to the model as it stands
+        raise TreedraftError(f"The chat_template {given} is not a Jinja file. Give one that holds only the template.")
+    return template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _check_syntax(tokenizer: Any) -> None:
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise TreedraftError(f"chat_template is not valid Jinja at line {error.lineno}: {error.message}") from None
+    except Exception:  # it may well refuse this conversation and take others
+        return

@@ -24,6 +24,7 @@ class ServerSettings:
     max_body_bytes: int = _setting(16 * 2**20, "Largest request body.")
     max_queue: int = _setting(4096, "Most samples running or waiting; requests beyond it get a 429.")
     drain_seconds: float = _setting(30.0, "How long replies under way may go on after SIGTERM.")
+    stall_seconds: int = _setting(120, "How long a client may read nothing of its reply before it is dropped (Linux).")
 
     def __post_init__(self) -> None:
         for name in ("host", "served_model_name", "api_key", "chat_template"):
@@ -36,3 +37,4 @@ class ServerSettings:
         checks.integer("max_body_bytes", self.max_body_bytes, 1)
         checks.integer("max_queue", self.max_queue, 1)
         checks.number("drain_seconds", self.drain_seconds, 0, 86400)
+        checks.integer("stall_seconds", self.stall_seconds, 1, 86400)

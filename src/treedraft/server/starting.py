@@ -13,18 +13,20 @@ from treedraft.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
-_STALL_SECONDS = 120  # after which the kernel drops a client that reads nothing
-
 
 def run(model: str, options: Options, settings: ServerSettings) -> int:
     log_to_stderr()
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.
-        from treedraft.server.model import ServedModel
+        from treedraft.engine.grammar import Vocabulary
+        from treedraft.jobs import open_model
+        from treedraft.server.model import ServedModel, generation_defaults
         from treedraft.server.running import Server
 
-        served = ServedModel(model, options, settings)
+        files = open_model(model, options)
+        served = ServedModel(files, settings, generation_defaults(files))
+        Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids()).warm_up()
         ready = engine.wait_until_ready()
         served.attach(ready.max_model_len)
         server = Server(served, settings, engine.channel, ready.num_pages)
@@ -45,8 +47,8 @@ def _bind(settings: ServerSettings) -> socket.socket:
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if hasattr(socket, "TCP_USER_TIMEOUT"):
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALL_SECONDS)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and the kernel does the dropping
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * settings.stall_seconds)
             listener.bind(address)
             on_failure.pop_all()
     except (OSError, UnicodeError) as error:

@@ -40,8 +40,7 @@ def work(model: str, options: Options, channel: socket.socket) -> None:
     except TreedraftError as error:
         channel.sendall(wire.pack(wire.Refused(str(error))))
         return
-    with contextlib.suppress(TreedraftError):  # a model that can follow no grammar says so when it is asked to
-        _ = engine.vocabulary.trie  # takes a second, for which the first grammar would pause every stream
+    engine.vocabulary.warm_up()
     gc.freeze()  # a full collection over PyTorch's objects would pause every stream
     channel.sendall(wire.pack(wire.Ready(engine.max_model_len, engine.scheduler.pool.size)))
     with contextlib.suppress(ConnectionError):  # the parent has gone

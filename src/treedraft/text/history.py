@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treedraft import checks
+from treedraft.errors import TreedraftError
 from treedraft.text.style import Template, template_source
 
 _DEVELOPER = re.compile("""["']developer["']""")
@@ -15,7 +16,11 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
     """Leaves the caller's messages as they are."""
     if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
         checks.refuse("A conversation", messages, 'a list of messages such as {"role": "user", "content": "Hi"}')
-    knows_developer = _DEVELOPER.search(template_source(chat_template)) is not None
+    source = template_source(chat_template)
+    for name in ("function_call", "audio"):  # the template would drop them in silence
+        if name not in source and any(message.get(name) is not None for message in messages):
+            raise TreedraftError(f"A message has {name}, which the chat template has no place for. Leave it out.")
+    knows_developer = _DEVELOPER.search(source) is not None
     return [_message(message, knows_developer) for message in messages]
 
 
@@ -41,9 +46,9 @@ def _content(message: Mapping[str, Any]) -> Any:
     """Given anything but a string, many templates fail, drop it or print its repr."""
     content, is_result = message.get("content"), message["role"] in ("tool", "ipython")
     if content is None and (is_result or message["role"] == "assistant"):
-        return ""
+        return refusal if isinstance(refusal := message.get("refusal"), str) else ""
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        return "\n".join(part["text"] for part in content)
+        return "\n".join(part[part["type"]] for part in content)
     if isinstance(content, str) or is_result:  # templates write a tool's result as JSON
         return content
     checks.refuse("A message's content", content, 'a string or a list of parts such as {"type": "text", "text": "Hi"}')
@@ -70,12 +75,13 @@ def _arguments(arguments: Any) -> Any:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    is_text = isinstance(part, Mapping) and part.get("type") in ("text", "refusal")
+    return is_text and isinstance(part.get(part["type"]), str)
 
 
 def _is_message(message: Any) -> bool:
     return (
         isinstance(message, Mapping)
         and isinstance(message.get("role"), str)
-        and any(key in message for key in ("content", "tool_calls", "reasoning", "reasoning_content"))
+        and any(key in message for key in ("content", "tool_calls", "reasoning", "reasoning_content", "refusal"))
     )

@@ -1,55 +1,46 @@
 """Rows under way. The one place that reaches inside `LLM`, whose public calls return only when all have finished."""
 
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from treedraft.cli.batch.rows import Row
-from treedraft.completion import Completion
+from treedraft.jobs import Job
+from treedraft.llm import LLM
+from treedraft.server.bodies import Body
+from treedraft.server.choices import Choice
 
-if TYPE_CHECKING:
-    from treedraft.jobs import Job
-    from treedraft.llm import LLM
 
-
-class Finished(NamedTuple):
+class Task(NamedTuple):
     row: Row
-    prompt: list[int]
-    completions: list[Completion]
+    body: Body
+    choices: list[Choice]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [choice.job for choice in self.choices]
 
 
 class Pool:
-    def __init__(self, llm: "LLM") -> None:
+    def __init__(self, llm: LLM) -> None:
         self._llm = llm
-        self._running: list[tuple[Row, list[int], list[Job]]] = []
+        self._running: list[Task] = []
         self.num_samples = 0
 
-    @property
-    def tokenizer(self) -> Any:
-        return self._llm._encoder.tokenizer
+    def add(self, task: Task) -> None:
+        self._running.append(task)
+        self.num_samples += len(task.choices)
+        self._llm._submit(task.jobs)
 
-    def add(self, row: Row) -> None:
-        encoder = self._llm._encoder
-        if row.messages is None:
-            prompt = encoder.prompt(row.prompt)
-        else:
-            prompt = encoder.conversation(row.messages, row.tools, row.template_kwargs)
-        jobs = self._llm._jobs([prompt], row.params)
-        self._running.append((row, prompt, jobs))
-        self.num_samples += len(jobs)
-        self._llm._submit(jobs)
-
-    def step(self) -> list[Finished]:
+    def step(self) -> list[Task]:
         """Advances every row by one step of the engine, and gives up those that it finishes."""
-        requests = (job.request for _, _, jobs in self._running for job in jobs)
+        requests = (job.request for task in self._running for job in task.jobs)
         self._llm._advance(next(request for request in requests if request.finish_reason is None))
-        running, finished = [], []
-        for row, prompt, jobs in self._running:
-            if any(job.request.finish_reason is None for job in jobs):
-                running.append((row, prompt, jobs))
-            else:
-                finished.append(Finished(row, prompt, [job.completion() for job in jobs]))
-                self.num_samples -= len(jobs)
+        running: list[Task] = []
+        finished: list[Task] = []
+        for task in self._running:
+            (finished if all(job.request.finish_reason for job in task.jobs) else running).append(task)
         self._running = running
+        self.num_samples -= sum(len(task.choices) for task in finished)
         return finished
 
     def __enter__(self) -> Self:
@@ -58,4 +49,4 @@ class Pool:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._llm._abandon([job for _, _, jobs in self._running for job in jobs])
+        self._llm._abandon([job for task in self._running for job in task.jobs])

@@ -7,27 +7,25 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+
 from treedraft import checks
-from treedraft.cli.batch import settings
 from treedraft.cli.batch.prompt_file import Line
 from treedraft.cli.replies import opening
 from treedraft.errors import TreedraftError
+from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
+from treedraft.server.bodies import HARMLESS, LACKING, OPENAI_LACKING, Body, ChatBody, CompletionBody
+from treedraft.server.errors import ApiError, invalid_field
 
 logger = logging.getLogger(__name__)
 
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
-_CHAT = frozenset({"tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"})
-_KNOWN = settings.NAMES | _CHAT | {"prompt", "messages", "system", "model"}
-_HARMLESS = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
-_LACKING = {  # with the value that asks for nothing
-    "stream": False,
-    "echo": False,
-    "best_of": 1,
-    "suffix": "",
-    "modalities": ["text"],
-    **dict.fromkeys(["audio", "functions", "function_call", "reasoning_effort", "verbosity", "web_search_options"]),
-}
+_KNOWN = {*ChatBody.model_fields, *CompletionBody.model_fields, "system"}
+_CHAT = {*ChatBody.model_fields} - {*CompletionBody.model_fields, "max_completion_tokens", "top_logprobs"}
+_NO_EFFECT = HARMLESS | {"stream_options"}
+# Outside a body, a name such as "documents" or "priority" is more likely a data set's than another engine's.
+_OUTSIDE_BODY = _KNOWN - {"stream_options"} | OPENAI_LACKING.keys()
 _MOST_WARNINGS = 100
 _MOST_DEPTH = 200
 
@@ -35,60 +33,70 @@ _MOST_DEPTH = 200
 @dataclass
 class Row:
     line: Line
-    params: SamplingParams
     custom_id: str | int | None = None
     is_openai: bool = False
-    prompt: Any = None  # text or token ids to continue, unless there are messages
-    messages: Any = None
-    tools: list[Any] | None = None
-    parses_calls: bool = False
-    max_calls: int | None = None
-    template_kwargs: Any = None
     extra: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class RowReader:
-    """Holds what the command line says of every row."""
+    """Turns rows of every kind into the server's requests, with what the command line says of every row."""
 
     model: str
     is_json: bool
     raw: bool
     system: str | None
+    params: SamplingParams
     _warned: set[str] = field(default_factory=set)
 
-    def fill(self, row: Row) -> None:
-        """In place, so that a row that is refused still has its `custom_id`."""
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """For the fields that a request leaves out. `read` puts in logprobs, which a row can turn off."""
+        return vars(self.params) | {"logprobs": None}
+
+    def read(self, row: Row) -> Body:
+        """Fills the row in place, so that one that is refused still has its `custom_id`."""
         text = row.line.checked_text()
         fields = _parse(text) if self.is_json else {"prompt": text}
         if not isinstance(custom_id := fields.pop("custom_id", None), str | int | None):
             checks.refuse("custom_id", custom_id, "a string or an integer")
         row.custom_id, row.is_openai = custom_id, "body" in fields and not fields.keys() & {"prompt", "messages"}
-        request = _body(fields) if row.is_openai else fields
-        for name, neutral in _LACKING.items():
-            if request.pop(name, neutral) != neutral:
-                raise TreedraftError(f"{name} is not supported in a batch. Leave it out.")
+        request = _body(fields) if row.is_openai else {name: fields.pop(name) for name in _OUTSIDE_BODY & fields.keys()}
         self._prompt(row, request)
-        _tools(row, request)
-        given = {name: request.pop(name) for name in settings.NAMES & request.keys()}
-        row.params = settings.sampling_params(given, row.params)
-        if (model := request.pop("model", self.model)) != self.model:
-            self._warn(row, "model", f"names the model {model}. Every row runs on {self.model}.")
-        if row.is_openai:
-            for name in request:
-                if name not in _HARMLESS:
-                    raise TreedraftError(f"The body has an unknown field, {name}.{_hint(name) or ' Leave it out.'}")
-                self._warn(row, name, f"has {name}, which has no effect here.")
+        self._spell_for_route(request)
+        body = _validated(request)
+        if body.stream:
+            raise TreedraftError("stream is not supported in a batch. Leave it out.")
+        if not row.is_openai:
+            _check_has_completions(body)
+        if body.model not in (None, self.model):
+            self._warn(row, "model", f"names the model {body.model}. Every row runs on {self.model}.")
+        for name in sorted(_NO_EFFECT & request.keys()):
+            self._warn(row, name, f"has {name}, which has no effect here.")
         row.extra = fields
         for name in fields:
             self._warn(row, name, f'has {name}, which is no setting and is only copied to "extra".{_hint(name)}')
+        return body
+
+    def _spell_for_route(self, request: dict[str, Any]) -> None:
+        """A row may spell its limit and its logprobs as either route does, since --raw decides which it takes."""
+        if "max_completion_tokens" in request:
+            limit = checks.integer("max_completion_tokens", request.pop("max_completion_tokens"), 1)
+            if request.setdefault("max_tokens", limit) != limit:
+                raise TreedraftError("max_tokens and max_completion_tokens differ. Give one of them.")
+        for name in ("max_tokens", "n", "logprobs", "prompt_logprobs"):
+            request.setdefault(name, getattr(self.params, name))
+        count, alternatives = request.pop("logprobs"), request.pop("top_logprobs", 0)
+        if alternatives and count is not True:
+            raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
+        if count is not None and count is not False:
+            count = checks.integer("logprobs", alternatives if count is True else count, 0, MAX_LOGPROBS)
+            request |= {"logprobs": True, "top_logprobs": count} if "messages" in request else {"logprobs": count}
 
     def _prompt(self, row: Row, request: dict[str, Any]) -> None:
         prompt, messages, system = (request.pop(name, None) for name in ("prompt", "messages", "system"))
         if (prompt is None) == (messages is None):
             raise TreedraftError('A row needs exactly one of "prompt", "messages" and "body".')
-        if isinstance(prompt, list) and any(isinstance(each, str | list | dict) for each in prompt):
-            checks.refuse("prompt", prompt, "one string or one list of token ids")
         if prompt == "":
             raise TreedraftError("The prompt is empty. Give at least one token.")
         if isinstance(prompt, str) and not self.raw and not row.is_openai:
@@ -96,7 +104,9 @@ class RowReader:
         if messages is None:
             if system is not None or self.system is not None:
                 raise TreedraftError("This prompt is continued as it is, so it has no place for a system message.")
-            row.prompt = prompt
+            if misplaced := _CHAT & request.keys():
+                raise TreedraftError(f"{min(misplaced)} needs a conversation, and this prompt is continued as it is.")
+            request["prompt"] = prompt
             return
         match messages:
             case [{"role": "system" | "developer"}, *_]:
@@ -104,7 +114,7 @@ class RowReader:
                     raise TreedraftError('The system message is given twice, in "system" and in "messages". Give one.')
             case [_, *_]:
                 messages = [*opening(self.system if system is None else system), *messages]
-        row.messages = messages
+        request["messages"] = messages
 
     def _warn(self, row: Row, name: str, message: str) -> None:
         if name not in self._warned and len(self._warned) < _MOST_WARNINGS:
@@ -154,18 +164,28 @@ def _body(fields: dict[str, Any]) -> dict[str, Any]:
         raise TreedraftError(f'A body for this url needs "{needed}".')
     if misplaced := _KNOWN & fields.keys():
         raise TreedraftError(f"{min(misplaced)} is outside the body. Move it in.")
+    for name in sorted(body.keys() - _KNOWN - HARMLESS - LACKING.keys()):
+        raise TreedraftError(f"The body has an unknown field, {name}.{_hint(name) or ' Leave it out.'}")
     return body
 
 
-def _tools(row: Row, request: dict[str, Any]) -> None:
-    if row.messages is None and (misplaced := _CHAT & request.keys()):
-        raise TreedraftError(f"{min(misplaced)} needs a conversation, and this prompt is continued as it is.")
-    row.template_kwargs, row.tools = request.pop("chat_template_kwargs", None), request.pop("tools", None)
-    if not isinstance(row.tools, list | None):
-        checks.refuse("tools", row.tools, "a list")
-    choice = checks.choice("In a batch, tool_choice", request.pop("tool_choice", "auto"), ["auto", "none"])
-    row.parses_calls = bool(row.tools) and choice == "auto"
-    row.max_calls = None if checks.flag("parallel_tool_calls", request.pop("parallel_tool_calls", True)) else 1
+def _validated(request: dict[str, Any]) -> Body:
+    try:
+        return (ChatBody if "messages" in request else CompletionBody).model_validate(request)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise TreedraftError(invalid_field(problem["loc"], problem["msg"])) from None
+    except ApiError as error:
+        raise TreedraftError(error.detail) from None
+
+
+def _check_has_completions(body: Body) -> None:
+    """Refuses what only OpenAI's shape of result has room for."""
+    if isinstance(body, CompletionBody):
+        if body.prompts != [body.prompt]:
+            checks.refuse("prompt", body.prompt, "one string or one list of token ids")
+        if body.echo or body.max_tokens == 0:
+            raise TreedraftError('echo, and a max_tokens of 0, work only in a "body". Use one, or prompt_logprobs.')
 
 
 def _hint(name: str) -> str:

@@ -3,19 +3,18 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from treedraft.cli.batch.pool import Pool
+from treedraft.cli.batch.pool import Pool, Task
 from treedraft.cli.batch.prompt_file import Line, PromptFile
 from treedraft.cli.batch.result_file import ResultFile
 from treedraft.cli.batch.results import Results, failure
 from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
-from treedraft.params import SamplingParams
-
-if TYPE_CHECKING:
-    from treedraft.llm import LLM
+from treedraft.llm import LLM
+from treedraft.models.files import ModelFiles
+from treedraft.server.model import ServedModel
+from treedraft.server.settings import ServerSettings
 
 
 @dataclass
@@ -23,7 +22,6 @@ class Run:
     prompts: PromptFile
     output: ResultFile
     reader: RowReader
-    defaults: SamplingParams
     status: Status
     num_done: int = 0
     num_failed: int = 0
@@ -31,45 +29,46 @@ class Run:
     _num_cut: int = 0
     _start: float = field(default_factory=time.perf_counter)
 
-    def to_end(self, llm: "LLM", window: int) -> None:
+    def to_end(self, llm: LLM, files: ModelFiles, window: int) -> None:
         """Reads ahead only while fewer than `window` samples are under way."""
         self.num_done, self._start = self.output.num_finished, time.perf_counter()
+        model = ServedModel(files, ServerSettings(), self.reader.defaults)
+        model.attach(llm.max_model_len)
         lines = (line for line in self.prompts if not self.output.has(line))
         try:
             with Pool(llm) as pool, self.status.working(self._progress()):
-                self._drain(lines, pool, window)
+                self._drain(lines, pool, Results(model), window)
         finally:
             self.status.note(self._progress())
 
-    def _drain(self, lines: Iterator[Line], pool: Pool, window: int) -> None:
-        results = Results(self.reader.model, pool.tokenizer)
+    def _drain(self, lines: Iterator[Line], pool: Pool, results: Results, window: int) -> None:
         while True:
             while pool.num_samples < window and (line := next(lines, None)):
-                row = Row(line, self.defaults)
+                row = Row(line)
                 try:
-                    self.reader.fill(row)
-                    results.check(row)
-                    pool.add(row)
+                    pool.add(results.prepare(row, self.reader.read(row)))
                 except TreedraftError as error:
-                    self._fail(row, error)
+                    self._fail(row, str(error))
             if not pool.num_samples:
                 return
-            for finished in pool.step():
-                try:
-                    result = results.success(finished)
-                except TreedraftError as error:
-                    self._fail(finished.row, error)
-                    continue
-                self.output.write(finished.row.line, result)
-                self.num_done += 1
-                self._num_tokens += sum(len(each.token_ids) for each in finished.completions)
-                self._num_cut += any(each.finish_reason == "length" for each in finished.completions)
+            for task in pool.step():
+                self._finish(task, results)
             self.status.stage(self._progress())
 
-    def _fail(self, row: Row, error: TreedraftError) -> None:
-        self.output.write(row.line, failure(row, error))
+    def _finish(self, task: Task, results: Results) -> None:
+        requests = [job.request for job in task.jobs]
+        for request in requests:
+            if request.finish_reason == "abort":
+                return self._fail(task.row, request.error or "The request was aborted.", request.has_model_fault)
+        self.output.write(task.row.line, results.success(task))
+        self.num_done += 1
+        self._num_tokens += sum(request.num_output for request in requests)
+        self._num_cut += any(request.finish_reason == "length" for request in requests)
+
+    def _fail(self, row: Row, message: str, is_model_fault: bool = False) -> None:
+        self.output.write(row.line, failure(row, message, is_model_fault))
         self.num_failed += 1
-        self.status.note(f"Line {row.line.number}: {error}", "red")
+        self.status.note(f"Line {row.line.number}: {message}", "red")
 
     def _progress(self) -> str:
         parts = [f"{self.num_done:,} of {self.prompts.num_rows:,} rows done"]

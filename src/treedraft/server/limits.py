@@ -1,0 +1,44 @@
+"""What a client may not ask for, though the owner of a batch file may."""
+
+import inspect
+
+from treedraft import checks
+from treedraft.errors import TreedraftError
+from treedraft.server.bodies import Body, ChatBody, CompletionBody
+from treedraft.server.chat import TEMPLATE_SWITCHES
+from treedraft.server.errors import ApiError
+from treedraft.server.model import ServedModel
+
+_MAX_N = 128
+_MAX_SAMPLES = 1024  # prompts times n
+_MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
+_MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+_MAX_TOOLS = 512
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+
+
+def check_limits(model: ServedModel, body: Body) -> None:
+    _at_most("n", body.n, _MAX_N, "samples")
+    _at_most("stop", len(body.stops), _MAX_STOPS, "stop strings")
+    _at_most("stop", max(map(len, body.stops), default=0), _MAX_STOP_LENGTH, "characters in a string")
+    _at_most("logit_bias", len(body.logit_bias or ()), _MAX_LISTED_TOKENS, "entries")
+    _at_most("stop_token_ids", len(body.stop_token_ids or ()), _MAX_LISTED_TOKENS, "entries")
+    if isinstance(body, CompletionBody):
+        _at_most("prompt", len(body.prompts) * body.n, _MAX_SAMPLES, "samples, its prompts times n")
+    if isinstance(body, ChatBody):
+        _at_most("tools", len(body.tools), _MAX_TOOLS, "tools")
+        for message in body.messages:
+            checks.choice("A message's role", message.get("role"), _ROLES)
+        _check_variables(model, body)
+
+
+def _at_most(name: str, count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ApiError(400, f"{name} is over the limit of {limit:,} {what}.", param=name)
+
+
+def _check_variables(model: ServedModel, body: ChatBody) -> None:
+    """Transformers takes a template's variables among its own arguments, one of which is the template to run."""
+    arguments = inspect.signature(model.jobs.encoder.tokenizer.apply_chat_template).parameters
+    for name in (body.chat_template_kwargs.keys() & arguments.keys()) - {"documents", *TEMPLATE_SWITCHES}:
+        raise TreedraftError(f"chat_template_kwargs holds a template's variables, and {name} is none. Leave it out.")
