@@ -22,6 +22,7 @@ from treedraft import LLM, SamplingParams
 from treedraft.cli import flags, main, output, status
 from treedraft.cli.app import app
 from treedraft.engine.engine import Engine
+from treedraft.models.source import Source
 from treedraft.options import Options
 
 ROOT = Path(__file__).parents[1]
@@ -111,6 +112,14 @@ def test_generate_streams_the_reference_text(cli):
     assert (code, out) == (0, CASES[0]["text"] + "\n")
     summary = r"(\d+) tokens, [\d.]+ tokens/s, [\d.]+ tokens per round, first token in [\d.]+ s"
     assert int(re.fullmatch(summary, err.splitlines()[-1])[1]) == len(CASES[0]["output_ids"])
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_the_tokenizer_is_read_once(cli, monkeypatch, command):
+    sources, load = [], Source.load_tokenizer
+    monkeypatch.setattr(Source, "load_tokenizer", lambda source: sources.append(source.name) or load(source))
+    assert cli(command, *SHORT, "--tree=chain:1", stdin=b"Hi\n").code == 0
+    assert sources == [str(TARGET)]
 
 
 def test_drafter_flags_reach_the_engine(cli):
