@@ -2,6 +2,7 @@ import codecs
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from support import DATA, TARGET, make_llm
-from treedraft import SamplingParams
+from treedraft import SamplingParams, kernels
 from treedraft.cli import main
 from treedraft.cli.batch import prompt_file
 from treedraft.cli.batch.pool import Pool
@@ -220,6 +221,20 @@ def test_flags_are_defaults_for_the_rows(batch, asked, output):
         "Hi",
         dataclasses.replace(SHORT, prediction="Ho"),
     )
+
+
+def test_whole_numbers_may_have_a_point(batch):
+    numbers = {"max_completion_tokens": 2, "seed": 1, "n": 2, "top_k": 5, "logprobs": 1, "temperature": 2}
+    as_floats = {name: float(value) for name, value in numbers.items()}
+    results = batch(jsonl(*({"prompt": "Hi", **each} for each in (numbers, as_floats, {"seed": 2.0**60})))).results
+    assert tokens(results[1]) == tokens(results[2])
+    assert "seed" in results[3]["error"]["message"]
+
+
+def test_a_fault_of_the_model_is_not_blamed_on_the_row(batch, monkeypatch):
+    monkeypatch.setattr(kernels, "sample", lambda logits, *rest, draw=kernels.sample: draw(logits * math.nan, *rest))
+    error = batch(jsonl({"prompt": "Hi"})).results[1]["error"]
+    assert (error["code"], "NaN" in error["message"]) == ("server_error", True)
 
 
 def test_other_fields_are_copied_and_named_once(batch):

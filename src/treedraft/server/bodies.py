@@ -45,6 +45,11 @@ LACKING: dict[str, tuple[Any, ...]] = {
 }
 
 
+def whole(value: Any) -> Any:
+    """JSON Schema counts 4.0 as an integer, and data frames write it so. Past 2^53, digits may have been lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
     _kept_nulls: ClassVar[tuple[str, ...]] = ()
@@ -80,7 +85,7 @@ class Body(BaseModel):
     def _sort_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        given = {name: value for name, value in given.items() if value is not None or name in cls._kept_nulls}
+        given = {name: whole(value) for name, value in given.items() if value is not None or name in cls._kept_nulls}
         if given.get("best_of") == given.get("n"):  # every sample is returned, so there is nothing to choose
             given.pop("best_of", None)
         if isinstance(options := given.get("stream_options"), dict):

@@ -15,7 +15,7 @@ from treedraft.cli.replies import opening
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
-from treedraft.server.bodies import HARMLESS, LACKING, OPENAI_LACKING, Body, ChatBody, CompletionBody
+from treedraft.server.bodies import HARMLESS, LACKING, OPENAI_LACKING, Body, ChatBody, CompletionBody, whole
 from treedraft.server.errors import ApiError, invalid_field
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _KNOWN = {*ChatBody.model_fields, *CompletionBody.model_fields, "system"}
 _CHAT = {*ChatBody.model_fields} - {*CompletionBody.model_fields, "max_completion_tokens", "top_logprobs"}
 _NO_EFFECT = HARMLESS | {"stream_options"}
 # Outside a body, a name such as "documents" or "priority" is more likely a data set's than another engine's.
-_OUTSIDE_BODY = _KNOWN - {"stream_options"} | OPENAI_LACKING.keys()
+_OUTSIDE_BODY = _KNOWN - {"stream_options", "return_token_ids"} | OPENAI_LACKING.keys()
 _MOST_WARNINGS = 100
 _MOST_DEPTH = 200
 
@@ -64,13 +64,14 @@ class RowReader:
         request = _body(fields) if row.is_openai else {name: fields.pop(name) for name in _OUTSIDE_BODY & fields.keys()}
         self._prompt(row, request)
         self._spell_for_route(request)
+        model = request.pop("model", self.model)
         body = _validated(request)
         if body.stream:
             raise TreedraftError("stream is not supported in a batch. Leave it out.")
         if not row.is_openai:
             _check_has_completions(body)
-        if body.model not in (None, self.model):
-            self._warn(row, "model", f"names the model {body.model}. Every row runs on {self.model}.")
+        if model != self.model:
+            self._warn(row, "model", f"names the model {model}. Every row runs on {self.model}.")
         for name in sorted(_NO_EFFECT & request.keys()):
             self._warn(row, name, f"has {name}, which has no effect here.")
         row.extra = fields
@@ -81,7 +82,7 @@ class RowReader:
     def _spell_for_route(self, request: dict[str, Any]) -> None:
         """A row may spell its limit and its logprobs as either route does, since --raw decides which it takes."""
         if "max_completion_tokens" in request:
-            limit = checks.integer("max_completion_tokens", request.pop("max_completion_tokens"), 1)
+            limit = checks.integer("max_completion_tokens", whole(request.pop("max_completion_tokens")), 1)
             if request.setdefault("max_tokens", limit) != limit:
                 raise TreedraftError("max_tokens and max_completion_tokens differ. Give one of them.")
         for name in ("max_tokens", "n", "logprobs", "prompt_logprobs"):
@@ -90,7 +91,7 @@ class RowReader:
         if alternatives and count is not True:
             raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
         if count is not None and count is not False:
-            count = checks.integer("logprobs", alternatives if count is True else count, 0, MAX_LOGPROBS)
+            count = checks.integer("logprobs", whole(alternatives if count is True else count), 0, MAX_LOGPROBS)
             request |= {"logprobs": True, "top_logprobs": count} if "messages" in request else {"logprobs": count}
 
     def _prompt(self, row: Row, request: dict[str, Any]) -> None:
