@@ -40,8 +40,8 @@ class Outcome(NamedTuple):
 
     def gains(self) -> list[Gain]:
         report = self.report.numpy()
-        by_depth = map(bytes, report[:, -MAX_DEPTH:].astype("uint8"))
+        by_depth = report[:, -MAX_DEPTH:].astype("uint8", order="C").view(f"V{MAX_DEPTH}")[:, 0].tolist()
         return [
-            Gain(cells[:count], cells[MAX_PATH : MAX_PATH + count], num_nodes - 1, drafts)
-            for (count, num_nodes, *cells), drafts in zip(report[:, :-MAX_PATH].tolist(), by_depth, strict=True)
+            Gain(row[2 : 2 + row[0]], row[2 + MAX_PATH : 2 + MAX_PATH + row[0]], row[1] - 1, drafts)
+            for row, drafts in zip(report[:, :-MAX_PATH].tolist(), by_depth, strict=True)
         ]
