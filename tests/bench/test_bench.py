@@ -155,6 +155,7 @@ def test_a_failing_peer_leaves_our_figures(command, monkeypatch):
         (["--draft=llama-8b-eagle3"], "Add --load-format dummy"),
         (["--prompts=missing.jsonl"], "missing.jsonl cannot be read"),
         (["--prompts=samples.jsonl"], "samples.jsonl, line 2: n is above 1"),
+        (["--prompts=echo.jsonl"], "line 1: echo is not supported in a benchmark"),
         (["--prompts=rows.jsonl", "--peer=transformers"], "sets top_k"),
         (["--prompts=rows.jsonl", "--concurrency=1"], "rows.jsonl, line 2: A prompt's token id"),
         (["--context=2000"], "max_model_len is 2,048"),
@@ -165,6 +166,7 @@ def test_refusals(command, flags, cause):
     Path("old.svg").write_text("mine")
     write_prompts("rows.jsonl", [{"prompt": "Hi", "top_k": 2}, {"prompt": [9999]}])
     write_prompts("samples.jsonl", [{"prompt": "Hi"}, {"prompt": "Hi", "n": 2}])
+    write_prompts("echo.jsonl", [{"body": {"prompt": "Hi", "echo": True}}])
     code, out, err = command("bench", TARGET, *flags)
     assert (code, out) == (1, "")
     assert cause in err

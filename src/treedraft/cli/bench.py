@@ -11,10 +11,9 @@ from treedraft.bench import shapes
 from treedraft.bench.prompts import BUILT_IN, Prompt
 from treedraft.bench.table import as_text
 from treedraft.cli.batch.prompt_file import open_prompts
-from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.cli.flags import Raw
 from treedraft.cli.generate import is_raw
-from treedraft.cli.loading import follow_unless_rank_0
+from treedraft.cli.loading import follow_unless_rank_0, open_for_text
 from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
 from treedraft.cli.replies import json_line
@@ -83,10 +82,11 @@ def bench(
             count, origin = requests or 3, f"Prompts of {context:,} random tokens"
             prompts = _random_prompts(target, settings, params, context, count + max(loads), status)
         elif source is not None:
-            prompts = read_prompts(source, os.fspath(target), raw, params, status)
+            prompts = read_prompts(source, target, raw, params, settings, status)
             count, origin = requests or len(prompts), f"Prompts from {source}"
         else:
-            raw, count, origin = is_raw(model, raw, None, status), requests or 8, "Built-in prompts"
+            target = open_for_text(target, settings, status)
+            raw, count, origin = is_raw(target, raw, None, status), requests or 8, "Built-in prompts"
             prompts = [Prompt(params, text) if raw else Prompt.chat(params, text) for text in BUILT_IN]
         sampling = f"temperature {temperature:g}, top-p {top_p:g}" if temperature else "greedy"
         with status.working(f"Loading {model}"):
@@ -103,21 +103,15 @@ def bench(
     _refuse_failures(report)
 
 
-def read_prompts(path: Path, model: str, raw: bool, params: SamplingParams, status: Status) -> list[Prompt]:
-    """Any row that `generate --input` takes, but for those with several samples."""
-    prompts = []
+def read_prompts(
+    path: Path, model: Name, raw: bool, params: SamplingParams, options: Options, status: Status
+) -> list[Prompt]:
+    """Any row that `generate --input` takes, if it is one plain request."""
     with open_prompts(path) as lines:
-        reader = RowReader(model, lines.is_json, is_raw(model, raw, None, status), None, "not used")
-        for line in lines:
-            row, origin = Row(line, params), f"{path}, line {line.number}"
-            try:
-                reader.fill(row)
-                if row.params.n > 1:
-                    raise TreedraftError("n is above 1, and each row is one request. Use --concurrency instead.")
-            except TreedraftError as error:
-                raise TreedraftError(f"{origin}: {error}") from None
-            prompts.append(Prompt(row.params, row.prompt, row.messages, row.tools, row.template_kwargs, origin))
-    return prompts
+        raw = raw or is_raw(open_for_text(model, options, status), False, None, status)  # ids need no tokenizer
+        from treedraft.cli.batch.bench_rows import as_prompts  # imports the server's libraries
+
+        return as_prompts(lines, path, os.fspath(model), raw, params)
 
 
 def _random_prompts(

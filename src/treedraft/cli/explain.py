@@ -7,7 +7,7 @@ from treedraft.bench.prompts import Prompt
 from treedraft.bench.units import figure
 from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, System
 from treedraft.cli.generate import is_raw, the_prompt
-from treedraft.cli.loading import load
+from treedraft.cli.loading import load, open_for_text
 from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
 from treedraft.cli.replies import opening
@@ -34,11 +34,12 @@ def explain(
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
     text = the_prompt(text, prompt)
     with Status() as status, new_file(output, "--output") as fill:
-        if is_raw(model, raw, system, status):
+        opened = open_for_text(model, options, status)
+        if is_raw(opened, raw, system, status):
             request = Prompt(params, text)
         else:
             request = Prompt(params, messages=[*opening(system), {"role": "user", "content": text}])
-        with load(model, options, status) as llm, status.working("Generating"):
+        with load(opened, options, status) as llm, status.working("Generating"):
             from treedraft.bench import explanation
 
             page, diagnosis, differences = explanation.explain(llm, model, options, request)
