@@ -353,7 +353,7 @@ def test_help_imports_nothing_slow():
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "--served-model-name" in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "fastapi", "pydantic"}
+    assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
 
 
 def table(heading):
