@@ -119,3 +119,17 @@ def test_reasoning_goes_under_both_names(name):
 def test_bad_history_is_refused(message, cause):
     with pytest.raises(TreedraftError, match=cause):
         normalised([HI, message], None)
+
+
+def test_calls_reach_a_template_that_takes_them_as_deepseeks_do():
+    template = (
+        "{% for message in messages %}{% if 'tool_calls' in message %}{% for tool in message['tool_calls'] %}"
+        "{{ tool['function']['name'] + '(' + tool['function']['arguments'] + ')' }}{% endfor %}"
+        "{% else %}{{ message['content'] }}{% endif %}{% endfor %}"
+    )
+    messages = [HI, asking(call("weather", '{"city": "Zürich"}'), call("time", {}), content=None)]
+    text = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(
+        normalised(messages, template), chat_template=template, tokenize=False
+    )
+    assert text == 'Hiweather({"city": "Zürich"})time({})'
+    assert messages[1]["tool_calls"][1] == call("time", {})

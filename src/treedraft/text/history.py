@@ -10,6 +10,7 @@ from treedraft.errors import TreedraftError
 from treedraft.text.style import Template, template_source
 
 _DEVELOPER = re.compile("""["']developer["']""")
+_JOINS_ARGUMENTS = re.compile(r"""\[["']arguments["']\] *\+""")
 
 
 def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
@@ -21,7 +22,13 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
         if name not in source and any(message.get(name) is not None for message in messages):
             raise TreedraftError(f"A message has {name}, which the chat template has no place for. Leave it out.")
     knows_developer = _DEVELOPER.search(source) is not None
-    return [_message(message, knows_developer) for message in messages]
+    cleaned = [_message(message, knows_developer) for message in messages]
+    if _JOINS_ARGUMENTS.search(source):  # to strings, as DeepSeek's templates do
+        for call in (call for message in cleaned for call in message.get("tool_calls", ())):
+            function = call.get("function", call)
+            if not isinstance(function["arguments"], str):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return cleaned
 
 
 def _message(message: Mapping[str, Any], knows_developer: bool) -> dict[str, Any]:
