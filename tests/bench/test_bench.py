@@ -186,3 +186,12 @@ def test_cpu_peers_prints_the_four_measures(tmp_path, monkeypatch, capsys):
     assert len(re.findall(r"[\d.]+x as a geometric mean, and [\d.]+x at worst", out)) == 2
     assert re.search(r"first token: [\d.]+ s, and [\d.]+ s in transformers.*\nPeak memory: [\d.]+ GB", out)
     assert "Identical to transformers: 2 of 2" in out
+
+
+def test_a_shape_is_refused_under_torchrun(command, monkeypatch):
+    place = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for name, value in place.items():
+        monkeypatch.setenv(name, value)
+    code, _, err = command("bench", "llama-8b", "--tensor-parallel=2")
+    assert code == 1
+    assert "torchrun's ranks cannot share" in err

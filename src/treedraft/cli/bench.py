@@ -22,6 +22,7 @@ from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.options import Name, Options
 from treedraft.params import SamplingParams
+from treedraft.ranks.torchrun import place_among
 
 if TYPE_CHECKING:
     from treedraft.bench.report import Report
@@ -143,6 +144,11 @@ def _is_shape(name: Name) -> bool:
 
 def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
     """Shapes become folders. Since `load_format` covers all models, a shape as target makes every weight random."""
+    if any(map(_is_shape, [model, *options.drafters])) and place_among(options.tensor_parallel):
+        raise TreedraftError(
+            "A shape is a temporary folder, which torchrun's ranks cannot share. "
+            "Leave torchrun out, or give a folder that holds a config.json, with --load-format dummy."
+        )
     if _is_shape(model):
         options = replace(options, load_format="dummy")
     if named := [name for name in options.drafters if _is_shape(name)]:
