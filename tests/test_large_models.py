@@ -1,8 +1,10 @@
 """MTP, mixtures of experts and FP8, on tiny models."""
 
+import json
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from random_models import (
     DEEPSEEK,
@@ -11,6 +13,7 @@ from random_models import (
     complete,
     copy_model,
     eager_llm,
+    edit_json,
     edit_tensors,
     load_oracle,
     logprob_error,
@@ -21,10 +24,12 @@ from random_models import (
 )
 from support import DATA, TARGET, assert_same, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
+from treedraft.engine.memory import check_weights_fit
 from treedraft.kernels.packing import widened
 from treedraft.models.checkpoint import Share, StoredCheckpoint
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
+from treedraft.models.weight_files import stored_tensors
 
 TRAINED = DATA / "deepseek-v3"
 PROMPTS = [case["prompt_ids"] for case in reference("deepseek-v3")["cases"]]
@@ -156,3 +161,63 @@ def test_sizes_equal_those_of_the_stored_matrices():
         assert config.layer_bytes(layer, 2) == stored(lambda name, layer=layer: f"layers.{layer}." in name)
     unread = ("embed_tokens", "layers.3.", *(f"experts.{index}." for index in range(2, 8)))
     assert config.bytes_per_step(2) == pytest.approx(stored(lambda name: not any(part in name for part in unread)))
+
+
+def test_the_memory_check_counts_the_mtp_layer_and_ranks_that_share_memory(monkeypatch):
+    config, tensors = ModelFiles.open(Source(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
+    size = sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 2 and "layers.3." not in name)
+    monkeypatch.setattr("treedraft.engine.memory.free_memory", lambda device: size)
+    with pytest.raises(TreedraftError, match="with its MTP layer need"):
+        make_llm(TRAINED, draft="mtp", dtype="bfloat16")
+    check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 2)
+    check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 1, with_mtp=True)
+    with pytest.raises(TreedraftError, match="GB for 2 ranks"):
+        check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 2, with_mtp=True)
+
+
+def test_a_missing_mtp_layer_is_known_from_the_index_alone(tmp_path):
+    (copy_model(tmp_path, TRAINED) / "model.safetensors").unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": "absent"}}))
+    with pytest.raises(TreedraftError, match="promises an MTP layer"):
+        make_llm(tmp_path, draft="mtp")
+
+
+@pytest.mark.parametrize("settings", [QWEN_MOE, DEEPSEEK])
+def test_fused_experts_with_the_config_that_transformers_writes(tmp_path, settings):
+    apart, fused = save_random_model(tmp_path / "apart", **settings), tmp_path / "fused"
+    load_oracle(apart).save_pretrained(fused, save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(fused / "model.safetensors")
+    assert_same(complete(fused, [random_prompt(20)]), complete(apart, [random_prompt(20)]))
+    name, share = "model.layers.1.mlp.experts.7.up_proj.weight", (slice(16, 32), slice(0, 128))
+    assert torch.equal(
+        stored_tensors(Source(fused))[name].read(share), load_file(apart / "model.safetensors")[name][share]
+    )
+
+
+def test_a_header_is_parsed_once_and_tensors_need_not_be_aligned(tmp_path, monkeypatch):
+    path, tensors = tmp_path / "model.safetensors", {"a": torch.rand(3, 5), "b": torch.rand(7).half()}
+    save_file(tensors, path)
+    content = path.read_bytes()
+    length = int.from_bytes(content[:8], "little")
+    path.write_bytes((length + 1).to_bytes(8, "little") + content[8 : 8 + length] + b" " + content[8 + length :])
+    stored = stored_tensors(Source(tmp_path))
+    monkeypatch.setattr("safetensors.safe_open", pytest.fail)
+    assert {name: each.read(()).tolist() for name, each in stored.items()} == {
+        name: tensor.tolist() for name, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "start"),
+    [
+        ("deepseek_v3", {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True, "legacy": True}, [508]),
+        ("kimi_k2", {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}, []),
+    ],
+)
+def test_tokenizers_as_deepseek_and_kimi_declare_them(tmp_path, model_type, settings, start):
+    copy_model(tmp_path, TRAINED, model_type=model_type, auto_map={"AutoConfig": "own.Config"})
+    edit_json(tmp_path / "tokenizer_config.json", bos_token="<|endoftext|>", **settings)
+    tokenizer, text = Source(tmp_path).load_tokenizer(), "The cat saw a fox.\n"
+    ids = Source(TARGET).load_tokenizer().encode(text)
+    assert (tokenizer.encode(text), tokenizer.encode(text, add_special_tokens=False)) == (start + ids, ids)
+    assert tokenizer.decode(ids) == text

@@ -13,7 +13,6 @@ from treedraft.drafters.formats import block, detection, eagle
 from treedraft.drafters.mtp import Mtp, mtp_config, mtp_name
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape
-from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.checkpoint import Checkpoint
@@ -32,7 +31,7 @@ class Opened(NamedTuple):
 
     load: Callable[[Context], Drafter]
     max_depth: int = MAX_DEPTH
-    model: tuple[str, ModelConfig] | None = None  # its name and config, if it is a whole language model
+    model: ModelFiles | None = None  # if it is a whole language model
 
 
 def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Opened]:
@@ -79,7 +78,7 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
             return _trained_on_features(BlockDrafter, block.block(raw, target.config), files, options.draft_window)
     except TreedraftError as error:
         raise TreedraftError(f"{source.name} cannot draft for {target.name}: {error}") from None
-    return _draft_model(files, target, options.draft_window)
+    return _draft_model(files, options.draft_window)
 
 
 def _own_layer(target: ModelFiles, window: int | None) -> Opened:
@@ -103,14 +102,13 @@ def _trained_on_features(
     return Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
 
 
-def _draft_model(files: ModelFiles, target: ModelFiles, window: int | None) -> Opened:
+def _draft_model(files: ModelFiles, window: int | None) -> Opened:
     config = files.config.with_window(window)
-    check_same_tokenizer(files, target)
 
     def load(context: Context) -> Drafter:
         return DraftModel(context, Decoder(_checkpoint(files, context, config), config, context.sequences.pages))
 
-    return Opened(load, model=(files.name, config))
+    return Opened(load, model=files)
 
 
 def _checkpoint(files: ModelFiles, context: Context, layers: ModelConfig) -> Checkpoint:

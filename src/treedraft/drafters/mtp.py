@@ -26,11 +26,12 @@ def mtp_name(target: ModelConfig) -> str:
 
 
 def mtp_config(target: ModelFiles) -> EagleConfig:
-    config, names = target.config, target.tensor_names()
+    config = target.config
     if not config.num_mtp_layers:
         raise TreedraftError(
             f'draft="mtp" needs a DeepSeek-V3 model with an MTP layer, and {target.name} has none: {_INSTEAD}.'
         )
+    names = target.tensor_names()
     if names is not None and f"{mtp_name(config)}.eh_proj.weight" not in names:
         raise TreedraftError(
             f"The config of {target.name} promises an MTP layer, but its files lack {mtp_name(config)}.*, as "

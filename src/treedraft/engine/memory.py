@@ -13,7 +13,6 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import can_pack
 from treedraft.limits import PAGE_SIZE
 from treedraft.models.geometry import ModelConfig
-from treedraft.models.ranks import ALONE, Ranks
 from treedraft.options import Options
 
 logger = logging.getLogger(__name__)
@@ -42,17 +41,26 @@ def gigabytes(count: float) -> str:
 
 
 def check_weights_fit(
-    name: str, config: ModelConfig, device: torch.device, dtype: torch.dtype, ranks: Ranks = ALONE
+    name: str,
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    num_ranks: int,
+    sharing: int,
+    with_mtp: bool = False,
 ) -> None:
-    """For a whole language model. On a CPU, running out would kill the process."""
+    """For a whole language model, of whose ranks `sharing` use this memory. On a CPU, running out would be fatal."""
     is_packed = device.type == "cpu" and config.stored_dtype.itemsize == 2 and can_pack()
     itemsize, fp8_size = 2 if is_packed else dtype.itemsize, dtype.itemsize if device.type == "cpu" else 1
     tables = (1 if config.tied_head and not is_packed else 2) * config.vocab_size * config.hidden_size * itemsize
     layers = sum(config.layer_bytes(layer, itemsize, fp8_size) for layer in range(config.num_layers))
-    size, free = (tables + layers) / ranks.count, free_memory(device)
+    if with_mtp:  # a layer, and the projection of its two inputs
+        layers += config.layer_bytes(config.num_layers, itemsize, fp8_size) + 2 * config.hidden_size**2 * itemsize
+    size, free = (tables + layers) * sharing / num_ranks, free_memory(device)
     if size > free:
+        where = "" if num_ranks == 1 else " on each rank" if sharing == 1 else f" for {sharing} ranks"
         raise TreedraftError(
-            f"The weights of {name} need {gigabytes(size)}{' on each rank' if ranks.count > 1 else ''}, "
+            f"The weights of {name}{' with its MTP layer' if with_mtp else ''} need {gigabytes(size)}{where}, "
             f"and {gigabytes(free)} of memory is free. "
             "Free some, raise tensor_parallel, or use a smaller model or a 16-bit dtype."
         )

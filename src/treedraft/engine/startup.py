@@ -12,6 +12,7 @@ from treedraft.drafters.base import Context
 from treedraft.drafters.loading import Opened, open_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
+from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.engine.engine import Engine, dismiss
 from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.graphs import Graphs
@@ -80,6 +81,9 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
             'max_draft_depth and max_draft_topk are ceilings for tree="auto". Leave them out, or the tree.'
         )
     drafters = open_drafters(options, files, shape)
+    for drafter in drafters:
+        if drafter.model:
+            check_same_tokenizer(drafter.model, files)  # the other ranks read no tokenizer
     if shape and not drafters:
         logger.info('With draft="none", the tree applies only to requests that bring a prediction.')
 
@@ -164,7 +168,8 @@ def _assemble(
     max_len = options.max_model_len or config.max_positions
 
     free_at_start = free_memory(device)
-    check_weights_fit(files.name, config, device, dtype, ranks)
+    sharing = member.local_count if member and not on_gpu else 1  # ranks that use this device's memory
+    check_weights_fit(files.name, config, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
@@ -172,7 +177,7 @@ def _assemble(
     sources = []
     for drafter in drafters:
         if drafter.model:
-            check_weights_fit(*drafter.model, device, dtype, ranks)
+            check_weights_fit(drafter.model.name, drafter.model.config, device, dtype, ranks.count, sharing)
         sources.append(drafter.load(context))
     sources.append(Ngram(context, slots.predictions))
     limits = Limits(
@@ -197,7 +202,6 @@ def _assemble(
             stack.allocate(1)
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
         taken += _warm_up(prefill, round_, planner.all_plans, slots, max_batch_tokens, max_len, max_requests)
-    sharing = member.local_count if member and not on_gpu else 1  # ranks whose caches are in this device's memory
     use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
     sizes = size_cache(options, device, use, max_requests, max_len)
     num_pages, max_len = member.least(sizes) if member else sizes

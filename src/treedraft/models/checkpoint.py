@@ -118,7 +118,7 @@ class StoredCheckpoint(Checkpoint):
     ) -> None:
         super().__init__(source.name, device, dtype, ranks, fp8_block)
         self._tensors = stored_tensors(source)
-        self._unused = set(self._tensors)
+        self._unused, self._percent = set(self._tensors), 0
 
     def has(self, name: str, *, usually: bool) -> bool:
         return name in self._tensors
@@ -146,7 +146,9 @@ class StoredCheckpoint(Checkpoint):
                 "Use an unquantised checkpoint, or one whose config declares block-scaled FP8."
             )
         self._unused.discard(name)
-        progress.info("Loading %s: %d%%", self.name, 100 - 100 * len(self._unused) // len(self._tensors))
+        if (percent := 100 - 100 * len(self._unused) // len(self._tensors)) > self._percent:
+            self._percent = percent
+            progress.info("Loading %s: %d%%", self.name, percent)
         return tensor.to(self.device).contiguous()
 
 

@@ -11,7 +11,7 @@ from treedraft.models.config import fp8_block, parse_decoder, with_overrides
 from treedraft.models.geometry import ModelConfig
 from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
-from treedraft.models.weight_files import stored_tensors
+from treedraft.models.weight_files import stored_names
 
 
 @dataclass
@@ -50,7 +50,7 @@ class ModelFiles:
         return StoredCheckpoint(self.source, device, dtype, ranks, fp8_block(self.raw))
 
     def tensor_names(self) -> list[str] | None:
-        return None if self.random_weights else list(stored_tensors(self.source))
+        return None if self.random_weights else stored_names(self.source)
 
     def eos_token_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the config, the generation config or the tokenizer names, unless overridden."""

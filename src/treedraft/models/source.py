@@ -16,7 +16,7 @@ from huggingface_hub.utils import httpx  # whichever fork this release uses
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.models.config import ARCHITECTURES
+from treedraft.models.config import ARCHITECTURES, architecture_of
 
 _TOKENIZER_TEXTS = (
     *("added_tokens.json", "chat_template.jinja", "config.json", "merges.txt", "special_tokens_map.json"),
@@ -35,6 +35,7 @@ class Source:
         self.name = os.fspath(name)
         path = Path(os.path.expanduser(name))
         self._folder = path if self.name and os.path.isdir(path) else None
+        self._downloaded: dict[str, Path] = {}  # each question to the hub takes a round trip, and it limits them
         if os.path.isfile(path):
             raise TreedraftError(f"{self.name} is a file. Give the folder that holds config.json and the weights.")
 
@@ -43,7 +44,9 @@ class Source:
         if self._folder is not None:
             return self._folder / filename if (self._folder / filename).is_file() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename))
+            if filename not in self._downloaded:
+                self._downloaded[filename] = Path(huggingface_hub.hf_hub_download(self.name, filename))
+            return self._downloaded[filename]
         except hub_errors.EntryNotFoundError as error:
             is_offline = isinstance(error, hub_errors.LocalEntryNotFoundError)
             if is_offline and filename == "config.json":
@@ -96,11 +99,22 @@ class Source:
         config.name_or_path, config.tokenizer_class = self.name, raw.get("tokenizer_class")
         try:
             with _in_utf8(self._folder) as folder:
+                if architecture_of(raw) == "DeepseekV3ForCausalLM":
+                    return self._tokenizer_as_saved(folder or self.name)
                 return AutoTokenizer.from_pretrained(folder or self.name, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise TreedraftError(
                 f"The tokenizer of {self.name} cannot be loaded ({error}). Download it again."
             ) from error
+
+    def _tokenizer_as_saved(self, location: Path | str) -> Any:
+        """DeepSeek names Llama's class for another kind of tokenizer, and Kimi names code of its own."""
+        from transformers import TokenizersBackend
+
+        tokenizer = TokenizersBackend.from_pretrained(location)
+        if (self.read_json("tokenizer_config.json") or {}).get("add_bos_token"):  # which transformers 5 drops
+            tokenizer.add_bos_token = True
+        return tokenizer
 
     def _unavailable(self, reason: str) -> TreedraftError:
         return TreedraftError(f"{self.name} is not a folder, and {reason}. Check the name and your connection.")

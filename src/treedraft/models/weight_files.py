@@ -1,11 +1,13 @@
 """The files that hold a model's tensors."""
 
+import json
 import pickle
+import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
@@ -15,6 +17,12 @@ from treedraft.errors import TreedraftError
 from treedraft.models.source import Source
 
 _LFS_POINTER = b"version https://git-lfs"
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool, "U8": torch.uint8},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+}
+_FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<scales>_scale_inv)?")
 
 Part = tuple[slice, ...]  # of a tensor; () is all of it
 
@@ -25,17 +33,31 @@ class StoredTensor(NamedTuple):
 
 
 def stored_tensors(source: Source) -> dict[str, StoredTensor]:
-    return {name: tensor for path in _paths(source) for name, tensor in _open(path).items()}
+    stored = (pair for path in _paths(source) for pair in _open(path).items())
+    return {name: tensor for pair in stored for name, tensor in _each_expert(*pair).items()}
+
+
+def stored_names(source: Source) -> list[str]:
+    """From the index if there is one, so that no shard is downloaded for a model that is then refused."""
+    layout = _layout(source)
+    return list(_open(layout) if isinstance(layout, Path) else layout)
 
 
 def _paths(source: Source) -> list[Path]:
+    if isinstance(layout := _layout(source), Path):
+        return [layout]
+    return [_shard(source, shard) for shard in sorted(set(map(str, layout.values())))]
+
+
+def _layout(source: Source) -> Path | dict[str, Any]:
+    """The one file of weights, or each tensor's shard."""
     for filename in ("model.safetensors", "pytorch_model.bin"):
         if path := source.find(filename):
-            return [path]
+            return path
         if (index := source.read_json(f"{filename}.index.json")) is not None:
-            if not isinstance(index.get("weight_map"), dict):
+            if not isinstance(shards := index.get("weight_map"), dict):
                 raise TreedraftError(f"{filename}.index.json of {source.name} has no weight_map. Download it again.")
-            return [_shard(source, shard) for shard in sorted(set(map(str, index["weight_map"].values())))]
+            return shards
     raise TreedraftError(
         f"{source.name} has no model.safetensors, pytorch_model.bin or index of shards. "
         'Download its weights, or use load_format="dummy" for random ones.'
@@ -54,11 +76,7 @@ def _open(path: Path) -> dict[str, StoredTensor]:
             if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise TreedraftError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
         if path.suffix == ".safetensors":
-            with safetensors.safe_open(path, "pt") as file:
-                return {
-                    name: StoredTensor(tuple(file.get_slice(name).get_shape()), partial(_read, path, name))
-                    for name in file.keys()  # noqa: SIM118 (not a dict)
-                }
+            return _in_safetensors(path)
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {
             name: StoredTensor(tuple(tensor.shape), tensor.detach().__getitem__) for name, tensor in tensors.items()
@@ -69,7 +87,41 @@ def _open(path: Path) -> dict[str, StoredTensor]:
         raise TreedraftError(f"{path} is truncated or damaged ({error}). Download it again.") from error
 
 
-def _read(path: Path, name: str, part: Part) -> Tensor:
+def _in_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """The library checks the file. It would parse the whole header again for each of up to 100,000 tensors."""
+    with safetensors.safe_open(path, "pt"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(tuple(entry["shape"]), partial(_read, path, start, name, entry))
+        for name, entry in header.items()
+    }
+
+
+def _read(path: Path, start: int, name: str, entry: Mapping[str, Any], part: Part) -> Tensor:
+    if (dtype := _DTYPES.get(entry["dtype"])) is None:
+        raise TreedraftError(f"The tensor {name} in {path} is {entry['dtype']}. Use an unquantised checkpoint.")
+    first, last = (start + offset for offset in entry["data_offsets"])
     # Mapped afresh each time, so the pages that were read do not stay in this process beside their converted copy.
-    with safetensors.safe_open(path, "pt") as file:
-        return file.get_slice(name)[part] if part else file.get_tensor(name)
+    cells = torch.from_file(str(path), shared=False, size=last, dtype=torch.uint8)[first:]
+    return (cells.clone() if first % dtype.itemsize else cells).view(dtype).view(entry["shape"])[part]
+
+
+def _each_expert(name: str, fused: StoredTensor) -> dict[str, StoredTensor]:
+    """transformers 5 can save a layer's experts as [experts, out, in], with each gate above its up projection."""
+    if not (match := _FUSED.fullmatch(name)) or len(fused.shape) != 3:
+        return {name: fused}
+    kinds = ("gate", "up") if match["kind"] == "gate_up" else ("down",)
+    count, rows, columns = fused.shape[0], fused.shape[1] // len(kinds), fused.shape[2]
+
+    def read(expert: int, first: int, part: Part) -> Tensor:
+        return fused.read((slice(expert, expert + 1), slice(first, first + rows)))[0][part]
+
+    return {
+        f"{match['experts']}.{expert}.{kind}_proj.weight{match['scales'] or ''}": StoredTensor(
+            (rows, columns), partial(read, expert, index * rows)
+        )
+        for expert in range(count)
+        for index, kind in enumerate(kinds)
+    }
