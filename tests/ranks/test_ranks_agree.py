@@ -1,6 +1,7 @@
 """Several ranks give one rank's tokens, and nothing but the speed depends on drafts or batch."""
 
 import signal
+import sys
 from dataclasses import replace
 
 import psutil
@@ -99,6 +100,13 @@ def test_shared_prefixes_and_mixed_settings(pair, overlap):
     ]
     assert_speculated(actual)
     assert any(completion.cached_tokens for completion in actual)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a process's mapped files")
+def test_other_ranks_load_no_tokenizer(pair):
+    [rank] = followers()
+    assert not [each.path for each in rank.memory_maps() if "/tokenizers/" in each.path]
+    assert [each.path for each in psutil.Process().memory_maps() if "/tokenizers/" in each.path]
 
 
 def test_rank_0_decides_where_the_ranks_would_differ(pair, monkeypatch):

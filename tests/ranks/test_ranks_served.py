@@ -1,6 +1,7 @@
 """SGLang's launch line for DeepSeek-V3, and the ways in which a server of several ranks ends."""
 
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,7 @@ LINE = (
     "--speculative-num-draft-tokens 4"
 )
 ON_CPU = ("--device", "cpu")
+REGEXES = "(the|a) (cat|fox)", "[0-9]{4}"
 
 
 def complete(server, body):
@@ -27,7 +29,8 @@ def complete(server, body):
     return server.http.post("/v1/completions", json=fields | body).raise_for_status().json()["choices"][0]["token_ids"]
 
 
-def assert_replies_equal_their_solo_runs(server, solo=complete, longest=26):
+def assert_replies_equal_their_solo_runs(server, model, longest=26):
+    """Solo runs are plain and on one rank, where a pass takes a fraction of the time; one is also on the server."""
     bodies = [
         {
             "prompt": PROMPTS[index % len(PROMPTS)],
@@ -36,16 +39,23 @@ def assert_replies_equal_their_solo_runs(server, solo=complete, longest=26):
         }
         for index in range(24)
     ]
+    with cpu_llm(model, 1, draft="none") as llm:
+        alone = [
+            llm.generate([body["prompt"]], greedy(body["max_tokens"], logit_bias=body["logit_bias"]))[0].token_ids
+            for body in bodies
+        ]
+    server.ready()
     with ThreadPoolExecutor(len(bodies)) as pool:
         together = list(pool.map(lambda body: complete(server, body), bodies))
-    assert together == [solo(server, body) for body in bodies]
+    assert together == alone
+    assert together[-1] == complete(server, bodies[-1])
     assert [len(tokens) for tokens in together] == [body["max_tokens"] for body in bodies]
     assert [set(tokens) for tokens in together[::6]] == [{100}, {106}, {112}, {118}]
 
 
 def test_the_launch_line_and_a_drain():
     with Server(DEEPSEEK, "--tp", 2, *LINE.split(), *ON_CPU) as server:
-        assert_replies_equal_their_solo_runs(server.ready())
+        assert_replies_equal_their_solo_runs(server, DEEPSEEK)
         [follower] = followers(server.engine)
         assert_on_loopback([server.engine, follower])
         for process in (follower, server.engine):  # as a supervisor that signals every process would
@@ -59,8 +69,15 @@ def test_the_launch_line_and_a_drain():
 
 def test_pinned_chains_and_a_rank_that_is_killed():
     with Server(DEEPSEEK, "--tp", 2, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server:
-        assert_replies_equal_their_solo_runs(server.ready())
+        assert_replies_equal_their_solo_runs(server, DEEPSEEK)
         assert server.metric("spec_decode_num_accepted_tokens_total") > 0
+
+        # Grammars compile in other threads, and join a batch that is running.
+        bodies = [{"prompt": PROMPTS[1], "max_tokens": 12, "seed": 1, "regex": regex} for regex in (None, *REGEXES)]
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            _, *replies = pool.map(lambda body: server.http.post("/v1/completions", json=body).json(), bodies)
+        for regex, reply in zip(REGEXES, replies, strict=True):
+            assert re.fullmatch(regex, reply["choices"][0]["text"])
 
         [follower] = followers(server.engine)
         follower.suspend()  # so that rank 0 is stuck in a collective
@@ -91,14 +108,8 @@ def test_eight_ranks_which_end_with_the_first(tmp_path):
     model = remove_tokenizer(copy_model(tmp_path, DEEPSEEK, num_attention_heads=8, num_key_value_heads=8))
     edit_tensors(model, randomise_with_twice_the_heads)
 
-    def on_one_rank(_, body):  # where each pass takes a fraction of the time
-        return llm.generate([body["prompt"]], greedy(body["max_tokens"], logit_bias=body["logit_bias"]))[0].token_ids
-
-    with (
-        Server(model, "--tp", 8, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server,
-        cpu_llm(model, 1, draft="none") as llm,
-    ):
-        assert_replies_equal_their_solo_runs(server.ready(), on_one_rank, longest=9)
+    with Server(model, "--tp", 8, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server:
+        assert_replies_equal_their_solo_runs(server, model, longest=9)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
         ranks = followers(server.engine)
         assert len(ranks) == 7
