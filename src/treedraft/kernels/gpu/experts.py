@@ -203,15 +203,15 @@ def _expert_linear(
         await_inputs()
     let_next_start()
     tile, work, experts = tl.program_id(0), tl.program_id(1), tl.arange(0, EXPERTS)
-    tiles = tl.cdiv(tl.load(counts + experts, experts < TOTAL, 0), L.rows)
+    tiles = tl.cdiv(tl.load(counts + experts, experts < TOTAL, 0, volatile=True), L.rows)
     is_earlier = tl.cumsum(tiles) <= work
     expert = tl.sum(is_earlier.to(tl.int32))
     if expert >= TOTAL:
         await_inputs()
         return
     places = (work - tl.sum(tl.where(is_earlier, tiles, 0))) * L.rows + tl.arange(0, L.rows)
-    live = places < tl.load(counts + expert)
-    pairs = tl.load(lists + expert * num_rows + places, places < num_rows, 0).to(tl.int64)
+    live = places < tl.load(counts + expert, volatile=True)
+    pairs = tl.load(lists + expert * num_rows + places, places < num_rows, 0, volatile=True).to(tl.int64)
     num_columns = num_outputs * (1 + GATED)
     columns = expert * num_columns + tile_columns(tile, num_columns, GATED, L.columns)
     if not GATED:
