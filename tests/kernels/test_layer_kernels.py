@@ -63,7 +63,7 @@ def test_linear_by_head(rows, block):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", [None, (128, 128)])
-@pytest.mark.parametrize(("outputs", "gated"), [(4096, False), (6144, False), (28672, True)])
+@pytest.mark.parametrize(("outputs", "gated"), [(2048, False), (4096, False), (6144, False), (28672, True)])
 @pytest.mark.parametrize("shared_memory", [None, 99 * 1024])
 def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, shared_memory, block):
     x = torch.randn(1100, 4096, device=DEVICE, dtype=HALF)
@@ -71,7 +71,7 @@ def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, sha
     expected = gpu_linear.linear(x, weight, gated=gated, float32=True)
     if shared_memory:
         monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: shared_memory)
-    for count in (1, 17, 50, 128, 200, 500):
+    for count in (1, 9, 17, 50, 128, 200, 500):
         assert torch.equal(
             gpu_linear.linear(x[7 : 7 + count], weight, gated=gated, float32=True), expected[7 : 7 + count]
         )

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
-from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping, prefetch_rows
+from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping, prefetch
 from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
 from treedraft.kernels.plain.attention import Attend
 from treedraft.kernels.tables import AttentionSpec, Rows
@@ -289,10 +289,8 @@ def _path_addresses(
 
 @triton.jit
 def _prefetch_page(cache: Pointer, page_table: Pointer, key: Scalar, S: tl.constexpr) -> None:
-    NUM_BYTES: tl.constexpr = S.width * cache.dtype.element_ty.primitive_bitwidth // 8
-    if NUM_BYTES % 64 == 0:
-        addresses = tl.load(page_table + key // PAGE_SIZE) * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
-        prefetch_rows(cache, addresses, S.width, tl.full((), NUM_BYTES, tl.int32))
+    addresses = tl.load(page_table + key // PAGE_SIZE) * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+    prefetch(cache, addresses, S.width, S.width * cache.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import tilings
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, key_score, sort_key
-from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping, prefetch_rows
-from treedraft.kernels.gpu.product import Tiling, bytes_ahead, launch_arguments, multiply, swiglu, tile_columns
+from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, let_next_start, overlapping, prefetch
+from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Experts, Weight
 
 # A router has too few outputs to occupy the GPU, so its inputs are split, in the same way for every batch.
 _ROUTER_SPLIT = 512
 _ROUTER_TILING = Tiling(16, 16, 256, 2, 3)
 _ADDED_AT_ONCE = 256
-_FEW_PAIRS = 32  # whose experts the L2 cache can take in ahead of time
+_FEW_PAIRS = 32  # with more, there is nothing to wait for
 
 
 def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None) -> Tensor:
@@ -48,7 +48,7 @@ def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tenso
     weights = logits.new_empty(num_rows * (routing.chosen + routing.shared))
     arguments = launch_arguments(x, Weight(experts.router), _ROUTER_TILING, size // splits)
     grid = triton.cdiv(routing.routed, arguments["L"].columns), splits, triton.cdiv(num_rows, arguments["L"].rows)
-    ahead = bytes_ahead(experts.router[:, : size // splits], 1)
+    ahead = size // splits * x.itemsize
     _score[grid](x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments)
     _choose[(num_rows,)](
         *(logits, experts.preferences, num_live, counts, lists, weights, routing, splits),
@@ -71,7 +71,7 @@ def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: in
     )
     loop = arguments["L"]
     grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, total + num_pairs // loop.rows)
-    ahead = bytes_ahead(weight.matrix, loop.columns) if num_pairs <= _FEW_PAIRS else 0
+    ahead = bytes_ahead(weight.matrix, num_pairs * num_columns) if num_pairs <= _FEW_PAIRS else 0
     _expert_linear[grid](
         *(
             x,
@@ -112,8 +112,8 @@ def _score(
     let_next_start()
     tile, split, rows = tl.program_id(0), tl.program_id(1), tl.program_id(2) * L.rows + tl.arange(0, L.rows)
     columns, live = tile_columns(tile, R.routed, False, L.columns), rows < num_rows
-    if ahead > 0 and tl.program_id(2) == 0:
-        prefetch_rows(matrix + split * depth, columns, size, ahead)
+    if tl.program_id(2) == 0:
+        prefetch(matrix + split * depth, columns, size, ahead)
     await_inputs()
     if tile + split + tl.program_id(2) == 0:
         tl.store(counts + tl.arange(0, EXPERTS), 0, tl.arange(0, EXPERTS) < R.routed + R.shared)
@@ -215,8 +215,7 @@ def _expert_linear(
     num_columns = num_outputs * (1 + GATED)
     columns = expert * num_columns + tile_columns(tile, num_columns, GATED, L.columns)
     if not GATED:
-        if ahead > 0:
-            prefetch_rows(matrix, columns, stride, ahead)
+        prefetch(matrix, columns, stride, ahead)
         await_inputs()
     y = multiply(x + (pairs // TURNS if GATED else pairs) * depth, live, matrix, scales, columns, stride, depth, L)
     if GATED:

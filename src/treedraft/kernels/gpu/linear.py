@@ -6,8 +6,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
-from treedraft.kernels.gpu.overlap import await_inputs, is_hopper_or_later, let_next_start, prefetch_rows
-from treedraft.kernels.gpu.product import Tiling, bytes_ahead, launch_arguments, multiply, swiglu, tile_columns
+from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
+from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Weight
 
 _ROW_TILES_TOGETHER = tl.constexpr(8)
@@ -50,7 +50,7 @@ def _launch(
         )
         _persistent_linear[(grid,)](inputs, *common_arguments, gated, **arguments)
         return
-    ahead = bytes_ahead(weight.matrix, loop.columns) if len(x) <= _MEMORY_BOUND_ROWS else 0
+    ahead = bytes_ahead(weight.matrix, len(weight.matrix)) if len(x) <= _MEMORY_BOUND_ROWS else 0
     strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
     _linear[num_tiles, heads](
         x, *common_arguments, *strides, weight.matrix.shape[1], ahead, int(tiling.early), gated, **arguments
@@ -82,8 +82,8 @@ def _linear(
     head = tl.program_id(1)
     row_tile, column_tile = _place(tl.program_id(0), num_rows, num_columns, L)
     columns = head * num_columns + tile_columns(column_tile, num_columns, GATED, L.columns)
-    if ahead > 0 and row_tile == 0:
-        prefetch_rows(matrix, columns, stride, ahead)
+    if row_tile == 0:
+        prefetch(matrix, columns, stride, ahead)
     await_inputs()
     if early:
         let_next_start()

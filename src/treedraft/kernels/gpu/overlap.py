@@ -14,6 +14,10 @@ from triton.language.target_info import cuda_capability_geq
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 
+PREFETCH_BYTES = 2**23  # of a product's weights; more was slower
+_LINE = tl.constexpr(128)
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
+
 
 @functools.cache
 def is_hopper_or_later(device: torch.device) -> bool:
@@ -22,6 +26,11 @@ def is_hopper_or_later(device: torch.device) -> bool:
 
 def overlapping(device: torch.device) -> dict[str, bool]:
     return {"launch_pdl": True} if is_hopper_or_later(device) else {}
+
+
+def bytes_ahead(matrix: torch.Tensor, num_rows: int) -> int:
+    """What to prefetch of each row, if a kernel reads so many."""
+    return min(PREFETCH_BYTES // num_rows, matrix.shape[1] * matrix.itemsize)
 
 
 @triton.jit
@@ -37,16 +46,10 @@ def await_inputs() -> None:
 
 
 @triton.jit
-def prefetch_rows(matrix: Pointer, rows: Block, stride: Scalar, num_bytes: Scalar) -> None:
-    """The first bytes of these rows; a multiple of 64."""
-    PIECES: tl.constexpr = min(max(128 // rows.shape[0], 1), 4)  # so that each thread asks for something else
-    starts = (matrix + rows.to(tl.int64) * stride).to(tl.pointer_type(tl.int8))
-    prefetch(starts[:, None] + tl.arange(0, PIECES)[None, :] * (num_bytes // PIECES), num_bytes // PIECES)
-
-
-@triton.jit
-def prefetch(starts: Block, num_bytes: Scalar) -> None:
-    """Asks for so many bytes from each pointer to be brought into the L2 cache. Both are multiples of 16."""
+def prefetch(table: Pointer, rows: Block, stride: Scalar, num_bytes: Scalar) -> None:
+    """Asks for the first bytes of these rows to be brought into the L2 cache."""
     if cuda_capability_geq(9):
-        instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(instruction, "=r,l,r", [starts, num_bytes], tl.int32, is_pure=False, pack=1)
+        starts = (table + rows.to(tl.int64) * stride).to(tl.pointer_type(tl.int8))
+        for done in range(0, num_bytes, 4 * _LINE):
+            lines = starts[:, None] + tl.minimum(done + tl.arange(0, 4) * _LINE, num_bytes - 1)[None, :]
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [lines], tl.int32, is_pure=False, pack=1)

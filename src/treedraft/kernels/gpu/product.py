@@ -29,9 +29,9 @@ class Tiling:
     swapped: bool = False  # computes the transpose, so that widened weights go to tensor cores from registers
     early: bool = False  # lets the next kernel start at once; its programs may then crowd onto the free processors
     persistent: bool = False  # see `_persistent_linear`, for GPUs that can run it
+    spread: bool = False  # see `_multiply_spread`; for a depth of four blocks
 
 
-PREFETCH_BYTES = 2**16
 FLOAT32 = Tiling(16, 64, 64, 4, 2)  # one for all sizes: without tensor cores, nothing promises equal bits
 
 
@@ -44,15 +44,10 @@ class Loop:
     depth: int
     stages: int
     swapped: bool
+    spread: bool
     step: int  # of one dot: the columns that share a scale, or else `depth`
     scale_rows: int
     is_even: bool  # whether `depth` divides K
-
-
-def bytes_ahead(matrix: torch.Tensor, num_rows: int) -> int:
-    """What a program that takes so many rows of the matrix should prefetch of each."""
-    is_aligned = matrix.stride(0) * matrix.itemsize % 16 == 0
-    return min(PREFETCH_BYTES // num_rows, matrix.shape[1] * matrix.itemsize) // 64 * 64 * is_aligned
 
 
 def launch_arguments(x: torch.Tensor, weight: Weight, tiling: Tiling, depth: int) -> dict[str, Any]:
@@ -67,7 +62,7 @@ def launch_arguments(x: torch.Tensor, weight: Weight, tiling: Tiling, depth: int
     return {
         "matrix": weight.matrix,
         "scales": weight.scales,
-        "L": Loop(*shape, step, scale_rows, depth % tiling.depth == 0),
+        "L": Loop(*shape, tiling.spread and tiling.depth == 4 * step, step, scale_rows, depth % tiling.depth == 0),
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
         "enable_fp_fusion": False,
@@ -116,6 +111,8 @@ def multiply(
     L: tl.constexpr,
 ) -> Block:
     """[rows, columns] in float32, from pointers to the rows of x and these rows of the matrix, each `depth` long."""
+    if scales is not None and L.spread:
+        return _multiply_spread(x, live, matrix, scales, columns, stride, depth, L)
     DOT: tl.constexpr = L.step if scales is None else L.step // 2  # as long as a step is in the matrix
     steps = tl.arange(0, DOT)[None, :]
     x = x[:, None] + steps
@@ -133,13 +130,52 @@ def multiply(
                 left = depth - done - part
                 pairs = tl.load(matrix) if L.is_even else tl.load(matrix, steps < tl.where(left > 0, DOT, 0), 0)
                 factors = tl.load(scales + tl.minimum(done + part, depth - 1) // L.step)
-                first, second = _widen(pairs, x.dtype.element_ty)
+                first, second, correction = _widen(pairs, x.dtype.element_ty)
                 block = _dot(x + part, live, left, first, tl.zeros_like(y), L)
                 block = _dot(x + part + DOT, live, left - DOT, second, block, L)
-                y = tl.fma(block, tl.expand_dims(factors, 1 if L.swapped else 0), y)
+                y = tl.fma(block, tl.expand_dims(factors * correction, 1 if L.swapped else 0), y)
                 matrix += DOT
         x += L.depth
     return tl.trans(y) if L.swapped else y
+
+
+@triton.jit
+def _multiply_spread(
+    x: Block,
+    live: Block,
+    matrix: Pointer,
+    scales: Pointer,
+    columns: Block,
+    stride: Scalar,
+    depth: Scalar,
+    L: tl.constexpr,
+) -> Block:
+    """For narrow FP8 weights, whose columns alone give too few warps work: each of four warps takes one block of K."""
+    DOT: tl.constexpr = L.step // 2
+    blocks, steps = tl.arange(0, 4)[:, None, None], tl.arange(0, DOT)[None, None, :]
+    places, live = blocks * L.step + steps, live[None, :, None]
+    x = x[None, :, None] + places
+    matrix += columns[None, :, None].to(tl.int64) * stride + blocks * DOT + steps
+    scales += columns // L.scale_rows * (stride // DOT)
+    y = tl.full((L.columns, L.rows), 0, tl.float32)
+    for done in tl.range(0, depth, L.depth, num_stages=L.stages):
+        if L.is_even:
+            pairs, early, late = tl.load(matrix), tl.load(x, live, 0.0), tl.load(x + DOT, live, 0.0)
+        else:
+            left = depth - done
+            pairs = tl.load(matrix, blocks * L.step < left, 0)
+            early, late = tl.load(x, live & (places < left), 0.0), tl.load(x + DOT, live & (places + DOT < left), 0.0)
+        first, second, correction = _widen(pairs, x.dtype.element_ty)
+        sums = tl.dot(second, tl.trans(late, 0, 2, 1), tl.dot(first, tl.trans(early, 0, 2, 1)))
+        even, odd = tl.split(tl.reshape(tl.permute(sums, 1, 2, 0), (L.columns, L.rows, 2, 2)))
+        a, c = tl.split(even)
+        b, d = tl.split(odd)
+        for block in tl.static_range(4):
+            factors = tl.load(scales + tl.minimum(done + block * L.step, depth - 1) // L.step) * correction
+            y = tl.fma((a, b, c, d)[block], factors[:, None], y)
+        x += L.depth
+        matrix += 4 * DOT
+    return tl.trans(y)
 
 
 @triton.jit
@@ -160,14 +196,17 @@ def _dot(x: Block, live: Block, left: Scalar, weights: Block, y: Block, L: tl.co
 
 
 @triton.jit
-def _widen(pairs: Block, dtype: tl.constexpr) -> tuple[Block, Block]:
-    """The E4M3 values in the low and in the high bytes. Their fields move into a wider float's, whose other bias a
-    power of two corrects. Unlike the conversion instructions, this is quick and works on every GPU."""
+def _widen(pairs: Block, dtype: tl.constexpr) -> tuple[Block, Block, Scalar]:
+    """The E4M3 values in the low and in the high bytes, too small by the power of two that is returned with them.
+
+    Their fields only move into those of a wider float, which is quicker than converting and works on every GPU. NVIDIA's
+    tensor cores keep subnormal numbers, so there the other bias can be corrected after the dot.
+    """
     if dtype == tl.bfloat16 and cuda_capability_geq(8):
         low, high = tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [pairs], _TWO_BFLOAT16, is_pure=True, pack=2)
+        return low, high, 2.0**120
     else:
-        low, high = _from_high_byte(pairs << 8).to(dtype), _from_high_byte(pairs).to(dtype)
-    return low, high
+        return _from_high_byte(pairs << 8).to(dtype), _from_high_byte(pairs).to(dtype), 1.0
 
 
 @triton.jit
@@ -176,12 +215,10 @@ def _from_high_byte(bits: Block) -> Block:
 
 
 _TWO_BFLOAT16 = tl.constexpr((tl.bfloat16, tl.bfloat16))
-# Bytes are spread with their signs extended, shifted, masked, and multiplied by 2 ** 120 (adding -0).
+# Each byte is spread over 16 bits with its sign extended, then shifted and masked.
 _TO_BFLOAT16 = tl.constexpr("""{
-    .reg .b32 low, high, factor, zero;
-    mov.b32 factor, 0x7b807b80; mov.b32 zero, 0x80008000;
+    .reg .b32 low, high;
     prmt.b32 low, $2, 0, 0xa280; prmt.b32 high, $2, 0, 0xb391;
     shl.b32 low, low, 4; shl.b32 high, high, 4;
-    and.b32 low, low, 0x87f087f0; and.b32 high, high, 0x87f087f0;
-    fma.rn.bf16x2 $0, low, factor, zero; fma.rn.bf16x2 $1, high, factor, zero;
+    and.b32 $0, low, 0x87f087f0; and.b32 $1, high, 0x87f087f0;
 }""")

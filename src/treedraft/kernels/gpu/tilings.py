@@ -10,15 +10,15 @@ ANY = sys.maxsize
 
 
 def parse(text: str) -> list[Tiling]:
-    """Each word is rows/columns/depth/warps/stages, then s for swapped, e for early, and p for persistent."""
-    words = ((word, map(int, word.rstrip("sep").split("/"))) for word in text.split())
-    return [Tiling(*sizes, *(flag in word for flag in "sep")) for word, sizes in words]  # type: ignore[arg-type]
+    """Each word is rows/columns/depth/warps/stages, then s, e, p or w for swapped, early, persistent or spread."""
+    words = ((word, map(int, word.rstrip("sepw").split("/"))) for word in text.split())
+    return [Tiling(*sizes, *(flag in word for flag in "sepw")) for word, sizes in words]  # type: ignore[arg-type]
 
 
 # For up to so many rows, a tiling for each width. Narrow weights need small tiles to occupy the GPU.
 DENSE_16_BITS = {
-    16: parse("16/64/128/4/6se 16/64/128/4/6se 16/64/128/4/6se 16/64/128/4/6se"),
-    32: parse("32/64/128/4/5se 16/64/256/4/4se 32/64/128/4/5se 32/128/128/4/4e"),
+    16: parse("16/64/128/4/8se 16/64/128/4/8s 16/64/128/4/6se 16/64/128/4/6s"),
+    32: parse("32/64/128/4/5se 16/64/256/4/4se 32/64/128/4/5se 32/128/128/4/4s"),
     64: parse("64/32/128/4/8e 64/32/128/4/8e 64/64/128/4/6e 64/128/128/4/4e"),
     128: parse("64/32/128/4/8 64/64/128/4/6 64/128/128/4/4 128/128/64/8/5"),
     256: parse("64/64/128/4/6 128/64/128/4/4p 128/128/64/8/5p 128/256/64/8/4p"),
@@ -26,19 +26,20 @@ DENSE_16_BITS = {
     ANY: parse("128/256/64/8/4p") * 4,
 }
 DENSE_FP8 = {
-    16: parse("16/32/512/4/4 16/32/512/4/4 16/32/256/4/6 16/64/128/4/6"),
-    32: parse("32/64/256/4/4s 32/64/256/4/4s 32/64/256/4/4s 32/64/128/4/6s"),
+    8: parse("8/16/512/4/7w 8/32/512/4/6w 8/32/512/4/4ew 8/64/256/4/4se"),
+    16: parse("16/32/512/4/4w 16/32/512/4/6 16/64/256/4/5se 16/64/128/4/6s"),
+    32: parse("16/64/512/4/3se 16/64/512/4/3se 32/64/256/4/4se 32/128/128/4/4se"),
     128: parse("64/64/256/4/4s 64/64/256/4/4s 128/64/128/4/4s 128/128/128/8/3s"),
-    ANY: parse("128/128/128/8/4s") * 4,
+    ANY: parse("128/128/128/8/3s 128/128/128/8/4s 128/128/128/8/3s 128/128/128/8/3s"),
 }
 # For up to so many rows for each expert or head, on average: a tiling without SwiGLU, and one with it.
 GROUPED_16_BITS = {
-    8: parse("16/64/256/4/3 16/32/256/4/3"),
+    8: parse("16/64/128/4/4s") * 2,
     48: parse("64/128/64/4/4") * 2,
     ANY: parse("128/256/64/8/3") * 2,
 }
 GROUPED_FP8 = {
-    8: parse("16/64/128/4/4 16/32/256/2/4"),
+    8: parse("16/64/128/4/4s 16/64/256/4/3s"),
     48: parse("64/64/128/4/4s") * 2,
     ANY: parse("128/128/128/8/3s") * 2,
 }
