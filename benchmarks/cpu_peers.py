@@ -23,14 +23,15 @@ from treedraft.options import Options
 
 def compare(arguments, status):
     model, params = arguments.model, greedy(arguments.max_tokens, seed=0)
+    options = Options(draft=[arguments.draft, "ngram"], device="cpu")
     kinds = [
-        (path.stem, read_prompts(path, model, False, params, status)[: arguments.each]) for path in arguments.files
+        (path.stem, read_prompts(path, model, False, params, options, status)[: arguments.each])
+        for path in arguments.files
     ]
     kinds.append(("code edits", [Prompt.chat(params, edit) for edit in EDITS]))
     prompts = [prompt for _, some in kinds for prompt in some]
     check_settings([prompt.params for prompt in prompts])
 
-    options = Options(draft=[arguments.draft, "ngram"], device="cpu")
     measured = measure(model, options, Workload("", prompts, len(prompts), [1]))  # first, for the peak of memory
     report, [race], peer = measured.report, measured.races, open_peer(model, options, measured)
     assisted = peer.measure(ASSISTED, race.waves)

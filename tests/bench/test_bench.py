@@ -155,6 +155,7 @@ def test_a_failing_peer_leaves_our_figures(command, monkeypatch):
         (["--draft=llama-8b-eagle3"], "Add --load-format dummy"),
         (["--prompts=missing.jsonl"], "missing.jsonl cannot be read"),
         (["--prompts=samples.jsonl"], "samples.jsonl, line 2: n is above 1"),
+        (["--prompts=echo.jsonl"], "line 1: echo is not supported in a benchmark"),
         (["--prompts=rows.jsonl", "--peer=transformers"], "sets top_k"),
         (["--prompts=rows.jsonl", "--concurrency=1"], "rows.jsonl, line 2: A prompt's token id"),
         (["--context=2000"], "max_model_len is 2,048"),
@@ -165,6 +166,7 @@ def test_refusals(command, flags, cause):
     Path("old.svg").write_text("mine")
     write_prompts("rows.jsonl", [{"prompt": "Hi", "top_k": 2}, {"prompt": [9999]}])
     write_prompts("samples.jsonl", [{"prompt": "Hi"}, {"prompt": "Hi", "n": 2}])
+    write_prompts("echo.jsonl", [{"body": {"prompt": "Hi", "echo": True}}])
     code, out, err = command("bench", TARGET, *flags)
     assert (code, out) == (1, "")
     assert cause in err
@@ -184,3 +186,12 @@ def test_cpu_peers_prints_the_four_measures(tmp_path, monkeypatch, capsys):
     assert len(re.findall(r"[\d.]+x as a geometric mean, and [\d.]+x at worst", out)) == 2
     assert re.search(r"first token: [\d.]+ s, and [\d.]+ s in transformers.*\nPeak memory: [\d.]+ GB", out)
     assert "Identical to transformers: 2 of 2" in out
+
+
+def test_a_shape_is_refused_under_torchrun(command, monkeypatch):
+    place = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for name, value in place.items():
+        monkeypatch.setenv(name, value)
+    code, _, err = command("bench", "llama-8b", "--tensor-parallel=2")
+    assert code == 1
+    assert "torchrun's ranks cannot share" in err

@@ -1,29 +1,14 @@
 """Clients that leave, stall or crowd in, and the metrics that show it."""
 
-import contextlib
 import json
-import socket
-from urllib.parse import urlsplit
 
 import openai
 import pytest
-from http_support import ENDLESS, KEY, TEXT, chat, complete, complete_chunks, pieces
+from http_support import ENDLESS, TEXT, chat, complete, complete_chunks, pieces, sent
 from serving import wait_for
 from soak import soak
 
 from treedraft import SamplingParams
-
-
-@contextlib.contextmanager
-def sent(server, body):
-    """A connection that has sent its request, and reads only when told to."""
-    url, content = urlsplit(server.url), json.dumps(body)
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        connection.connect((url.hostname, url.port))
-        head = f"POST /v1/completions HTTP/1.0\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\n"
-        connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
-        yield connection
 
 
 def assert_all_pages_return(server):
@@ -72,6 +57,8 @@ def test_metrics_count_what_replies_report(server, client):
         "drafted": "spec_decode_num_draft_tokens_total",
         "accepted": "spec_decode_num_accepted_tokens_total",
         "by depth": "spec_decode_num_accepted_tokens_per_pos_total",
+        "verified": "spec_decode_num_verified_tokens_total",
+        "verified by depth": "spec_decode_num_verified_tokens_per_pos_total",
         "first": "time_to_first_token_seconds_count",
         "gaps": "inter_token_latency_seconds_count",
         "whole": "e2e_request_latency_seconds_count",
@@ -89,11 +76,24 @@ def test_metrics_count_what_replies_report(server, client):
         "drafted": speculation["drafted"],
         "accepted": speculation["accepted"],
         "by depth": speculation["accepted"],
+        "verified": speculation["drafted"],
+        "verified by depth": speculation["drafted"],
         "first": 1,
         "gaps": len(speculation["accepted_per_round"]),
         "whole": 1,
     }
     assert (server.metric("planner_depth"), server.metric("planner_nodes")) == (3, 6)
+
+
+def test_depths_are_counted_as_verified_and_not_as_planned(server, client):
+    def by_depth():
+        names = ("drafts", "verified_tokens")
+        return [server.metric(f"spec_decode_num_{name}_per_pos_total", position=at) for name in names for at in "012"]
+
+    before = by_depth()
+    complete(client, [7] * 958, ignore_eos=True)  # one round, and the context has room for one draft
+    assert [after - earlier for after, earlier in zip(by_depth(), before, strict=True)] == [1, 0, 0, 1, 0, 0]
+    assert server.metric("planner_depth") == 3
 
 
 def test_preemption_loses_no_token_and_repeats_none(server, client, llm):

@@ -1,0 +1,42 @@
+"""Rows of a batch as the prompts of a benchmark."""
+
+from pathlib import Path
+from typing import Any
+
+from treedraft.bench.prompts import Prompt
+from treedraft.cli.batch.prompt_file import PromptFile
+from treedraft.cli.batch.rows import Row, RowReader
+from treedraft.errors import TreedraftError
+from treedraft.params import SamplingParams
+from treedraft.server.bodies import Body, ChatBody, CompletionBody
+
+# What the server builds around the engine's request. A benchmark times that request alone.
+_AROUND = {"tool_choice": "auto", "parallel_tool_calls": True, "echo": False}
+_FOR_TEMPLATE = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
+
+
+def as_prompts(lines: PromptFile, path: Path, model: str, raw: bool, params: SamplingParams) -> list[Prompt]:
+    reader, prompts = RowReader(model, lines.is_json, raw, None, params, "not used"), []
+    for line in lines:
+        origin = f"{path}, line {line.number}"
+        try:
+            prompts.append(_prompt(reader.read(Row(line)), reader.defaults)._replace(origin=origin))
+        except TreedraftError as error:
+            raise TreedraftError(f"{origin}: {error}") from None
+    return prompts
+
+
+def _prompt(body: Body, defaults: dict[str, Any]) -> Prompt:
+    if body.n > 1:
+        raise TreedraftError("n is above 1, and each row is one request. Use --concurrency instead.")
+    for name, neutral in _AROUND.items():
+        if getattr(body, name, neutral) != neutral:
+            raise TreedraftError(f"{name} is not supported in a benchmark. Leave it out.")
+    if isinstance(body, CompletionBody):
+        if len(body.prompts) > 1:
+            raise TreedraftError("There are several prompts, and each row is one request. Give each a row.")
+        return Prompt(body.params(defaults), body.prompts[0])
+    assert isinstance(body, ChatBody)
+    params = body.params(defaults, logprobs=body.top_logprobs if body.logprobs else None)
+    template_kwargs = body.chat_template_kwargs | body.model_dump(include=_FOR_TEMPLATE, exclude_none=True)
+    return Prompt(params, None, body.messages, body.tools or None, template_kwargs)
