@@ -1,67 +1,162 @@
-"""The time of a speculative round beside a plain step: one request, a 1,024-token prompt, random weights.
+"""The headline figures of a GPU: bfloat16, random weights, one request after 1,024 tokens, unless stated.
 
 Random drafters are hardly ever accepted, so this measures what a round costs and says nothing of what it gains.
 """
 
 import argparse
+import gc
+import itertools
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 
 import torch
 
 from treedraft import LLM, SamplingParams
+from treedraft.bench import machine
+from treedraft.bench.engines import Engines, Task
+from treedraft.bench.figures import Phases
 from treedraft.bench.shapes import folder, random_prompt
 
-CASES = [
-    ("llama-8b", "none", "auto"),
-    ("llama-8b", "llama-8b-eagle3", "dynamic:6,8,32"),
-    ("qwen-8b", "none", "auto"),
-    ("qwen-8b", "qwen-8b-dspark", "dynamic:7,8,32"),
-]
-SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1, "seed": 0}
+SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1}
+START = """
+import time, torch, treedraft.llm
+from treedraft.bench.shapes import folder
+from treedraft.models.checkpoint import RandomCheckpoint
+weights, read = [], RandomCheckpoint._read
+RandomCheckpoint._read = lambda *arguments: weights.append((tensor := read(*arguments)).nbytes) or tensor
+began = time.perf_counter()
+with treedraft.LLM(folder("llama-8b"), draft=folder("llama-8b-eagle3"), load_format="dummy") as llm:
+    seconds, engine = time.perf_counter() - began, llm._engine
+    llm.generate([[index] * 1024 for index in range(256)], treedraft.SamplingParams(max_tokens=8, logprobs=5))
+    free, total = torch.cuda.mem_get_info()
+    stacks = [engine.target.stack, *engine.planner.sources[0].stacks]
+    print(seconds, total - free - sum(weights) - sum(stack.cache.nbytes for stack in stacks))
+"""
 
 
-def round_seconds(llm, settings):
-    """The median over three runs of 128 tokens, less the time of their prefill."""
-
-    def run(max_tokens):
-        start = time.perf_counter()
-        [completion] = llm.generate([random_prompt(1024)], SamplingParams(max_tokens=max_tokens, **settings))
-        torch.cuda.synchronize()
-        return time.perf_counter() - start, len(completion.speculation.accepted_per_round)
-
-    run(8)
-    prefill = min(run(1)[0] for _ in range(3))
-    return statistics.median((seconds - prefill) / rounds for seconds, rounds in (run(128) for _ in range(3)))
+def tasks(count=1, context=1024, max_tokens=80, **settings):
+    params = SamplingParams(max_tokens=max_tokens, seed=0, **{"temperature": 0} | settings)
+    return [Task(random_prompt(context, seed), params) for seed in range(count)]
 
 
-def print_profile(llm):
-    llm.generate([random_prompt(1024)], SamplingParams(max_tokens=1))
-    stream = SamplingParams(max_tokens=101, **SAMPLED)
+class Bench:
+    def __init__(self, bandwidth, profile):
+        self.bandwidth, self.profile, self.steps = bandwidth, profile, {}
+
+    def measure(self, engines, engine, wave, repeats=3):
+        """The phases of the median run, its distance from the memory floor, and its tokens."""
+        engines.run(engine, [task.cut(4) for task in wave])
+        runs = [engines.run(engine, wave) for _ in range(repeats)]
+        run = sorted(runs, key=lambda run: Phases.of([run]).round_seconds)[repeats // 2]
+        phases, floor = Phases.of([run]), machine.bytes_per_round(engine, [run]) / self.bandwidth
+        return phases, phases.round_seconds / floor, [reply.token_ids for reply in run.replies]
+
+    def rounds(self, shape, draft="none", tree="auto", also=None, **options):
+        drafter = draft if draft in ("none", "mtp") else folder(draft)
+        options = {"max_requests": 1, "kv_cache_tokens": 4096, "max_batch_tokens": 1024} | options
+        with LLM(folder(shape), draft=drafter, tree=tree, load_format="dummy", **options) as llm:
+            engines = Engines(llm)
+            plain, over_floor, expected = self.measure(engines, engines.plain, tasks())
+            step = self.steps[shape] = plain.round_seconds
+            print(
+                f"{shape}: a plain step takes {step * 1e3:.3f} ms, {1 / step:.1f} tokens/s, {over_floor:.2f} times "
+                f"the floor of {step / over_floor * 1e3:.2f} ms; idle {plain.other_seconds / step:.2%}"
+            )
+            if draft != "none":
+                greedy, _, tokens = self.measure(engines, engines.speculative, tasks())
+                sampled, *_ = self.measure(engines, engines.speculative, tasks(**SAMPLED))
+                print(
+                    f"  {draft}, {tree}: {greedy.round_seconds * 1e3:.3f} ms a round ({greedy.draft_seconds * 1e3:.3f} "
+                    f"drafting), {greedy.round_seconds / step:.3f} plain steps; same tokens: {tokens == expected}; "
+                    f"idle {greedy.other_seconds / greedy.round_seconds:.2%}; with temperature, top-p and penalties "
+                    f"{sampled.round_seconds / greedy.round_seconds:.3f} of that"
+                )
+            if self.profile:
+                print_profile(engines)
+            if also:
+                also(engines)
+            del engines
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def under_load(self, engines):
+        wave = tasks(context=32768, max_tokens=40)
+        plain, tree = (self.measure(engines, each, wave, 1)[0] for each in (engines.plain, engines.speculative))
+        print(
+            f"  after 32,768 tokens: a plain step takes {plain.round_seconds * 1e3:.2f} ms, and verifying "
+            f"{tree.rows:.0f} nodes {tree.verify_seconds / plain.round_seconds:.3f} of that"
+        )
+        phases, over_floor, _ = self.measure(engines, engines.plain, tasks(64), 1)
+        print(
+            f"  64 requests: a plain step takes {phases.round_seconds * 1e3:.2f} ms, {over_floor:.2f} times the floor"
+        )
+
+        from treedraft.bench.peer import PLAIN, Peer
+        from treedraft.jobs import open_model
+        from treedraft.options import Options
+
+        peer = Peer(open_model(folder("llama-8b"), Options(load_format="dummy")), None, engines.device, torch.bfloat16)
+        wave = tasks(context=4096, max_tokens=1)
+        pairs = [(engines.run(engines.plain, wave), *peer.measure(PLAIN, [wave])) for _ in range(3)]
+        ours, theirs = (statistics.median(run.prefill_seconds for run in runs) for runs in zip(*pairs, strict=True))
+        print(f"  prefill of 4,096 tokens: {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} ms in transformers")
+
+
+def print_profile(engines):
+    """Kernels overlap, so each is charged the time from the end of the one before."""
+    stream = engines._llm.stream(random_prompt(1024), SamplingParams(max_tokens=40, seed=0, **SAMPLED))
+    for _ in range(4):
+        engines.speculative.step()
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        llm.generate([random_prompt(1024)], stream)
-    for kernel in sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)[:10]:
-        print(f"    {kernel.device_time_total / 100:8.1f} us a round, {kernel.count / 100:6.1f} x {kernel.key[:70]}")
+        for _ in range(10):
+            engines.speculative.step()
+        torch.cuda.synchronize()
+    list(stream)
+    events = sorted((event for event in profile.events() if event.device_time_total), key=lambda e: e.time_range.end)
+    times = {}
+    for before, event in itertools.pairwise(events):
+        times.setdefault(event.name[:60], []).append(event.time_range.end - before.time_range.end)
+    for name, each in sorted(times.items(), key=lambda item: -sum(item[1]))[:16]:
+        print(f"    {sum(each) / 10:8.1f} us a round, {len(each) / 10:6.1f} x {name}")
+
+
+def start_up():
+    """With default options, in fresh processes. The times include drawing the weights."""
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("cold", "cached"):
+            environment = os.environ | {"TRITON_CACHE_DIR": cache}
+            seconds, used = map(float, subprocess.check_output([sys.executable, "-c", START], env=environment).split())
+            print(f"start-up, {state}: {seconds:.1f} s; {used / 1e9:.2f} GB beyond weights and pages")
 
 
 def main():
+    parts = ["dense", "large", "start"]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
-    arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, bfloat16, random weights")
-    plain = {}
-    for model, draft, tree in CASES:
-        drafter = draft if draft == "none" else folder(draft)
-        with LLM(folder(model), draft=drafter, tree=tree, load_format="dummy", max_requests=1) as llm:
-            greedy, sampled = round_seconds(llm, {"temperature": 0}), round_seconds(llm, SAMPLED)
-            plain.setdefault(model, greedy)
-            print(
-                f"{model}, draft {draft}, tree {tree}: {greedy * 1e3:.3f} ms a round, {1 / greedy:.1f} a second, "
-                f"{greedy / plain[model]:.3f} plain steps; with top-p and penalties {sampled / greedy:.3f} of that",
-                flush=True,
-            )
-            if arguments.profile:
-                print_profile(llm)
+    arguments, began = parser.parse_args(), time.perf_counter()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"unknown parts: {', '.join(unknown)}")
+    parts = arguments.parts or parts
+    if "start" in parts:  # first, while this process holds none of the GPU's memory
+        start_up()
+    bench = Bench(machine.read_bandwidth(torch.device("cuda", 0)), arguments.profile)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, reads {bench.bandwidth / 1e12:.2f} TB/s")
+    if "dense" in parts:
+        load = {"max_requests": 64, "kv_cache_tokens": 80000, "max_batch_tokens": 4096}
+        bench.rounds("llama-8b", "llama-8b-eagle3", "dynamic:6,8,32", bench.under_load, **load)
+        bench.rounds("qwen-8b", "qwen-8b-dspark", "dynamic:7,8,32")
+        bench.rounds("qwen-8b-fp8")
+        print(f"  {bench.steps['qwen-8b'] / bench.steps['qwen-8b-fp8']:.2f} times as fast as in bfloat16")
+    if "large" in parts:
+        bench.rounds("qwen-30b-a3b")
+        bench.rounds("deepseek-v3-7-layers", "mtp", "chain:2")
+    print(f"took {time.perf_counter() - began:.0f} s")
 
 
 if __name__ == "__main__":

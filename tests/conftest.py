@@ -9,6 +9,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (item.path.parent.name == "ranks" or item.path.stem == "test_install") and not item.get_closest_marker(
+            "gpu"
+        ):
+            item.add_marker("cpu")
+
+
 def pytest_runtest_setup(item):
     if (item.get_closest_marker("gpu") or item.get_closest_marker("large")) and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -1,4 +1,6 @@
-"""Bit equality at the size of Llama-3.1-8B, with random weights."""
+"""Bit equality at the sizes of published models, with random weights."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -18,14 +20,18 @@ PARAMS = [
 ]
 
 
-def full_size(**options):
-    return make_llm(folder("llama-8b"), load_format="dummy", **{"max_requests": 4} | options)
+def full_size(shape="llama-8b", **options):
+    return make_llm(folder(shape), load_format="dummy", **{"max_requests": 4} | options)
+
+
+def alone(shape, graphs=True):
+    with full_size(shape, draft="none", cuda_graphs=graphs, prefix_cache=False, max_batch_tokens=4096) as llm:
+        return [llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
 
 
 @pytest.fixture(scope="module")
 def plain():
-    with full_size(draft="none", cuda_graphs=False, prefix_cache=False, max_batch_tokens=4096) as llm:
-        return [llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
+    return alone("llama-8b", graphs=False)
 
 
 @pytest.mark.parametrize("options", [{}, {"cuda_graphs": False, "max_batch_tokens": 333}])
@@ -52,3 +58,21 @@ def test_other_drafters(plain, draft, tree):
         completions = llm.generate(PROMPTS, PARAMS)
     assert_same(completions, plain)
     assert sum(completion.speculation.drafted for completion in completions) > 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "draft"), [("deepseek-v3-7-layers", "mtp"), ("qwen-30b-a3b", "ngram"), ("qwen-8b-fp8", "ngram")]
+)
+def test_experts_latent_attention_and_fp8(shape, draft):
+    """A random MTP layer is hardly ever right, so two requests bring their own reply as a prediction."""
+    expected = alone(shape)
+    params = [
+        replace(each, prediction=completion.token_ids if index % 2 else None)
+        for index, (each, completion) in enumerate(zip(PARAMS, expected, strict=True))
+    ]
+    with full_size(shape, draft=draft, tree="dynamic:4,2,12") as llm:
+        assert llm._engine.round.graphs
+        completions = llm.generate(PROMPTS, params)
+    assert_same(completions, expected)
+    assert tokens_per_round(completions[1::2]) > 3
+    assert completions[0].speculation.drafted > 0

@@ -25,7 +25,12 @@ from random_models import (
 from support import DATA, TARGET, assert_same, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.engine.memory import check_weights_fit
+from treedraft.engine.planning.menu import Menu
+from treedraft.engine.planning.plan import Limits, Load
+from treedraft.kernels import mix_experts
 from treedraft.kernels.packing import widened
+from treedraft.kernels.plain.experts import route
+from treedraft.kernels.tables import BudgetRule
 from treedraft.models.checkpoint import Share, StoredCheckpoint
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
@@ -149,6 +154,27 @@ def test_random_fp8_weights_run(tmp_path):
     drafted = complete(folder, [[1, 2]], load_format="dummy", draft="mtp", tree="chain:2")
     assert_same(drafted, complete(folder, [[1, 2]], load_format="dummy"))
     assert len(drafted[0].token_ids) == SCORED.max_tokens
+
+
+def test_the_costs_are_measured_on_trees_that_spread_over_the_experts(tmp_path, monkeypatch):
+    touched = {}
+
+    def spy(x, experts, starts, residual):
+        touched[len(x)] = len(route(x, experts)[0].unique())
+        return mix_experts(x, experts, starts, residual)
+
+    monkeypatch.setattr("treedraft.kernels.mix_experts", spy)
+    monkeypatch.setattr("treedraft.engine.rehearsal._CPU_SECONDS", 1000)
+    folder = write_config(tmp_path, **QWEN_MOE | {"num_experts": 64, "num_hidden_layers": 1})
+    with make_llm(folder, load_format="dummy", device="cpu", max_requests=1):
+        assert 3 == touched[1] < touched[4] < touched[8] < touched[32]
+        assert touched[32] > 32
+
+
+@pytest.mark.parametrize(("has_experts", "counts"), [(False, [16, 32, 48, 64]), (True, [2, 4, 8, 16, 32, 48, 64])])
+def test_a_gpu_may_verify_small_trees_where_each_row_reads_experts(has_experts, counts):
+    limits = Limits(1, 1024, True, BudgetRule(), None, has_experts=has_experts)
+    assert Menu([], limits).row_counts(Load(1, 1)).tolist() == counts
 
 
 def test_sizes_equal_those_of_the_stored_matrices():

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from treedraft.engine.pages import pages_for
 from treedraft.engine.planning.auto import AutoPlanner
 from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
@@ -43,6 +45,9 @@ class Rehearsal:
         for stack in stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
             stack.clear(1 + self._num_pages)
         self._text = random.Random(0).choices(range(min(slots.sampling.vocab_size, 500)), k=4096)
+        # Equal tokens would go to the same experts, and make a large tree look as cheap as a small one.
+        cells, seeded = round_.drafting.trees.tokens.shape, torch.Generator().manual_seed(0)
+        self._drafts = torch.randint(slots.sampling.vocab_size, cells, generator=seeded).to(slots.device)
         self._deadline = math.inf if self._is_padded else time.perf_counter() + _CPU_SECONDS
 
     def measure(self) -> Costs:
@@ -134,7 +139,9 @@ class Rehearsal:
 
     def _verify(self, plan: Plan, context: int) -> float:
         seats, inputs = self._seats(plan.load.num_requests, context), self._round.inputs
-        for table, value in zip(self._round.drafting.trees, (1, 0, 1, 1, 1), strict=True):  # all children of the root
+        tokens, *others = self._round.drafting.trees
+        tokens[:, 1:] = self._drafts[:, 1:]
+        for table, value in zip(others, (0, 1, 1, 1), strict=True):  # all children of the root
             table[:, 1:].fill_(value)
         inputs.write(seats, [0] * len(seats), replace(plan, budget=self._limits.max_rows))
         inputs.node_limits[: len(seats)].fill_(min((plan.num_rows or len(seats)) // len(seats), MAX_NODES))

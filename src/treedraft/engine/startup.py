@@ -188,6 +188,7 @@ def _assemble(
         options.verify_budget,
         options.max_draft_depth or MAX_DEPTH,
         options.max_draft_topk or MAX_CHILDREN,
+        config.experts is not None,
     )
     planner = PinnedPlanner(sources, limits, shape) if shape else AutoPlanner(sources, limits)
     round_ = Round(target, planner, slots, max_len, _thresholds(options), ranks)

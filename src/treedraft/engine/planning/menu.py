@@ -55,9 +55,11 @@ class Menu:
             return np.array([min(least + limits.budget, most)])
         if not limits.is_padded:
             return np.arange(least, most + 1)
-        # Up to 16 rows cost the same, and past 128 no request is worth more than 16.
+        # Without experts up to 16 rows cost the same. Past 128 no request is worth more than 16.
         most = max(min(most, max(16 * size, 128)), least)
-        counts = [count for count in limits.row_buckets if count >= max(least, min(most, 16))]
+        counts = [
+            count for count in limits.row_buckets if count >= max(least, min(most, 2 if limits.has_experts else 16))
+        ]
         return np.array([count for count, before in zip(counts, [0, *counts], strict=False) if before < most])
 
     def _allowed(self, size: int, has_predictions: bool) -> list[Choice]:
@@ -79,7 +81,8 @@ class Menu:
     def _choice(self, size: int, depth: int, has_predictions: bool) -> Choice:
         limits, nodes = self._limits, self.largest.nodes
         # A level is as wide as the drafter's pass can be at no extra cost.
-        width = min(max((64 if limits.is_padded else 2) // size, 1), _WIDEST, limits.max_topk)
+        free_rows = 64 if limits.is_padded and not limits.has_experts else 2
+        width = min(max(free_rows // size, 1), _WIDEST, limits.max_topk)
         topk = min(_LEAST_TOPK, limits.max_topk)
         neural, matching = Shape(depth, max(width, topk), nodes, width), Shape(_MATCH_DEPTH, topk, nodes, topk)
         shapes = [

@@ -67,6 +67,7 @@ class Limits:
     budget: int | None  # fixed by the user
     max_depth: int = MAX_DEPTH
     max_topk: int = MAX_CHILDREN
+    has_experts: bool = False  # then even the first rows are not free, since each reads experts of its own
 
     @cached_property
     def request_buckets(self) -> list[int]:

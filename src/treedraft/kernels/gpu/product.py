@@ -199,8 +199,8 @@ def _dot(x: Block, live: Block, left: Scalar, weights: Block, y: Block, L: tl.co
 def _widen(pairs: Block, dtype: tl.constexpr) -> tuple[Block, Block, Scalar]:
     """The E4M3 values in the low and in the high bytes, too small by the power of two that is returned with them.
 
-    Their fields only move into those of a wider float, which is quicker than converting and works on every GPU. NVIDIA's
-    tensor cores keep subnormal numbers, so there the other bias can be corrected after the dot.
+    Their fields only move into those of a wider float, which is quicker than converting and works on every GPU.
+    NVIDIA's tensor cores keep subnormal numbers, so there the other bias can be corrected after the dot.
     """
     if dtype == tl.bfloat16 and cuda_capability_geq(8):
         low, high = tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [pairs], _TWO_BFLOAT16, is_pure=True, pack=2)
