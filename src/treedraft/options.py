@@ -18,7 +18,9 @@ def _option(default: Any, description: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    draft: Name | Sequence[Name] = _option("ngram", "The drafter: ngram, none, or a hub name or folder.")
+    draft: Name | Sequence[Name] = _option(
+        "ngram", "The drafter: ngram, mtp (the model's own), none, or a hub name or folder."
+    )
     tree: str | Sequence[Sequence[int]] = _option(
         "auto", "The trees' shape: auto, chain:K, dynamic:DEPTH,TOPK,NODES, or paths such as [[0],[1],[0,0]]."
     )

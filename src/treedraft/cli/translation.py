@@ -74,7 +74,11 @@ LACKING = {
         ("--dp-size --data-parallel-size -dp --enable-dp-attention", "data parallelism", "1"),
         ("--ep-size --expert-parallel-size --enable-expert-parallel", "expert parallelism", "1"),
         ("--nnodes", "starting several machines without torchrun", "1"),
-        (f"--quantization -q --speculative-draft-model-quantization {SPEC}.quantization", "quantisation", "none"),
+        (
+            f"--quantization -q --speculative-draft-model-quantization {SPEC}.quantization",
+            "quantising while loading (an FP8 checkpoint needs no flag)",
+            "none",
+        ),
         ("--kv-cache-dtype", "a separate type for the KV cache", "auto"),
         ("--cpu-offload-gb", "offloading", "0"),
         ("--enable-lora --lora-paths --lora-modules", "LoRA", ""),
@@ -94,7 +98,7 @@ VALUES = {
     "--dtype": _table({"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"}),
     "--load-format": _table({"safetensors pt": "auto"}),
     "--tool-call-parser": _table({"qwen qwen25": "hermes", "llama3_json": "llama3"}),
-    "--reasoning-parser": _table({"qwen3 qwen3-thinking deepseek-r1 deepseek_r1": "think"}),
+    "--reasoning-parser": _table({"qwen3 qwen3-thinking deepseek-r1 deepseek_r1 deepseek-v3 deepseek_v3": "think"}),
 }
 
 # What a method drafts with when no drafter is named. A named drafter's kind is detected from its files.
