@@ -51,6 +51,17 @@ def windows():
             print(f"| {name} | {len(history) - first} |", *(f"{rate:.2f} |" for rate in rates), flush=True)
 
 
+def heads():
+    """In bfloat16, with the drafter's head as stored and as a GPU rounds it."""
+    prompts, params = [case["prompt_ids"] for case in CASES], [SamplingParams(seed=0, n=8, max_tokens=64)]
+    for name, depth in list(DRAFTERS.items())[2:]:
+        options = {"tree": f"dynamic:{depth},4,32", "dtype": "bfloat16"}
+        [stored] = tiny(name, prompts, params, **options)
+        with mock.patch("treedraft.kernels.packing.dispatch"):
+            [rounded] = tiny(name, prompts, params, **options)
+        print(f"{name}: {stored:.3f} as stored, {rounded:.3f} in FP8", flush=True)
+
+
 def noise():
     """At temperature 1 on the SmolLM2 pair. Without the noise, the drafter proposes its plain top-k."""
     with start(draft=DRAFT, tree="dynamic:3,2,6") as llm:
@@ -61,7 +72,7 @@ def noise():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (trees, windows, noise)}
+    parts = {part.__name__: part for part in (trees, windows, heads, noise)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:

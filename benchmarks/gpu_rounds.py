@@ -23,18 +23,17 @@ from treedraft.bench.shapes import folder, random_prompt
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1}
 START = """
-import time, torch, treedraft.llm
+import gc, time, torch, treedraft.llm
 from treedraft.bench.shapes import folder
-from treedraft.models.checkpoint import RandomCheckpoint
-weights, read = [], RandomCheckpoint._read
-RandomCheckpoint._read = lambda *arguments: weights.append((tensor := read(*arguments)).nbytes) or tensor
+from treedraft.kernels.tables import Weight
 began = time.perf_counter()
 with treedraft.LLM(folder("llama-8b"), draft=folder("llama-8b-eagle3"), load_format="dummy") as llm:
     seconds, engine = time.perf_counter() - began, llm._engine
     llm.generate([[index] * 1024 for index in range(256)], treedraft.SamplingParams(max_tokens=8, logprobs=5))
     free, total = torch.cuda.mem_get_info()
     stacks = [engine.target.stack, *engine.planner.sources[0].stacks]
-    print(seconds, total - free - sum(weights) - sum(stack.cache.nbytes for stack in stacks))
+    matrices = {each.matrix for each in gc.get_objects() if type(each) is Weight} | {engine.target.embed.table}
+    print(seconds, total - free - sum(each.nbytes for each in [*matrices, *(stack.cache for stack in stacks)]))
 """
 
 

@@ -214,6 +214,7 @@ def _assemble(
         for index, plan in enumerate(planner.all_plans):
             progress.info("Compiling kernels and capturing graphs: %d%%", 100 * index // len(planner.all_plans))
             round_.capture(round_.graphs, plan)
+        torch.cuda.empty_cache()  # the scratch of the runs that compiled them
     rehearsal = Rehearsal(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
     if member:
         member.least(0)  # so that a rank that has failed is not taken to have started

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
+from treedraft.kernels import dispatch
 from treedraft.kernels.tables import Weight
 
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 16384
+_HALVES, _ROUNDING_BLOCK = (torch.bfloat16, torch.float16), (16, 128)
 
 
 @functools.cache
@@ -52,6 +54,21 @@ def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[i
     for rows in cells.split(_ROWS_AT_ONCE):
         rows.copy_(rows.view(len(rows), -1, 2, block[1] // 2).mT.flatten(1))
     return Weight(cells.view(torch.int16), bias, scales, block)
+
+
+def in_fp8(weight: Weight) -> Weight:
+    """A 16-bit weight rounded to FP8 on a GPU, for drafters only. Any other, or one of an odd shape, stays as it is."""
+    matrix, (rows, columns) = weight.matrix, _ROUNDING_BLOCK
+    if not isinstance(matrix, Tensor) or not dispatch.uses_triton(matrix) or matrix.dtype not in _HALVES:
+        return weight
+    if len(matrix) % rows or matrix.shape[1] % columns:
+        return weight
+    values, scales = torch.empty_like(matrix, dtype=torch.float8_e4m3fn), []
+    for source, target in zip(matrix.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE), strict=True):
+        blocks = source.float().view(len(source) // rows, rows, -1, columns)
+        scales.append(blocks.abs().amax((1, 3)).clamp(min=1e-20) / torch.finfo(values.dtype).max)
+        target.copy_((blocks / scales[-1][:, None, :, None]).view_as(target))
+    return pack_fp8(values, weight.bias, torch.cat(scales), _ROUNDING_BLOCK)
 
 
 def widened(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:

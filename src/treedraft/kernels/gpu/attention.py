@@ -19,7 +19,8 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
-from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping, prefetch
+from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, prefetch
+from treedraft.kernels.gpu.product import exact_options
 from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
 from treedraft.kernels.plain.attention import Attend
 from treedraft.kernels.tables import AttentionSpec, Rows
@@ -92,8 +93,7 @@ def attend_into(
     few_warps = 2 if cache.itemsize == 2 else 4
     if not shape.key_block:  # the stages are then those of the loop over chunks, which are small
         stages, few_warps = 3 if cache.itemsize == 2 else 1, 4
-    options = {"num_warps": few_warps if tile == 16 else 4, "num_stages": stages, "enable_fp_fusion": False}
-    options |= overlapping(cache.device)
+    options = {"num_warps": few_warps if tile == 16 else 4, "num_stages": stages, **exact_options(cache.device)}
     inputs = queries, cache, cache.shape[1], page_table, page_table.stride(0), rows
     # The grids fit requests of about the mean size; programs loop over any further tiles of a larger one.
     tiles = triton.cdiv(num_queries, num_requests * tile)

@@ -49,7 +49,9 @@ def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tenso
     arguments = launch_arguments(x, Weight(experts.router), _ROUTER_TILING, size // splits)
     grid = triton.cdiv(routing.routed, arguments["L"].columns), splits, triton.cdiv(num_rows, arguments["L"].rows)
     ahead = size // splits * x.itemsize
-    _score[grid](x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments)
+    _router_logits[grid](
+        x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments
+    )
     _choose[(num_rows,)](
         *(logits, experts.preferences, num_live, counts, lists, weights, routing, splits),
         *(block_size(routing.groups, 1), block_size(routing.routed // routing.groups)),
@@ -94,7 +96,7 @@ def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: in
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _score(
+def _router_logits(
     x: Pointer,
     logits: Pointer,
     counts: Pointer,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq
+from triton.language.target_info import cuda_capability_geq, is_hip
 
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
@@ -65,14 +65,21 @@ def launch_arguments(x: torch.Tensor, weight: Weight, tiling: Tiling, depth: int
         "L": Loop(*shape, tiling.spread and tiling.depth == 4 * step, step, scale_rows, depth % tiling.depth == 0),
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
-        "enable_fp_fusion": False,
-        **overlapping(x.device),
+        **exact_options(x.device),
     }
+
+
+@functools.cache
+def exact_options(device: torch.device) -> dict[str, Any]:
+    """For a kernel whose dots must add alike under every tiling. AMD's instruction would otherwise follow the tile."""
+    return {"enable_fp_fusion": False, **overlapping(device), **({"matrix_instr_nonkdim": 16} if is_hip() else {})}
 
 
 @functools.cache
 def fitted(tiling: Tiling, x_size: int, weight_size: int, least_depth: int, shared_memory: int) -> Tiling:
     tiling = FLOAT32 if x_size == 4 else tiling
+    if is_hip():  # whose compiler pipelines through registers, and fails on deeper loops
+        tiling = Tiling(max(tiling.rows, 16), tiling.columns, tiling.depth, tiling.warps, min(tiling.stages, 2))
     if weight_size == 1:  # unrolled, so a bounded number of blocks
         tiling = replace(tiling, depth=min(max(tiling.depth, least_depth), 4 * least_depth))
 
