@@ -68,4 +68,6 @@ def _fits_float16(matrix: Tensor) -> bool:
 
 
 def multiply_packed(x: Tensor, packed: torch.ScriptObject) -> Tensor:
-    return torch.ops.quantized.linear_dynamic_fp16.default(x, packed)
+    # Asking a packed matrix for `__torch_function__` throws in C++, which takes a quarter as long as a small product.
+    with torch._C.DisableTorchFunction():
+        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, packed)

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,13 +13,16 @@ from treedraft.limits import MAX_PATH, PAGE_SIZE
 
 Attend = Callable[[Tensor, Tensor], Tensor]
 
+_MOST_FOLDED = 256  # rows, which bounds the mask
+
 
 class _View(NamedTuple):
     """What one request's rows can see."""
 
     rows: slice
     addresses: slice | Tensor  # a slice where its pages are consecutive, which saves copying the keys
-    mask: Tensor | None  # [rows, keys]
+    mask: Tensor | None  # [rows * fold, keys] float32, added to the scores
+    fold: int  # query heads that are treated as rows of one head, so that the keys they share are read once
 
 
 @operation
@@ -30,17 +34,17 @@ def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> At
 
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
         outputs = []
-        for view in views:
-            cells = cache[None, :, view.addresses]
+        for span, addresses, mask, fold in views:
+            count, cells = span.stop - span.start, cache[None, :, addresses]
             output = F.scaled_dot_product_attention(
-                queries[None, view.rows].transpose(1, 2),
-                cells[..., : spec.key_size],
-                cells[..., spec.value_offset : spec.value_offset + spec.value_size],
-                view.mask,
+                queries[span].view(count, -1, fold, spec.key_size).transpose(0, 1).reshape(1, -1, count * fold, spec.key_size),
+                cells.narrow(3, 0, spec.key_size),
+                cells.narrow(3, spec.value_offset, spec.value_size),
+                mask,
                 scale=spec.scale,
                 enable_gqa=True,
             )
-            outputs.append(output[0].transpose(0, 1).flatten(1))
+            outputs.append(output.view(-1, count, fold, spec.value_size).transpose(0, 1).reshape(count, -1))
         if padding:
             outputs.append(queries.new_zeros(padding, queries.shape[1] * spec.value_size))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -76,4 +80,6 @@ def _view(rows: Rows, span: slice, page_table: Tensor, spec: AttentionSpec) -> _
     else:
         keys = torch.arange(first, stop, device=pages.device)
         addresses = page_table[slot, keys // PAGE_SIZE] * PAGE_SIZE + keys % PAGE_SIZE
-    return _View(span, addresses, None if bool(mask.all()) else mask)
+    fold = spec.group if len(depths) * spec.group <= _MOST_FOLDED else 1
+    added = None if bool(mask.all()) else torch.where(mask, 0.0, -math.inf).repeat_interleave(fold, 0)
+    return _View(span, addresses, added, fold)
