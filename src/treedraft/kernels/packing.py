@@ -7,24 +7,30 @@ weights, and reads them once for several rows, which is what lets a tree cost li
 import functools
 import logging
 import warnings
+from concurrent import futures
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.kernels.tables import Weight
+from treedraft.kernels.tables import Packed, Weight
 
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 16384
+_MOST_PACKERS = 8  # each holds a matrix in float32
+
+_being_packed: WeakSet[Packed] = WeakSet()
 
 
 @functools.cache
 def can_pack() -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):  # the first use warns of the deprecation of quantised tensors
-            multiply_packed(torch.ones(1, 1), torch.ops.quantized.linear_prepack_fp16(torch.ones(1, 1), None))
+            multiply_packed(torch.ones(1, 1), _pack(torch.ones(1, 1), None))
     except (AttributeError, RuntimeError):
+        _being_packed.clear()
         logger.warning("This CPU or PyTorch build lacks FBGEMM: using float32 weights, which is slower.")
         return False
     return True
@@ -36,10 +42,28 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, pack
     if packed and matrix.is_cpu and dtype == torch.float32 and matrix.itemsize == 2 and can_pack():
         wide = matrix.float()
         if _fits_float16(wide):
-            return Weight(torch.ops.quantized.linear_prepack_fp16(wide, bias))
+            return Weight(_pack(wide, bias))
     if dtype == torch.float16 and matrix.dtype != dtype and not _fits_float16(matrix):
         raise TreedraftError('The checkpoint has weights too large for float16. Use dtype="bfloat16" or "float32".')
     return Weight(matrix.to(dtype).contiguous(), bias)
+
+
+def _pack(matrix: Tensor, bias: Tensor | None) -> Packed:
+    """In the background: FBGEMM packs on one core, and that is most of a CPU's start-up."""
+    finish_packing(leaving=min(torch.get_num_threads(), _MOST_PACKERS) - 1)
+    packer = futures.ThreadPoolExecutor(1)
+    packed = packer.submit(torch.ops.quantized.linear_prepack_fp16, matrix, bias)
+    packer.shutdown(wait=False)
+    _being_packed.add(packed)
+    return packed
+
+
+def finish_packing(leaving: int = 0) -> None:
+    """Waits for all but so many matrices, and raises what packing them raised."""
+    while len(unfinished := list(_being_packed)) > leaving:
+        for packed in futures.wait(unfinished, return_when=futures.FIRST_COMPLETED).done:
+            _being_packed.discard(packed)
+            packed.result()
 
 
 def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
@@ -67,7 +91,7 @@ def _fits_float16(matrix: Tensor) -> bool:
     return max(-low.item(), high.item()) <= torch.finfo(torch.float16).max
 
 
-def multiply_packed(x: Tensor, packed: torch.ScriptObject) -> Tensor:
+def multiply_packed(x: Tensor, packed: Packed) -> Tensor:
     # Asking a packed matrix for `__torch_function__` throws in C++, which takes a quarter as long as a small product.
     with torch._C.DisableTorchFunction():
-        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, packed)
+        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, packed.result())

@@ -5,6 +5,7 @@ Index spaces: a *slot* is a request's row in the long-lived tables (S of them), 
 cache (page * PAGE_SIZE + offset). V is the target's vocabulary. Integers are int32 unless noted.
 """
 
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -173,10 +174,13 @@ class Committed(NamedTuple):
     last_rows: Tensor  # [B] the row that drew the next root
 
 
+Packed = Future[torch.ScriptObject]
+
+
 class Weight(NamedTuple):
     """A linear layer: matrix [out, in] and bias [out], or both packed for the CPU's fast path."""
 
-    matrix: Tensor | torch.ScriptObject
+    matrix: Tensor | Packed
     bias: Tensor | None = None
     scales: Tensor | None = None  # of an FP8 matrix: float32, one for each block
     block: tuple[int, int] = (1, 1)  # rows and columns
