@@ -31,6 +31,10 @@ def grow(
     frontier = Frontier(roots, roots.parents, torch.ones_like(roots.tokens, dtype=torch.float32))
     first = expanded = 0
     for depth, (width, picks) in enumerate(shape.levels):
+        if depth and shape.goes_on:
+            chances = candidates.chances[:, first : expanded * topk]
+            if not shape.goes_on(frontier.survivals.repeat_interleave(topk).view_as(chances) * chances):
+                return Candidates(*(table[:, : expanded * topk] for table in candidates))
         if depth:
             chosen = width if picks is None else _constant(picks, context.device)
             frontier = kernels.next_frontier(frontier, candidates, sequences, first, topk, chosen, expanded)

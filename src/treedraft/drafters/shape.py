@@ -3,9 +3,12 @@
 import json
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
@@ -35,6 +38,8 @@ class Shape:
     nodes: int  # with the root
     width: int
     paths: tuple[Path, ...] | None = None  # the likelier first, so that a parent precedes its children
+    goes_on: Callable[[Tensor], bool] | None = field(default=None, compare=False)
+    """If given, it is asked whether to draft another level, with the survivals [B, children] of the latest."""
 
     @staticmethod
     def static(paths: list[Path]) -> "Shape":

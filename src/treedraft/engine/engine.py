@@ -141,6 +141,7 @@ class Engine:
         catch_up = self._catch_up(runs) if runs else None
 
         launched = self.round.launch(seats, masks, plan, num_fresh)
+        plan = launched.plan
         for seat, mask in zip(seats, masks, strict=True):
             seat.residence.is_drafting = bool(mask & drafting.reading)
             seat.residence.unread += _most_gained(mask, plan)

@@ -28,7 +28,8 @@ progress = logging.getLogger("treedraft.progress")
 
 _SHORT = 32  # tokens of context
 _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
-_CPU_ROWS = (1, 8, 16, 4, 32, 2, 6, 12, 3, 24, 64)  # the most telling first
+# The most telling first. FBGEMM takes 6 rows at a time with AVX2 and 14 with AVX-512, and one more is a step up.
+_CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 14, 15, 3, 24, 64)
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
 

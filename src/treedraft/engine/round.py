@@ -24,6 +24,7 @@ from treedraft.models.ranks import Ranks
 
 
 class Launched(NamedTuple):
+    plan: Plan  # as it was drafted
     outcome: Outcome  # on the device
     candidates: Tensor | None  # `Merged` cells on their way to the host, if the planner learns from them
     stopwatch: Stopwatch  # drafting, then verifying
@@ -53,6 +54,7 @@ class Round(Relaying):
             self.drafting.refresh_curves()
             for sizes in self.proposals(plan, num_fresh).values():
                 self.run(self.drafting.propose, *sizes)
+            plan = plan.as_drafted()
             cells = self.run(self.drafting.select, plan.num_requests)
             candidates = None if self._planner.curves is None else download(cells)
             if plan.seconds is not None:
@@ -62,7 +64,7 @@ class Round(Relaying):
             self._constrain(seats, plan)  # timed with verifying, since its cost too grows with the rows
         outcome = self.run(self.verify, plan.num_requests, plan.num_rows)
         stopwatch.lap()
-        return Launched(outcome, candidates, stopwatch)
+        return Launched(plan, outcome, candidates, stopwatch)
 
     def capture(self, graphs: Graphs, plan: Plan) -> None:
         """Captures those of the plan's graphs that are new."""

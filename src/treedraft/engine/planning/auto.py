@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from treedraft.drafters.base import Drafter
+from treedraft.drafters.shape import Shape
 from treedraft.engine.planning.calibration import Calibration
 from treedraft.engine.planning.costs import Costs
+from treedraft.engine.planning.deepening import Deepening, Trust
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.engine.planning.gains import Gains
 from treedraft.engine.planning.menu import Choice, Menu
@@ -29,6 +32,10 @@ class AutoPlanner(Planner):
         # Matches come in bursts, during which a neural drafter adds little. Only a CPU can look ahead without waiting.
         self.wants_matching = not limits.is_padded
         self._gains = [Gains(self.menu.deepest, self._neural) for _ in range(3)]  # by `Load.matching`
+        # A draft model's levels are dear, so there it also chooses their number as it goes.
+        self._deepens = [source.reads_text for source in sources if source.is_neural] == [True]
+        self._deepens &= limits.rule.min_len <= 1 and not (limits.is_padded or limits.has_ranks)
+        self._trust = Trust(self._neural)
         self._probes = {is_neural: Probes() for is_neural in (True, False)}
         self._present = range(0)  # the levels of the latest best choice
         self._num_rounds = 0
@@ -58,7 +65,10 @@ class AutoPlanner(Planner):
         plan = replace(self._with_budget(load, choices[chosen].shapes, budget), is_probe=chosen != best)
         if self.limits.is_padded or self.limits.budget is not None:
             return plan
-        return replace(plan, budget=len(rows) - 1, seconds=seconds[chosen])  # a CPU can read this round's survivals
+        plan = replace(plan, budget=len(rows) - 1, seconds=seconds[chosen])  # a CPU can read this round's survivals
+        if self._deepens and choices[chosen].depth and not plan.is_probe:
+            return self._with_open_depth(plan, choices[-1], seconds[chosen] - drafting[chosen])
+        return plan
 
     def observe(self, plan: Plan, timing: Timing, evidence: Evidence | None) -> None:
         self._num_rounds += 1
@@ -71,6 +81,8 @@ class AutoPlanner(Planner):
         ]
         self._gains[plan.load.matching].learn(evidence, max(depths, default=0), self._num_rounds)
         self._calibration.learn(evidence)
+        if self._deepens:
+            self._trust.learn(evidence)
         if plan.is_probe:
             catch_up = timing.catch_up_seconds / timing.verify_seconds
             probed = evidence.tried & (evidence.sources & ~self._neural == 0) if depths else evidence.tried
@@ -83,6 +95,17 @@ class AutoPlanner(Planner):
         budgets = (self.menu.row_counts(load) - self.limits.least_rows(load)).tolist()
         plans = [self._with_budget(load, shapes, budgets[0]) for shapes in drafting]
         return [self.plain(load), *plans, *(self._with_budget(load, drafting[-1], budget) for budget in budgets)]
+
+    def _with_open_depth(self, plan: Plan, deepest: Choice, verifying: np.ndarray) -> Plan:
+        def shapes(**changes: Any) -> tuple[Shape | None, ...]:
+            pairs = zip(deepest.shapes, self.sources, strict=True)
+            return tuple(replace(shape, **changes) if shape and source.is_neural else shape for shape, source in pairs)
+
+        one, two = (self.costs.drafting(plan.num_requests, shapes(depth=depth)) for depth in (1, 2))
+        deepening = Deepening(
+            plan.num_requests, plan.load.num_speculating, verifying + one, two - one, self._trust.ratio
+        )
+        return replace(plan, shapes=shapes(goes_on=deepening), deepening=deepening)
 
     def _best_or_probe(self, load: Load, choices: Sequence[Choice], best: int, costs: np.ndarray) -> int:
         """`costs` is what each choice would add to the round's time, as a share of it."""

@@ -1,6 +1,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
+from treedraft.engine.planning.deepening import Deepening
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.kernels.tables import BudgetRule
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
@@ -37,6 +38,17 @@ class Plan:
     num_rows: int | None  # with padding; None for as many as there are nodes
     is_probe: bool = False  # drafts only to find out whether drafting would pay
     seconds: np.ndarray | None = None  # the round's time for each budget up to `budget`, if that is still to be chosen
+    deepening: Deepening | None = None  # if a draft model's depth is still to be chosen; its shape has the ceiling
+
+    def as_drafted(self) -> "Plan":
+        """With the depth that the draft model reached."""
+        if (deepening := self.deepening) is None:
+            return self
+        shapes = tuple(
+            replace(shape, depth=deepening.depth, goes_on=None) if shape and shape.goes_on else shape
+            for shape in self.shapes
+        )
+        return replace(self, shapes=shapes, seconds=deepening.seconds, deepening=None)
 
     @cached_property
     def depth(self) -> int:
@@ -68,6 +80,7 @@ class Limits:
     max_depth: int = MAX_DEPTH
     max_topk: int = MAX_CHILDREN
     has_experts: bool = False  # then even the first rows are not free, since each reads experts of its own
+    has_ranks: bool = False  # then other processes repeat each pass, and must know its shapes beforehand
 
     @cached_property
     def request_buckets(self) -> list[int]:
