@@ -32,10 +32,12 @@ class AutoPlanner(Planner):
         # Matches come in bursts, during which a neural drafter adds little. Only a CPU can look ahead without waiting.
         self.wants_matching = not limits.is_padded
         self._gains = [Gains(self.menu.deepest, self._neural) for _ in range(3)]  # by `Load.matching`
+        # What it adds to a match is noisy, and stays as last seen while it rests. What it finds by itself is a floor.
+        self._neural_alone = Gains(self.menu.deepest, self._neural) if self.wants_matching and self._neural else None
         # A draft model's levels are dear, so there it also chooses their number as it goes.
         self._deepens = [source.reads_text for source in sources if source.is_neural] == [True]
         self._deepens &= limits.rule.min_len <= 1 and not (limits.is_padded or limits.has_ranks)
-        self._trust = Trust(self._neural)
+        self._trust = Trust()
         self._probes = {is_neural: Probes() for is_neural in (True, False)}
         self._present = range(0)  # the levels of the latest best choice
         self._num_rounds = 0
@@ -46,7 +48,10 @@ class AutoPlanner(Planner):
             return self.plain(load)
         gains, rows, size = self._gains[load.matching], self.menu.row_counts(load), load.num_requests
         # tokens, seconds and rates are [choices, row counts].
-        accepted = gains.expected([choice.levels for choice in choices], (rows - size) / load.num_speculating)
+        levels, drafts = [choice.levels for choice in choices], (rows - size) / load.num_speculating
+        accepted = gains.expected(levels, drafts)
+        if self._neural_alone:
+            accepted = np.maximum(accepted, self._neural_alone.expected(levels, drafts))
         tokens = size + load.num_speculating * accepted
         drafting = np.array([self.costs.drafting(self.limits.padded_requests(size), each.shapes) for each in choices])
         seconds = drafting[:, None] + self.costs.verifying(load, rows)
@@ -80,9 +85,10 @@ class AutoPlanner(Planner):
             shape.depth for shape, source in zip(plan.shapes, self.sources, strict=True) if shape and source.is_neural
         ]
         self._gains[plan.load.matching].learn(evidence, max(depths, default=0), self._num_rounds)
+        if self._neural_alone and depths:
+            self._neural_alone.learn(neural := evidence.of(self._neural), max(depths), self._num_rounds)
+            self._trust.learn(neural)
         self._calibration.learn(evidence)
-        if self._deepens:
-            self._trust.learn(evidence)
         if plan.is_probe:
             catch_up = timing.catch_up_seconds / timing.verify_seconds
             probed = evidence.tried & (evidence.sources & ~self._neural == 0) if depths else evidence.tried

@@ -12,13 +12,13 @@ _MEMORY = 32  # rounds
 class Trust:
     """The ratio of calibrated chances to raw ones, since a tree is not calibrated until it has grown."""
 
-    def __init__(self, sources: int) -> None:
-        self._sources, self._sums = sources, np.ones(2)
+    def __init__(self) -> None:
+        self._sums = np.ones(2)
 
     def learn(self, evidence: Evidence) -> None:
-        if (own := evidence.tried & (evidence.sources & self._sources > 0)).any():
+        if (tried := evidence.tried).any():
             self._sums *= 1 - 1 / _MEMORY
-            self._sums += evidence.chances[own].sum(), evidence.raw_chances[own].sum()
+            self._sums += evidence.chances[tried].sum(), evidence.raw_chances[tried].sum()
 
     @property
     def ratio(self) -> float:

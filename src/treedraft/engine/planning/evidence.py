@@ -36,6 +36,13 @@ class Evidence:
     worths: np.ndarray | float = 1.0  # of a token of its request, beside the sample's mean of 1
     novelty: float = 0.0  # the share of those requests for which this was the first round
 
+    def of(self, sources: int) -> "Evidence":
+        """As if only the sources with these bits had drafted."""
+        found = self.sources & sources > 0
+        fields = {name: value[found] if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
+        fields |= {"masks": [mask & sources for mask in self.masks], "sources": self.sources[found] & sources}
+        return Evidence(**fields)
+
     @staticmethod
     def gather(
         cells: Tensor, masks: Sequence[int], requests: Sequence[Request], gained: Sequence[Sequence[int]]
