@@ -11,7 +11,7 @@ from workloads import DRAFT, TARGET, greedy
 
 from treedraft import TreedraftError
 from treedraft.bench.benchmark import Workload, measure, open_peer
-from treedraft.bench.figures import Speed, tokens_per_round
+from treedraft.bench.figures import Phases, Speed, tokens_per_round
 from treedraft.bench.peer import ASSISTED, PLAIN, check_settings
 from treedraft.bench.prompts import EDITS, Prompt
 from treedraft.cli.bench import read_prompts
@@ -59,6 +59,13 @@ def compare(arguments, status):
     peak = report.memory.peak_bytes
     stored = sum(path.stat().st_size for name in (model, arguments.draft) for path in _paths(Source(name)))
     print(f"Peak memory: {peak / 1e9:.2f} GB, {peak / stored:.2f} times the checkpoints' {stored / 1e9:.2f} GB")
+    phases = Phases.of(race.speculative)
+    print(
+        f"The mean round: {1000 * phases.round_seconds:.0f} ms, of which {1000 * phases.verify_seconds:.0f} verify "
+        f"{phases.rows:.1f} rows, {1000 * phases.draft_seconds:.0f} draft, and in "
+        f"{1000 * phases.catch_up_seconds:.0f} the draft model reads text"
+    )
+    print(f"Start-up: {report.start_up_seconds:.0f} s")
     for name, run in ("plain decoding", race.plain), ("transformers", assisted):
         pairs = zip(race.speculative, run, strict=True)
         same = sum(one.replies[0].token_ids == other.replies[0].token_ids for one, other in pairs)

@@ -48,6 +48,14 @@ def useless():
     return llm
 
 
+def costs():
+    """What the planner measures at start-up."""
+    measured = start(draft=DRAFT)._engine.planner.costs
+    for count in (1, 4, 6, 7, 12, 13, 16, 32):
+        print(f"{count:2} rows of the target: {1000 * measured.rows(count):.0f} ms")
+    print(f"A level of the draft model: {1000 * measured.sources[0].further(1):.0f} ms", flush=True)
+
+
 def sweep():
     llms = {"plain": start(draft="none"), "auto, useless": warmed(useless()), "auto": warmed(start(draft=DRAFT))}
     llms |= {tree: start(draft=DRAFT, tree=tree) for tree in SHAPES}
@@ -83,7 +91,7 @@ def calibration():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sweep, edits, calibration)}
+    parts = {part.__name__: part for part in (costs, sweep, edits, calibration)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:

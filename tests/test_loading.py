@@ -323,6 +323,20 @@ def test_packed_weights_agree_with_the_portable_path(tmp_path, monkeypatch):
     assert fast.logprobs == [pytest.approx(entry, abs=1e-4) for entry in portable.logprobs]
 
 
+@needs_packing
+def test_a_failure_to_pack_in_the_background_fails_the_start(tmp_path, monkeypatch):
+    def without_memory(matrix, bias):
+        raise MemoryError
+
+    save_random_model(tmp_path, stored=torch.bfloat16)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.ops.quantized, "linear_prepack_fp16", without_memory)
+        with pytest.raises(MemoryError):
+            eager_llm(tmp_path, device="cpu", dtype="auto")
+    with eager_llm(tmp_path, device="cpu", dtype="auto") as llm:
+        assert is_packed(llm._engine.target.head.weight)
+
+
 def test_a_float32_checkpoint_is_not_packed_whatever_its_config_says(tmp_path):
     edit_json(save_random_model(tmp_path) / "config.json", torch_dtype="bfloat16")
     with eager_llm(tmp_path, device="cpu") as llm:

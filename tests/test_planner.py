@@ -4,6 +4,7 @@ import itertools
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ from treedraft.drafters.shape import parse_tree
 from treedraft.engine.planning.auto import AutoPlanner
 from treedraft.engine.planning.calibration import Calibration
 from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
+from treedraft.engine.planning.deepening import Deepening
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.engine.planning.pinned import PinnedPlanner
 from treedraft.engine.planning.plan import Limits, Load, Plan, Timing
@@ -56,7 +58,7 @@ def watch(llm):
             torch.cuda.synchronize()
         drafts = [gain.num_drafts for gain in outcome.gains()[: len(seats)]]
         tree = Trees(*(table[0].tolist() for table in round_.drafting.trees))
-        rounds.append(SimpleNamespace(plan=plan, drafts=drafts, tree=tree))
+        rounds.append(SimpleNamespace(plan=launched.plan, drafts=drafts, tree=tree))
         return launched
 
     round_.launch = watching
@@ -165,6 +167,54 @@ def test_easy_requests_get_more_of_the_budget(tree):
         llm.generate([COPYING, COPYING], [hard, greedy(24)])
     for_hard, for_easy = np.sum([each.drafts for each in rounds if len(each.drafts) == 2], 0)
     assert for_easy > 2 * for_hard
+
+
+# Choosing the depth within a round
+
+
+@pytest.mark.parametrize(
+    ("chance", "trust", "level_seconds", "depth"),
+    [(0.99, 1, 0.1, 5), (0.6, 1, 0.1, 3), (0.1, 1, 0.1, 1), (0.99, 0.3, 0.1, 1), (0.99, 1, 1.0, 1)],
+    ids=["until the cheap rows are full", "unsure", "lost", "overconfident", "dear"],
+)
+def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, depth):
+    seconds = Curve({1: 1, 6: 1.05, 7: 2})(np.arange(1, 13))
+    deepening = Deepening(1, 1, seconds, level_seconds, trust)
+    while deepening(torch.tensor([[chance**deepening.depth, 0]])):
+        pass
+    assert deepening.depth == depth
+    assert deepening.seconds == pytest.approx(seconds + (depth - 1) * level_seconds)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU plans the depth beforehand")
+@pytest.mark.parametrize("most", [None, 2])
+def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
+    prompts, params = [COUNTING, STORY], [greedy(40), sampled(40, seed=0)]
+    with make_llm(draft=SMALL, max_requests=1, max_draft_depth=most) as llm:
+        rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), llm._engine.planner.sources[0]._model
+        monkeypatch.setattr(model, "logits", mock.Mock(wraps=model.logits))
+        completions = llm.generate(prompts, params)
+    assert_same(completions, plain(prompts, params))
+    assert tokens_per_round(completions) > 2
+    depths = [each.plan.depth for each in rounds]
+    assert model.logits.call_count == sum(depths)
+    assert [max(each.tree.depths) for each in rounds if each.plan.depth] == [depth for depth in depths if depth]
+    assert max(depths) == most if most else len(set(depths)) >= 4
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU does not look for matches before it plans")
+def test_a_draft_model_that_only_agreed_with_a_match_is_not_left_idle():
+    with make_llm(draft=[SMALL, "ngram"], max_requests=1) as llm:
+        planner, load = with_costs(llm, free_rows=6, level=0.1)._engine.planner, Load(1, 1, matching=1)
+        depths, rng = np.arange(1, 5), np.random.default_rng(0)
+        both, ngram = planner.menu.choices(load)[5], planner.menu.choices(load)[1]
+        for choice, sources, chances in (both, 3, 0.9**depths), (ngram, 2, 0.3**depths):
+            evidence = evidence_of(chances, chances, rng, depths, sources, [sources])
+            for _ in range(40):
+                planner.observe(Plan(load, 1, choice.shapes, 5, None), Timing(0.1, 1, 6), evidence)
+        plan = planner.plan(load)
+    assert plan.shapes[0]
+    assert not plan.is_probe
 
 
 # The options

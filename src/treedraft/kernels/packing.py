@@ -28,9 +28,10 @@ _being_packed: WeakSet[Packed] = WeakSet()
 def can_pack() -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):  # the first use warns of the deprecation of quantised tensors
-            multiply_packed(torch.ones(1, 1), _pack(torch.ones(1, 1), None))
+            packed = _pack(torch.ones(1, 1), None)
+            finish_packing()
+            multiply_packed(torch.ones(1, 1), packed)
     except (AttributeError, RuntimeError):
-        _being_packed.clear()
         logger.warning("This CPU or PyTorch build lacks FBGEMM: using float32 weights, which is slower.")
         return False
     return True
@@ -63,7 +64,9 @@ def finish_packing(leaving: int = 0) -> None:
     while len(unfinished := list(_being_packed)) > leaving:
         for packed in futures.wait(unfinished, return_when=futures.FIRST_COMPLETED).done:
             _being_packed.discard(packed)
-            packed.result()
+            if packed.exception():
+                _being_packed.clear()  # or the next start would inherit this one's errors
+                packed.result()
 
 
 def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:

@@ -37,7 +37,10 @@ def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> At
         for span, addresses, mask, fold in views:
             count, cells = span.stop - span.start, cache[None, :, addresses]
             output = F.scaled_dot_product_attention(
-                queries[span].view(count, -1, fold, spec.key_size).transpose(0, 1).reshape(1, -1, count * fold, spec.key_size),
+                queries[span]
+                .view(count, -1, fold, spec.key_size)
+                .transpose(0, 1)
+                .reshape(1, -1, count * fold, spec.key_size),
                 cells.narrow(3, 0, spec.key_size),
                 cells.narrow(3, spec.value_offset, spec.value_size),
                 mask,
