@@ -189,7 +189,7 @@ def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, 
 @pytest.mark.skipif(ON_GPU, reason="a GPU plans the depth beforehand")
 @pytest.mark.parametrize("most", [None, 2])
 def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
-    prompts, params = [COUNTING, STORY], [greedy(40), sampled(40, seed=0)]
+    prompts, params = [COUNTING, STORY], [greedy(40), sampled(40, seed=0, temperature=2.0)]
     with make_llm(draft=SMALL, max_requests=1, max_draft_depth=most) as llm:
         rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), llm._engine.planner.sources[0]._model
         monkeypatch.setattr(model, "logits", mock.Mock(wraps=model.logits))

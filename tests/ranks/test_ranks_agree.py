@@ -23,7 +23,7 @@ from faults.harness import (
     with_overlap,
 )
 from random_models import QWEN_MOE, quantise, save_random_model
-from support import DATA, TARGET
+from support import DATA, TARGET, with_costs
 from treedraft import SamplingParams, TreedraftError, kernels
 
 RANDOM = {
@@ -61,6 +61,16 @@ def test_two_ranks_give_one_ranks_tokens_and_drafts(name, draft, tmp_path):
     assert token_ids(actual) == token_ids(expected)
     assert acceptance(actual) == acceptance(expected)
     assert_speculated(actual)
+
+
+def test_a_planned_draft_model_goes_as_deep_on_every_rank():
+    """One rank chooses the depth as it drafts, which several cannot."""
+    results = []
+    for num_ranks in (1, 2):
+        with cpu_llm(TARGET, num_ranks, draft=SMALL, max_requests=1, max_batch_tokens=64) as llm:
+            results.append(with_costs(llm).generate([STORY], greedy(24)))
+        assert_speculated(results[-1])
+    assert token_ids(results[0]) == token_ids(results[1])
 
 
 @pytest.fixture(scope="module")
