@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint targets install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -18,6 +18,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+targets: $(INSTALLED)
+	for target in sm_80 sm_89 sm_90 sm_100 gfx942; do \
+		PYTHONPATH=tests $(BIN)/python tests/kernels/compile_for.py $$target || exit; \
+	done
 
 install: $(INSTALLED)
 
