@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_CANDIDATES, MAX_CHILDREN, MAX_DEPTH, MAX_NODES
+
+if TYPE_CHECKING:  # the command line parses trees before it imports PyTorch
+    from torch import Tensor
 
 Path = tuple[int, ...]  # each step's rank among its siblings
 _NUMBER = r" ?(-?\d{1,9}) ?"
@@ -38,7 +39,7 @@ class Shape:
     nodes: int  # with the root
     width: int
     paths: tuple[Path, ...] | None = None  # the likelier first, so that a parent precedes its children
-    goes_on: Callable[[Tensor], bool] | None = field(default=None, compare=False)
+    goes_on: Callable[["Tensor"], bool] | None = field(default=None, compare=False)
     """If given, it is asked whether to draft another level, with the survivals [B, children] of the latest."""
 
     @staticmethod
