@@ -1,7 +1,7 @@
 """From Hopper on, a kernel may start while the one before it runs, and read weights while it waits for its inputs.
 
 A kernel that is launched with `overlapping` options must call `await_inputs` in every program. Until then it may write
-nothing, and may read only what ordinary kernels wrote: weights, rows and page tables.
+nothing, and may read only what is certainly complete, such as weights, rows and page tables.
 """
 
 import functools
