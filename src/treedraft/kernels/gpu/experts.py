@@ -75,21 +75,8 @@ def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: in
     grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, total + num_pairs // loop.rows)
     ahead = bytes_ahead(weight.matrix, num_pairs * num_columns) if num_pairs <= _FEW_PAIRS else 0
     _expert_linear[grid](
-        *(
-            x,
-            out,
-            counts,
-            lists,
-            num_rows,
-            out.shape[1],
-            x.shape[1],
-            weight.matrix.shape[1],
-            ahead,
-            total,
-            block_size(total),
-            turns,
-            gated,
-        ),
+        *(x, out, counts, lists, num_rows, out.shape[1], x.shape[1], weight.matrix.shape[1], ahead),
+        *(total, block_size(total), turns, gated),
         **arguments,
     )
     return out
