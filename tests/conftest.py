@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # kernel tests then check the Triton kernels' logic on the CPU
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose idle threads would spin
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,6 +18,12 @@ def pytest_collection_modifyitems(items):
             "gpu"
         ):
             item.add_marker("cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts background jobs with SIGINT ignored, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Compiles every kernel for a GPU that need not be present, and fails if one would not fit its shared memory.
 
-Usage: python compile_for.py TARGET [DTYPE]
+Usage: python compile_for.py TARGET [DTYPE] [SAMPLE]
+With a SAMPLE of n, it takes only every n-th of the dense products' tilings.
 """
 
 import functools
@@ -81,13 +82,13 @@ def compile_then_define(kernel, definition, *args, **keywords):
     return functools.partial(compile_then_define, compiled, result) if callable(result) else result
 
 
-def compile_tilings(dtype):
+def compile_tilings(dtype, sample):
     def weight(outputs, is_fp8):
         matrix = torch.empty(outputs, 256, dtype=torch.int16) if is_fp8 else torch.empty(outputs, 512, dtype=dtype)
         return Weight(matrix, None, torch.empty(outputs // 128, 4), (128, 128)) if is_fp8 else Weight(matrix)
 
     for is_fp8, table in enumerate([tilings.DENSE_16_BITS, tilings.DENSE_FP8]):
-        for rows, outputs in itertools.product(table, (*tilings.WIDTHS, 16384)):
+        for rows, outputs in list(itertools.product(table, (*tilings.WIDTHS, 16384)))[::-sample]:
             x = torch.empty(min(rows, 2048), 512, dtype=dtype)
             twin(kernels.linear)(x, weight(outputs, is_fp8), gated=outputs > 8192, float32=True)
     for is_fp8, table in enumerate([tilings.GROUPED_16_BITS, tilings.GROUPED_FP8]):
@@ -97,10 +98,10 @@ def compile_tilings(dtype):
             mix_experts(x, experts, torch.zeros(2, dtype=torch.int32), x)
 
 
-def main(name, dtype="bfloat16"):
+def main(name, dtype="bfloat16", sample=1):
     target, shared_kib = TARGETS[name]
     needs = compile_instead_of_launching(target, shared_kib * 1024)
-    compile_tilings(getattr(torch, dtype))
+    compile_tilings(getattr(torch, dtype), int(sample))
     twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
     dispatch.uses_triton = lambda tensor: True
     for operation in (getattr(kernels, name) for name in kernels.__all__):

@@ -60,6 +60,8 @@ def by_hand(spec, sequences, rows, queries, cache):
 )
 def test_attention_matches_the_formula(name, kind, dtype):
     spec, lengths, sizes = SPECS[name], [1, 60, 125, 300], [1, 9, 12, 2]
+    if name == "latent" and not ON_GPU:  # the interpreter takes a minute over the rest
+        lengths, sizes = [1, 126], [1, 3]
 
     def make_rows(tables, slots):
         if kind == "trees":

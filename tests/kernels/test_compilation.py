@@ -13,7 +13,7 @@ from support import ON_GPU
 def test_every_kernel_compiles_for_a_consumer_gpu():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_for.py"), "sm_89"],
+        [sys.executable, Path(__file__).with_name("compile_for.py"), "sm_89", "bfloat16", "5"],
         env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
