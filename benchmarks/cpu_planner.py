@@ -56,11 +56,15 @@ def costs():
     print(f"A level of the draft model: {1000 * measured.sources[0].further(1):.0f} ms", flush=True)
 
 
-def sweep():
+def sweep(loads=(1,), shapes=SHAPES):
     llms = {"plain": start(draft="none"), "auto, useless": warmed(useless()), "auto": warmed(start(draft=DRAFT))}
-    llms |= {tree: start(draft=DRAFT, tree=tree) for tree in SHAPES}
-    for load, batches in LOADS.items():
-        compare(f"{load:2} requests", llms, batches, greedy(40, ignore_eos=True))
+    llms |= {tree: start(draft=DRAFT, tree=tree) for tree in shapes}
+    for load in loads:
+        compare(f"{load:2} requests", llms, LOADS[load], greedy(40, ignore_eos=True))
+
+
+def batches():
+    sweep((4, 16), ("chain:1",))
 
 
 def edits():
@@ -91,7 +95,7 @@ def calibration():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (costs, sweep, edits, calibration)}
+    parts = {part.__name__: part for part in (costs, sweep, batches, edits, calibration)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     for part in parser.parse_args().parts:

@@ -18,6 +18,9 @@ from treedraft.engine.planning.plan import Limits, Load, Plan, Planner, Timing
 from treedraft.engine.planning.probes import Probes
 
 _MARGIN = 0.005  # by which another choice must beat the present one, and drafting must beat plain decoding
+# The latter, for a batch on a CPU: the estimate leaves out a draft model's reading of the prompts, and the dear last
+# rounds of requests that no longer finish together.
+_CPU_BATCH_MARGIN = 0.12
 
 
 class AutoPlanner(Planner):
@@ -59,7 +62,9 @@ class AutoPlanner(Planner):
 
         scores = rates.max(1)
         if not choices[0].levels:
-            scores[0] = (1 + _MARGIN) * size / self.costs.verifying(load, self.limits.padded_rows(size) or size)
+            is_cpu_batch = size > 1 and not self.limits.is_padded and any(each.reads_text for each in self.sources)
+            margin = _CPU_BATCH_MARGIN if is_cpu_batch else _MARGIN
+            scores[0] = (1 + margin) * size / self.costs.verifying(load, self.limits.padded_rows(size) or size)
         best = int((scores * [1 + _MARGIN * (choice.levels == self._present) for choice in choices]).argmax())
         self._present = choices[best].levels
         chosen = self._best_or_probe(load, choices, best, (drafting - drafting[best]) / seconds[best].min())
