@@ -31,6 +31,8 @@ from support import TARGET, assert_same, make_llm, reference
 from treedraft import SamplingParams
 from treedraft.errors import TreedraftError
 from treedraft.kernels import packing
+from treedraft.kernels.cpu import library
+from treedraft.kernels.tables import Packed
 from treedraft.models.checkpoint import RandomCheckpoint
 from treedraft.models.config import parse_decoder, with_overrides
 from treedraft.models.source import Source
@@ -41,7 +43,6 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 8192}
-needs_packing = pytest.mark.skipif(not packing.can_pack(), reason="needs FBGEMM")
 
 
 def assert_gives_the_reference(folder):
@@ -305,51 +306,31 @@ def test_the_first_token_is_added_to_text_but_not_again_to_a_chat(tmp_path):
         assert_same(llm.generate("Hi", SCORED) + llm.chat(HI, SCORED), expected * 2)
 
 
-def is_packed(weight):
-    return not isinstance(weight.matrix, torch.Tensor)
-
-
-@needs_packing
-def test_packed_weights_agree_with_the_portable_path(tmp_path, monkeypatch):
-    save_random_model(tmp_path, stored=torch.bfloat16, attention_bias=True, mlp_bias=True, vocab_size=333)
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_the_cpus_own_kernels_agree_with_pytorchs(tmp_path, monkeypatch, stored):
+    save_random_model(tmp_path, stored=stored, attention_bias=True, mlp_bias=True, vocab_size=333)
     completions = []
-    for can_pack in (True, False):
-        monkeypatch.setattr(packing, "can_pack", lambda answer=can_pack: answer)
+    for is_available in (True, False):
+        monkeypatch.setattr(library, "is_available", lambda answer=is_available: answer)
         with eager_llm(tmp_path, device="cpu", dtype="auto") as llm:
-            assert is_packed(llm._engine.target.head.weight) == can_pack
+            assert isinstance(llm._engine.target.head.weight.matrix, Packed) == is_available
             completions += llm.generate([random_prompt(70, 333)], SCORED)
     fast, portable = completions
     assert fast.token_ids == portable.token_ids
     assert fast.logprobs == [pytest.approx(entry, abs=1e-4) for entry in portable.logprobs]
 
 
-@needs_packing
-def test_a_failure_to_pack_in_the_background_fails_the_start(tmp_path, monkeypatch):
-    def without_memory(matrix, bias):
-        raise MemoryError
-
-    save_random_model(tmp_path, stored=torch.bfloat16)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.ops.quantized, "linear_prepack_fp16", without_memory)
-        with pytest.raises(MemoryError):
-            eager_llm(tmp_path, device="cpu", dtype="auto")
-    with eager_llm(tmp_path, device="cpu", dtype="auto") as llm:
-        assert is_packed(llm._engine.target.head.weight)
-
-
-def test_a_float32_checkpoint_is_not_packed_whatever_its_config_says(tmp_path):
+def test_a_float32_checkpoint_is_not_rounded_whatever_its_config_says(tmp_path):
     edit_json(save_random_model(tmp_path) / "config.json", torch_dtype="bfloat16")
+    stored = load_file(tmp_path / "model.safetensors")["lm_head.weight"]
     with eager_llm(tmp_path, device="cpu") as llm:
-        assert torch.equal(
-            llm._engine.target.head.weight.matrix, load_file(tmp_path / "model.safetensors")["lm_head.weight"]
-        )
+        assert torch.equal(llm._engine.target.head(torch.eye(stored.shape[1])), stored.T)
 
 
-@needs_packing
-@pytest.mark.parametrize(("value", "fits"), [(65280, True), (-65280, True), (65536, False), (-65536, False)])
-def test_bfloat16_is_packed_only_where_float16_holds_it(value, fits):
+@pytest.mark.parametrize(("value", "size"), [(65280, 2), (-65280, 2), (65536, 4), (-65536, 4)])
+def test_bfloat16_is_packed_as_float16_only_where_that_holds_it(value, size):
     weight = packing.make_weight(torch.tensor([[value, 1]], dtype=torch.bfloat16), None, torch.float32)
-    assert is_packed(weight) == fits
+    assert weight.matrix.panels.itemsize == size
 
 
 def test_an_overflowing_checkpoint_runs_in_float32_and_is_refused_in_float16(tmp_path):

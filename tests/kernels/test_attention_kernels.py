@@ -7,6 +7,7 @@ from twins import DEVICE, HALF, copied, filled_slots, tree_rows, twin
 
 from support import ON_GPU
 from treedraft import kernels
+from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu.attention import attend_into
 from treedraft.kernels.rows import Run, root_rows, run_rows
 from treedraft.kernels.tables import AttentionSpec
@@ -72,9 +73,13 @@ def test_attention_matches_the_formula(name, kind, dtype):
 
     tables, _, rows, queries, cache = scene(spec, lengths, dtype, make_rows)
     expected = by_hand(spec, tables.sequences, rows, queries, cache)
-    defined = kernels.prepare_attention(rows, tables.sequences.pages, spec)(queries, cache)
+    defined, in_c = (
+        prepare(rows, tables.sequences.pages, spec)(queries, cache)
+        for prepare in (definition_of(kernels.prepare_attention), twin(kernels.prepare_attention, "cpu"))
+    )
+    assert not in_c[len(expected) :].any()
     kernel = twin(kernels.prepare_attention)(*copied((rows, tables.sequences.pages)), spec)(*copied((queries, cache)))
-    for actual in (defined, kernel):
+    for actual in (defined, in_c, kernel):
         errors = (actual[: len(expected)].cpu() - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < (1e-4 if dtype == torch.float32 else 1e-2)
 

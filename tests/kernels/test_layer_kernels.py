@@ -6,6 +6,7 @@ from twins import DEVICE, HALF, TOLERANCE, both, copied, filled_slots, random_we
 
 from support import ON_GPU
 from treedraft import kernels
+from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu import linear as gpu_linear
 from treedraft.kernels.packing import in_fp8, pack_fp8
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Weight
@@ -94,14 +95,17 @@ def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, sha
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
-@pytest.mark.parametrize("size", [64, 576, 4096])
+@pytest.mark.parametrize("size", [7, 64, 576, 4096])
 def test_rms_norm(dtype, size):
     x, weight = torch.randn(5, size).to(dtype) * 3, torch.randn(size).to(dtype)
     (actual, _), (expected, _) = both(kernels.rms_norm, x, weight, 0.1)
     assert relative_error(actual, expected) < TOLERANCE[dtype]
+    assert relative_error(twin(kernels.rms_norm, "cpu")(x, weight, 0.1), expected) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(("query_heads", "size", "normed"), [(6, 80, True), (8, 128, False), (0, 32, True)])
+@pytest.mark.parametrize(
+    ("query_heads", "size", "normed"), [(6, 80, True), (1, 10, False), (8, 128, False), (0, 32, True)]
+)
 def test_rope_rotates_and_stores(query_heads, size, normed):
     tables, slots, num_pages = filled_slots([[1] * 3, [1] * (70000 if ON_GPU else 700)], 16)
     rows = tree_rows(random.Random(0), tables, slots, [4, 5])
@@ -109,10 +113,11 @@ def test_rope_rotates_and_stores(query_heads, size, normed):
     projected, cache = torch.randn(9, (query_heads + 4) * size), torch.zeros(2, num_pages * 64, 2 * size)
     norms = HeadNorms(torch.randn(size), torch.randn(size), 0.1) if normed else None
 
-    their_cache = copied(cache)
-    queries = twin(kernels.prepare_rope)(*copied((rows, rope)))(copied(projected), their_cache, copied(norms))
-    torch.testing.assert_close(queries.cpu(), kernels.prepare_rope(rows, rope)(projected, cache, norms))
-    torch.testing.assert_close(their_cache.cpu(), cache)
+    expected = definition_of(kernels.prepare_rope)(rows, rope)(projected, cache, norms)
+    for folder, device in ("gpu", DEVICE), ("cpu", "cpu"):
+        arguments = copied((projected, torch.zeros_like(cache), norms), device)
+        queries = twin(kernels.prepare_rope, folder)(*copied((rows, rope), device))(*arguments)
+        torch.testing.assert_close((queries.cpu(), arguments[1].cpu()), (expected, cache))
     assert cache[:, rows.addresses].all()
 
 

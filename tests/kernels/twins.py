@@ -12,6 +12,7 @@ from treedraft.engine.request import Request, Residence
 from treedraft.engine.scheduler import Seat
 from treedraft.engine.slots import Slots
 from treedraft.kernels import allot_nodes, lay_out, rank_candidates
+from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
@@ -46,8 +47,9 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def twin(operation):
-    return getattr(importlib.import_module(operation.__module__.replace(".plain.", ".gpu.")), operation.__name__)
+def twin(operation, folder="gpu"):
+    module = importlib.import_module(operation.__module__.replace(".plain.", f".{folder}."))
+    return getattr(module, operation.__name__)
 
 
 def copied(value, device=DEVICE):
@@ -62,7 +64,7 @@ def copied(value, device=DEVICE):
 def both(operation, *args):
     """(result, arguments afterwards) of the kernel, then of the definition, each run on its own copy."""
     ours, theirs = copied(args), copied(args, CPU)
-    return copied((twin(operation)(*ours), ours), CPU), (operation(*theirs), theirs)
+    return copied((twin(operation)(*ours), ours), CPU), (definition_of(operation)(*theirs), theirs)
 
 
 def assert_twins_agree(operation, *args, view=lambda result: result):

@@ -17,7 +17,7 @@ from treedraft.bench.figures import Wave, ratio
 from treedraft.engine.engine import Engine
 from treedraft.engine.memory import free_memory
 from treedraft.engine.stopwatch import Stopwatch
-from treedraft.kernels.packing import can_pack
+from treedraft.kernels.packing import weight_itemsize
 from treedraft.limits import PAGE_SIZE
 
 _BUFFER_BYTES = {"cpu": 2**30, "cuda": 2**32}  # far more than any cache holds
@@ -54,8 +54,7 @@ def read_bandwidth(device: torch.device) -> float:
 def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
     """What the target's pass must read on one rank, on average: its weights, and every request's keys and values."""
     config, stack = engine.target.config, engine.target.stack
-    is_packed = stack.cache.is_cpu and config.stored_dtype.itemsize == 2 and can_pack()
-    itemsize = 2 if is_packed else stack.cache.itemsize
+    itemsize = weight_itemsize(stack.cache.device, stack.cache.dtype, config.stored_dtype)
     weights = cache(lambda num_rows: config.bytes_per_step(itemsize, num_rows) / engine.target.ranks.count)
     sizes = [
         weights(heard.timing.num_rows) + heard.plan.load.context * stack.page_bytes / PAGE_SIZE

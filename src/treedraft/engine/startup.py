@@ -27,7 +27,6 @@ from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Scheduler
 from treedraft.engine.slots import Slots
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import finish_packing
 from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
@@ -174,14 +173,12 @@ def _assemble(
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
-    finish_packing()  # its scratch would count as memory that is taken
     context = Context(target, slots.sequences, slots.sampling, device, dtype)
     sources = []
     for drafter in drafters:
         if drafter.model:
             check_weights_fit(drafter.model.name, drafter.model.config, device, dtype, ranks.count, sharing)
         sources.append(drafter.load(context))
-    finish_packing()
     sources.append(Ngram(context, slots.predictions))
     limits = Limits(
         max_requests,

@@ -1,11 +1,18 @@
-"""Each operation is defined in `plain/`, and has a Triton twin of the same name in the same file of `gpu/`."""
+"""Each operation is defined in `plain/`, and has a Triton twin of the same name in the same file of `gpu/`.
+
+Those that every layer runs have one in `cpu/` too.
+"""
 
 import functools
 import importlib
+import importlib.util
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
+
+from treedraft.kernels.cpu import library
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -16,17 +23,31 @@ def uses_triton(tensor: Tensor) -> bool:
 
 
 def operation(definition: Callable[P, R]) -> Callable[P, R]:
-    """Runs the definition or its twin, by the device of the first tensor among the arguments."""
+    """Runs the definition or a twin, by the device of the first tensor among the arguments."""
 
     @functools.cache
-    def twin() -> Callable[P, R]:  # imported late: a CPU installation has no Triton
-        return getattr(importlib.import_module(definition.__module__.replace(".plain.", ".gpu.")), definition.__name__)
+    def twin(folder: str) -> Callable[P, R] | None:  # imported late: a CPU installation has no Triton
+        name = definition.__module__.replace(".plain.", f".{folder}.")
+        return importlib.util.find_spec(name) and getattr(importlib.import_module(name), definition.__name__, None)
 
     @functools.wraps(definition)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args
         while isinstance(first, tuple):
             first = first[0]
-        return (twin() if uses_triton(first) else definition)(*args, **kwargs)
+        if uses_triton(first):
+            return twin("gpu")(*args, **kwargs)  # type: ignore[misc]
+        fast = twin("cpu")
+        return (fast if fast and library.is_available() else definition)(*args, **kwargs)
 
     return run
+
+
+def definition_of(run: Callable[P, R]) -> Callable[P, R]:
+    return inspect.unwrap(run)
+
+
+def prepared_when_used(prepare: Callable[..., Callable[P, R]], *arguments: Any) -> Callable[P, R]:
+    """The step that the definition of `prepare` returns, for a twin that may have to leave a pass to it."""
+    step = functools.cache(lambda: definition_of(prepare)(*arguments))
+    return lambda *args, **kwargs: step()(*args, **kwargs)

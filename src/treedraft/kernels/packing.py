@@ -1,74 +1,45 @@
-"""The layouts in which weights are kept.
-
-The CPU's fast path has float16 weights in FBGEMM's layout, with float32 arithmetic. It reads half the bytes of float32
-weights, and reads them once for several rows, which is what lets a tree cost little more than a single token.
-"""
-
-import functools
-import logging
-import warnings
-from concurrent import futures
-from weakref import WeakSet
+"""The layouts in which weights are kept."""
 
 import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.kernels import dispatch
+from treedraft.kernels.cpu import library
 from treedraft.kernels.tables import Packed, Weight
-
-logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 16384
 _HALVES, _ROUNDING_BLOCK = (torch.bfloat16, torch.float16), (16, 128)
-_MOST_PACKERS = 8  # each holds a matrix in float32
-
-_being_packed: WeakSet[Packed] = WeakSet()
 
 
-@functools.cache
-def can_pack() -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the first use warns of the deprecation of quantised tensors
-            packed = _pack(torch.ones(1, 1), None)
-            finish_packing()
-            multiply_packed(torch.ones(1, 1), packed)
-    except (AttributeError, RuntimeError):
-        logger.warning("This CPU or PyTorch build lacks FBGEMM: using float32 weights, which is slower.")
-        return False
-    return True
+def is_packing(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether arithmetic in this type is done by the CPU's own kernels, over `Packed` matrices."""
+    return device.type == "cpu" and dtype == torch.float32 and library.is_available()
+
+
+def weight_itemsize(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> int:
+    return 2 if is_packing(device, dtype) and stored in _HALVES else dtype.itemsize
 
 
 def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, packed: bool = True) -> Weight:
-    """A checkpoint's tensors, ready for arithmetic in `dtype`. Only 16-bit values that float16 can hold are packed."""
+    """A checkpoint's tensors, ready for arithmetic in `dtype`."""
     bias = None if bias is None else bias.to(dtype)
-    if packed and matrix.is_cpu and dtype == torch.float32 and matrix.itemsize == 2 and can_pack():
-        wide = matrix.float()
-        if _fits_float16(wide):
-            return Weight(_pack(wide, bias))
+    if packed and is_packing(matrix.device, dtype):
+        return Weight(
+            _pack(matrix, torch.float16 if matrix.dtype in _HALVES and _fits_float16(matrix) else dtype), bias
+        )
     if dtype == torch.float16 and matrix.dtype != dtype and not _fits_float16(matrix):
         raise TreedraftError('The checkpoint has weights too large for float16. Use dtype="bfloat16" or "float32".')
     return Weight(matrix.to(dtype).contiguous(), bias)
 
 
-def _pack(matrix: Tensor, bias: Tensor | None) -> Packed:
-    """In the background: FBGEMM packs on one core, and that is most of a CPU's start-up."""
-    finish_packing(leaving=min(torch.get_num_threads(), _MOST_PACKERS) - 1)
-    packer = futures.ThreadPoolExecutor(1)
-    packed = packer.submit(torch.ops.quantized.linear_prepack_fp16, matrix, bias)
-    packer.shutdown(wait=False)
-    _being_packed.add(packed)
-    return packed
-
-
-def finish_packing(leaving: int = 0) -> None:
-    """Waits for all but so many matrices, and raises what packing them raised."""
-    while len(unfinished := list(_being_packed)) > leaving:
-        for packed in futures.wait(unfinished, return_when=futures.FIRST_COMPLETED).done:
-            _being_packed.discard(packed)
-            if packed.exception():
-                _being_packed.clear()  # or the next start would inherit this one's errors
-                packed.result()
+def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
+    (outputs, inputs), size = matrix.shape, library.panel_size()
+    whole, rest = divmod(outputs, size)
+    panels = torch.empty(whole + (rest > 0), inputs, size, dtype=dtype)
+    panels[:whole] = matrix[: whole * size].unflatten(0, (whole, size)).mT
+    panels[whole:] = torch.nn.functional.pad(matrix[whole * size :].T, (0, size - rest))
+    return Packed(panels, outputs)
 
 
 def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
@@ -109,9 +80,3 @@ def widened(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
 def _fits_float16(matrix: Tensor) -> bool:
     low, high = matrix.aminmax()
     return max(-low.item(), high.item()) <= torch.finfo(torch.float16).max
-
-
-def multiply_packed(x: Tensor, packed: Packed) -> Tensor:
-    # Asking a packed matrix for `__torch_function__` throws in C++, which takes a quarter as long as a small product.
-    with torch._C.DisableTorchFunction():
-        return torch.ops.quantized.linear_dynamic_fp16.default.op(x, packed.result())

@@ -5,7 +5,6 @@ Index spaces: a *slot* is a request's row in the long-lived tables (S of them), 
 cache (page * PAGE_SIZE + offset). V is the target's vocabulary. Integers are int32 unless noted.
 """
 
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -174,11 +173,15 @@ class Committed(NamedTuple):
     last_rows: Tensor  # [B] the row that drew the next root
 
 
-Packed = Future[torch.ScriptObject]
+class Packed(NamedTuple):
+    """A matrix in the order in which the CPU's kernel reads it."""
+
+    panels: Tensor  # [out / panel size, in, panel size] float16 or float32; the last is padded with zeros
+    outputs: int
 
 
 class Weight(NamedTuple):
-    """A linear layer: matrix [out, in] and bias [out], or both packed for the CPU's fast path."""
+    """A linear layer: matrix [out, in] and bias [out]."""
 
     matrix: Tensor | Packed
     bias: Tensor | None = None

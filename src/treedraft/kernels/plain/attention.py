@@ -29,7 +29,8 @@ class _View(NamedTuple):
 def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> Attend:
     """Returns attention for this pass: from queries [N, heads, key size] and a cache to [N, heads * value size]."""
     spans = [slice(start, stop) for start, stop in pairwise(rows.starts.tolist()) if stop > start]
-    views = [_view(rows, span, page_table, spec) for span in spans]
+    lowest = lowest_places(rows, spec)
+    views = [_view(rows, span, lowest[span, None], page_table, spec) for span in spans]
     padding = len(rows.tokens) - int(rows.starts[-1])
 
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
@@ -55,7 +56,13 @@ def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> At
     return attend
 
 
-def _view(rows: Rows, span: slice, page_table: Tensor, spec: AttentionSpec) -> _View:
+def lowest_places(rows: Rows, spec: AttentionSpec) -> Tensor:
+    """The first position that each row sees, [N]."""
+    lowest = (rows.prefixes + rows.depths).clamp(max=spec.first_key)
+    return lowest if spec.window is None else lowest.maximum(rows.positions - spec.window + 1)
+
+
+def _view(rows: Rows, span: slice, lowest: Tensor, page_table: Tensor, spec: AttentionSpec) -> _View:
     slot, prefix = int(rows.slots[span.start]), int(rows.prefixes[span.start])
     depths = rows.depths[span, None]
     # places [rows, keys]: each key's position as that row sees it, or -1 if it cannot.
@@ -69,9 +76,6 @@ def _view(rows: Rows, span: slice, page_table: Tensor, spec: AttentionSpec) -> _
         places[:, prefix:] = -1
         places.scatter_(1, prefix + offsets.long(), prefix + steps)
 
-    lowest = (prefix + depths).clamp(max=spec.first_key)
-    if spec.window is not None:
-        lowest = lowest.maximum(rows.positions[span, None] - spec.window + 1)
     first, stop = min(int(lowest.min()), prefix), places.shape[1]
     mask = places[:, first:] >= lowest
 

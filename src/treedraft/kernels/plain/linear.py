@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.packing import multiply_packed, widened
+from treedraft.kernels.packing import widened
 from treedraft.kernels.tables import Weight
 
 
@@ -15,8 +15,7 @@ def linear(
 
     `gated` is SwiGLU over a weight that stacks gate on up. `float32` asks for the result in that type.
     """
-    matrix = weight.matrix
-    y = F.linear(x, dense(weight, x), weight.bias) if isinstance(matrix, Tensor) else multiply_packed(x, matrix)
+    y = F.linear(x, dense(weight, x), weight.bias)
     if gated:
         gate, up = y.chunk(2, 1)
         y = F.silu(gate).mul_(up)

@@ -58,10 +58,14 @@ def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndS
     return rotate_and_store
 
 
+def turns(rows: Rows, rope: Rope) -> tuple[Tensor, Tensor]:
+    """Each row's cosines and sines, [N, size / 2]."""
+    angles = rows.positions[:, None] * rope.frequencies
+    return angles.cos() * rope.gain, angles.sin() * rope.gain
+
+
 def _rotation(rows: Rows, rope: Rope) -> Callable[[Tensor], Tensor]:
     """Of [N, heads, size], whose two halves form the pairs."""
-    half = len(rope.frequencies)
-    angles = rows.positions[:, None, None] * rope.frequencies
-    cos, sin = angles.cos() * rope.gain, angles.sin() * rope.gain
-    cos, sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+    half, (cos, sin) = len(rope.frequencies), turns(rows, rope)
+    cos, sin = torch.cat([cos, cos], 1)[:, None], torch.cat([-sin, sin], 1)[:, None]
     return lambda x: torch.addcmul(x * cos, x.roll(half, 2), sin).to(x.dtype)

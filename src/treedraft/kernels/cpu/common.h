@@ -1,0 +1,99 @@
+// The CPU's widest vectors of floats, and PyTorch's threads.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+
+// `madd` is a * b + c. The compiler is told to fuse nothing itself, since it might do so in only some copies of a loop.
+// `widen` loads float16.
+#if LANES == 16
+#include <immintrin.h>
+INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats widen(const void *halves) { return _mm512_cvtph_ps(_mm256_loadu_si256(halves)); }
+#elif LANES == 8
+#include <immintrin.h>
+INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats widen(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats widen(const void *halves) { return vcvt_f32_f16(vld1_f16(halves)); }
+#else
+#error "The kernels need AVX2 or 64-bit Arm"
+#endif
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+
+// Loads and stores take `count` floats, or LANES if that is fewer. The other lanes load as 0.
+INLINE Floats load(const float *from, int64_t count) {
+    Floats x = {0};
+    if (count >= LANES) memcpy(&x, from, sizeof x);
+    else for (int lane = 0; lane < count; lane++) x[lane] = from[lane];
+    return x;
+}
+
+INLINE void store(float *to, Floats x, int64_t count) {
+    if (count >= LANES) memcpy(to, &x, sizeof x);
+    else for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
+}
+
+INLINE Floats where(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+INLINE float total(Floats x) {
+    float __attribute__((vector_size(16))) quads[LANES / 4];
+    memcpy(quads, &x, sizeof x);
+    for (int index = 1; index < LANES / 4; index++) quads[0] += quads[index];
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+INLINE float dot(const float *a, const float *b, int64_t size) {
+    Floats sum = {0};
+    int64_t at = 0;
+#pragma GCC unroll 16
+    for (; at + LANES <= size; at += LANES) sum = madd(load(a + at, LANES), load(b + at, LANES), sum);
+    if (at < size) sum = madd(load(a + at, size - at), load(b + at, size - at), sum);
+    return total(sum);
+}
+
+// e^x for x <= 0, as 2^n e^r with r within ln(2) / 2 of 0. It is 0 before it would be denormal, which is slow.
+INLINE Floats decay(Floats x) {
+    const float rounder = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
+    Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    Floats r = madd(n, splat(-1.42860677e-6f), madd(n, splat(-0.693145752f), x));  // ln(2) in two parts
+    const float factorials[] = {720, 120, 24, 6, 2, 1, 1};
+    Floats series = splat(1.0f / 5040);
+#pragma GCC unroll 7
+    for (int term = 0; term < 7; term++) series = madd(series, r, splat(1 / factorials[term]));
+    return where(x < -80.0f, splat(0), series * (Floats)((((Ints)shifted + 127) & 255) << 23));
+}
+
+// The RMS norm of x [size], times gains [size].
+INLINE void normalise(float *y, const float *x, const float *gains, int64_t size, float eps) {
+    float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
+    for (int64_t at = 0; at < size; at += LANES)
+        store(y + at, load(x + at, size - at) * scale * load(gains + at, size - at), size - at);
+}
+
+// PyTorch's `torch_parallel_for`, which the loader sets. It gives each thread one stretch of at least `grain` tasks.
+typedef void Tasks(int64_t first, int64_t stop, void *job);
+int32_t (*parallel_for)(int64_t first, int64_t stop, int64_t grain, Tasks *tasks, void *job);
+
+// Runs `count` tasks that each touch about `size` numbers. Too little work is not worth waking a thread.
+INLINE void in_parallel(Tasks *tasks, void *job, int64_t count, int64_t size) {
+    parallel_for(0, count, 1 + 16384 / MAX(size, 1), tasks, job);
+}

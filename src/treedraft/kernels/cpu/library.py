@@ -1,0 +1,94 @@
+"""Compiles this folder's C for the CPU at hand on first use, as Triton does its kernels, and keeps the result."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from treedraft.limits import MAX_PATH, PAGE_SIZE
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = Path(__file__).parent
+_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
+_SIGNATURES = {  # pointers, integers and floats
+    "multiply": "pppppiiii",
+    "swiglu": "ppii",
+    "rms_norm": "pppiif",
+    "rotate_and_store": "pppppppiiiiif",
+    "attend": "ppppi",
+}
+
+
+@functools.cache
+def is_available() -> bool:
+    try:
+        library()
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        lines = (getattr(error, "stderr", None) or str(error)).splitlines()
+        logger.warning(
+            "The CPU's kernels could not be compiled (%s). PyTorch's are used instead: they are slower, hold weights "
+            "in float32, and may break a near-tie differently in each batch. Install GCC or Clang, or name one in CC.",
+            next((line for line in lines if "error" in line), lines[-1]).strip(),
+        )
+        return False
+    return True
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    target = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    return load([*shlex.split(os.environ.get("CC") or "cc"), target])
+
+
+def load(compiler: list[str]) -> ctypes.CDLL:
+    """With this command, which names the instruction set."""
+    command = [*compiler, "-O2", "-ffp-contract=off", "-fPIC", f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}"]
+    source = "".join(f'#include "{path.name}"\n' for path in sorted(_FOLDER.glob("*.c")))
+    # A compiler's own macros tell its version and the CPU's features, so machines can share a home folder.
+    identity = [*command, _run([*command, "-dM", "-E"], ""), *map(Path.read_text, sorted(_FOLDER.glob("*.[ch]")))]
+    name = f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    kept = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "treedraft", name)
+    with suppress(OSError):  # not compiled yet
+        return _open(kept)
+    with suppress(OSError):  # a home folder may be read-only, and then each start compiles anew
+        kept.parent.mkdir(parents=True, exist_ok=True)
+    is_keeping = os.access(kept.parent, os.W_OK)
+    with tempfile.TemporaryDirectory(dir=kept.parent if is_keeping else None) as scratch:
+        built = Path(scratch, name)
+        _run([*command, "-shared", "-I", str(_FOLDER), "-o", str(built)], source)
+        return _open(built.replace(kept) if is_keeping else built)
+
+
+def _run(command: list[str], source: str) -> str:
+    arguments = [*command, "-x", "c", "-", "-lm"]
+    return subprocess.run(arguments, input=source, capture_output=True, text=True, check=True).stdout
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    opened = ctypes.CDLL(str(path))
+    for name, letters in _SIGNATURES.items():
+        function = getattr(opened, name)
+        function.argtypes, function.restype = [_TYPES[letter] for letter in letters], None
+    threads = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    ctypes.c_void_p.in_dll(opened, "parallel_for").value = ctypes.cast(threads, ctypes.c_void_p).value
+    return opened
+
+
+def panel_size() -> int:
+    return ctypes.c_int64.in_dll(library(), "panel_size").value
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    """Of a contiguous tensor, which the caller keeps alive."""
+    assert tensor is None or tensor.is_contiguous()
+    return None if tensor is None else tensor.data_ptr()

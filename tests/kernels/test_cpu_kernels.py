@@ -1,0 +1,85 @@
+"""What is particular to the C kernels. Their norm, RoPE and attention are also tested beside Triton's."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from twins import relative_error
+
+from support import TARGET, reference
+from treedraft import kernels
+from treedraft.kernels.packing import make_weight
+from treedraft.kernels.tables import Weight
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 2), (75, 74), (256, 1200)])
+@pytest.mark.parametrize("kind", ["plain", "residual", "gated"])
+def test_a_product_is_right_and_has_the_same_bits_in_every_batch(stored, inputs, outputs, kind):
+    x, matrix, bias = torch.randn(80, inputs), (torch.randn(outputs, inputs) / 8).to(stored), torch.randn(outputs)
+    weight, residual = make_weight(matrix, bias, torch.float32), torch.randn(80, outputs)
+
+    def product(rows, weight, dtype=torch.float32):
+        added = residual[rows].to(dtype) if kind == "residual" else None
+        return kernels.linear(x[rows].to(dtype), weight, residual=added, gated=kind == "gated")
+
+    whole = product(slice(None), weight)
+    assert relative_error(whole, product(slice(None), Weight(matrix.double(), bias.double()), torch.float64)) < 1e-6
+    for count in range(51):
+        assert torch.equal(product(slice(5, 5 + count), weight), whole[5 : 5 + count])
+
+
+def test_swiglu_is_accurate_over_the_whole_range():
+    gates = torch.cat([torch.linspace(-120, 120, 20001), torch.tensor([0, 1e30, -1e30, torch.inf, torch.nan])])[:, None]
+    weight = make_weight(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0]), torch.float32)
+    expected = torch.nn.functional.silu(gates.double()).float() + 0 * gates
+    actual = kernels.linear(gates, weight, gated=True)
+    torch.testing.assert_close(actual, expected, rtol=5e-7, atol=1e-30, equal_nan=True)
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.cpu
+def test_the_library_is_compiled_once_and_again_if_it_is_damaged(tmp_path):
+    code = """if True:
+        from treedraft.kernels.cpu.library import library
+        import os, pathlib
+
+        def load():
+            library.cache_clear()
+            library()
+            return {path.name: path.stat().st_ino for path in home.glob("treedraft/*")}
+
+        home = pathlib.Path(os.environ["XDG_CACHE_HOME"])
+        [name] = first = load()
+        assert load() == first
+
+        os.environ["XDG_CACHE_HOME"] = str(home := home / "damaged")
+        (home / "treedraft").mkdir(parents=True)
+        (home / "treedraft" / name).write_text("")
+        assert load().keys() == {name} and (home / "treedraft" / name).stat().st_size
+
+        os.environ["XDG_CACHE_HOME"] = str(home := home / "treedraft" / name)  # no folder can be made there
+        assert not load()
+    """
+    python(code, XDG_CACHE_HOME=str(tmp_path))
+
+
+@pytest.mark.cpu
+def test_without_a_compiler_it_warns_and_gives_the_same_text():
+    case = reference("qwen3")["cases"][0]
+    code = f"""if True:
+        from treedraft import LLM, SamplingParams
+        llm = LLM({str(TARGET)!r}, device="cpu", tree="chain:2")
+        print(llm.chat({case["messages"]!r}, SamplingParams(temperature=0))[0].text)
+    """
+    done = python(code, CC="no-such-compiler")
+    assert done.stdout == case["text"] + "\n"
+    assert done.stderr.count("could not be compiled") == 1
+    assert "no-such-compiler" in done.stderr
