@@ -7,9 +7,11 @@ from transformers import AutoTokenizer
 
 from support import DATA, TARGET
 from treedraft import TreedraftError
+from treedraft.text.deltas import join
 from treedraft.text.history import normalised
-from treedraft.text.message import MessageParser, detect_style, join
+from treedraft.text.message import MessageParser
 from treedraft.text.prompts import Encoder
+from treedraft.text.style import detect_style
 
 BOS = "<|endoftext|>"
 HI = {"role": "user", "content": "Hi"}

@@ -7,18 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from treedraft.text.message import (
-    Content,
-    Message,
-    MessageParser,
-    Reasoning,
-    Style,
-    ToolCall,
-    detect_style,
-    join,
-    opens_reasoning,
-)
+from treedraft.text.deltas import Content, Message, Reasoning, ToolCall, join
+from treedraft.text.message import MessageParser
 from treedraft.text.scanner import Scanner
+from treedraft.text.style import Style, detect_style
 
 TEMPLATES = Path(__file__).parent / "data" / "templates"
 AWKWARD = json.dumps({"a": {"b": ['}"\\', "</tool_call>; <think>"]}, "森": "Zoë 🙂"}, ensure_ascii=False)
@@ -190,9 +182,3 @@ def test_text_is_not_kept_to_be_read_again(monkeypatch, start, piece):
 )
 def test_style_follows_the_template(template, expected):
     assert detect_style(template) == expected
-
-
-def test_only_the_prompts_end_opens_reasoning():
-    assert opens_reasoning("assistant\n<think>\n")
-    assert not opens_reasoning("assistant\n<think>\n\n</think>\n\n")
-    assert not opens_reasoning("What is <think>?\nassistant\n")

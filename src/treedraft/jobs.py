@@ -14,6 +14,7 @@ from treedraft.params import SamplingParams
 from treedraft.text.grammars import Grammars
 from treedraft.text.prompts import Encoder
 from treedraft.text.reply import Reply
+from treedraft.text.style import reasoning_after
 
 
 class OpenedModel(os.PathLike[str]):
@@ -74,7 +75,7 @@ class JobMaker:
         seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
         prediction = self.encoder.prediction(params.prediction or ())
         if grammar is None and (params.json_schema is not None or params.regex is not None):
-            grammar = self.grammars.for_params(params, reasoning=self.grammars.reasoning_after(prompt))
+            grammar = self.grammars.for_params(params, reasoning=reasoning_after(prompt, self._tokenizer))
         jobs = []
         for index in range(params.n):
             reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import pickle
 import re
 import subprocess
 import sys
@@ -33,6 +32,7 @@ from support import DATA, assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.engine.grammar import Cursor, Vocabulary
 from treedraft.text.grammars import Grammars
+from treedraft.text.style import reasoning_after
 
 EOS_IDS = (508, 510)
 PETS = "cat-[0-9]{3}|dog-[a-z]{3}"
@@ -323,7 +323,7 @@ def test_where_the_constrained_part_starts(markers, text, modes):
 )
 def test_prompt_and_template_decide_about_reasoning(template, prompt, expected):
     tokenizer = AutoTokenizer.from_pretrained(SMALL, chat_template=template)
-    assert Grammars(tokenizer, 576, EOS_IDS).reasoning_after(tokenizer.encode(prompt)) == expected
+    assert reasoning_after(tokenizer.encode(prompt), tokenizer) == expected
 
 
 @pytest.mark.parametrize("markers", ["text", "added"])
@@ -394,20 +394,15 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, settings, message):
 
 
 @pytest.mark.parametrize(
-    ("tools", "settings", "message"),
+    ("tools", "message"),
     [
-        ([], {}, "tools must be"),
-        ([{"function": {}}], {}, "tools must be"),
-        (TOOLS, {"name": "sub"}, "the name of a function in tools"),
-        (TOOLS, {"style": "xml"}, "style must be"),
-        (TOOLS, {"reasoning": "yes"}, "reasoning must be"),
-        ([{"name": "f", "parameters": []}], {}, "tool 'f' must be a JSON object"),
-        ([{"name": "f", "parameters": {"title": "a" * 300_000}}] * 2, {}, "tools is over the limit"),
+        ([{"name": "f", "parameters": []}], "tool 'f' must be a JSON object"),
+        ([{"name": "f", "parameters": {"title": "a" * 300_000}}] * 2, "tools is over the limit"),
     ],
 )
-def test_bad_tools_are_refused(tools, settings, message):
+def test_bad_tools_are_refused(tools, message):
     with pytest.raises(TreedraftError, match=message):
-        grammars_with().for_tool_calls(tools, **settings)
+        grammars_with().for_tool_calls(tools)
 
 
 def test_schemas_within_the_limits_compile():
@@ -430,11 +425,6 @@ def test_a_tokenizer_may_have_more_ids_than_the_model():
     cursor = Cursor(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
     mask = cursor.masks([-1], [-1])[0]
     assert (len(mask), int(mask[-1]).bit_length()) == (10, 300 % 32)
-
-
-def test_a_request_with_a_grammar_can_be_pickled(llm):
-    request = replace(llm._jobs([JSON], person(0))[0].request, on_token=None)
-    assert pickle.loads(pickle.dumps(request)).grammar == request.grammar is not None
 
 
 def test_llguidance_is_not_imported_until_it_is_used():

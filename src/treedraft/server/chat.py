@@ -11,8 +11,9 @@ from treedraft.server.bodies import ChatBody
 from treedraft.server.choices import Choice
 from treedraft.server.logs import warn_once
 from treedraft.server.model import ServedModel
-from treedraft.text.message import MessageParser, ReasoningMode, ToolCall, ToolStyle, join
-from treedraft.text.style import template_source
+from treedraft.text.deltas import ToolCall, join
+from treedraft.text.message import MessageParser
+from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after, template_source
 
 TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
 
@@ -99,7 +100,7 @@ def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
 def _reasoning(model: ServedModel, prompt: list[int]) -> ReasoningMode:
     if not model.reasons:
         return "none"
-    mode = model.jobs.grammars.reasoning_after(prompt)
+    mode = reasoning_after(prompt, model.tokenizer)
     return "optional" if mode == "none" and not model.style.reasoning else mode  # the flag knows more than the template
 
 

@@ -13,7 +13,7 @@ from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
 from treedraft.server.logprobs import Spellings
 from treedraft.server.settings import ServerSettings
-from treedraft.text.message import ToolStyle, detect_style
+from treedraft.text.style import ToolStyle, detect_style
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _DEFAULTS["max_new_tokens"] = "max_tokens"

@@ -4,35 +4,9 @@ import itertools
 import json
 from typing import Literal
 
-from treedraft.text.deltas import Content, Delta, Message, Reasoning, ToolCall, join
+from treedraft.text.deltas import Content, Delta, Reasoning, ToolCall
 from treedraft.text.scanner import Scanner, Step
-from treedraft.text.style import (
-    CALL,
-    END_CALL,
-    END_THINK,
-    PYTHON_TAG,
-    THINK,
-    ReasoningMode,
-    Style,
-    ToolStyle,
-    detect_style,
-    opens_reasoning,
-)
-
-__all__ = [
-    "Content",
-    "Delta",
-    "Message",
-    "MessageParser",
-    "Reasoning",
-    "ReasoningMode",
-    "Style",
-    "ToolCall",
-    "ToolStyle",
-    "detect_style",
-    "join",
-    "opens_reasoning",
-]
+from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle
 
 _Prose = Literal["reasoning", "content"]
 _Part = _Prose | tuple[int, str]  # a call's index and name

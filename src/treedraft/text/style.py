@@ -1,15 +1,18 @@
 """How a model writes tool calls and reasoning, as told by its chat template."""
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 ToolStyle = Literal["hermes", "llama3"]
 ReasoningMode = Literal["none", "optional", "open"]
+"""Whether free text in a think block comes first: no, if the reply opens one, or since the prompt has."""
 Template = str | Mapping[str, str] | None  # some tokenizers have several, by name
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+
+_TAIL = 16  # tokens at the end of a prompt that are searched for a marker
 
 
 class Style(NamedTuple):
@@ -28,9 +31,15 @@ def detect_style(chat_template: Template) -> Style:
     return Style(tools, THINK in source or END_THINK in source)
 
 
-def opens_reasoning(prompt_end: str) -> bool:
-    """Whether the reply to a prompt with this last text starts inside `<think>`."""
-    return prompt_end.rstrip().endswith(THINK)
+def reasoning_after(prompt: Sequence[int], tokenizer: Any | None) -> ReasoningMode:
+    """By how the prompt ends, and else by whether the chat template knows of think blocks."""
+    if tokenizer is None:
+        return "none"
+    tail = tokenizer.decode(list(prompt[-_TAIL:]), skip_special_tokens=False).rstrip()
+    if tail.endswith(THINK):
+        return "open"
+    may_think = END_THINK in template_source(tokenizer.chat_template) and not tail.endswith(END_THINK)
+    return "optional" if may_think else "none"
 
 
 def template_source(chat_template: Template) -> str:
