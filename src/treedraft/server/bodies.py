@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from treedraft import checks
+from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
@@ -18,6 +19,7 @@ HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "r
 HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 _SCHEMA_KEYS = {"name", "description", "schema", "strict"}
 _STREAM_OPTIONS = {"include_usage", "continuous_usage_stats", "include_obfuscation"}
+TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
 
 # Options that are not built, each with the values that ask for nothing: OpenAI's, then vLLM's and SGLang's too.
 OPENAI_LACKING: dict[str, tuple[Any, ...]] = {
@@ -167,3 +169,14 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: Literal[False] = False  # the template puts them in
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        given = self.model_dump(include={*TEMPLATE_SWITCHES, "reasoning_effort"}, exclude_none=True)
+        return self.chat_template_kwargs | given
+
+    def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+        if self.top_logprobs and not self.logprobs:
+            raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return super().params(defaults, max_tokens=limit, logprobs=self.top_logprobs if self.logprobs else None, **own)

@@ -15,19 +15,13 @@ from treedraft.text.deltas import ToolCall, join
 from treedraft.text.message import MessageParser
 from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after, template_source
 
-TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
-
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
-    if body.top_logprobs and not body.logprobs:
-        raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
-    params = body.params(
-        model.defaults,
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    params = body.params(model.defaults)
+    if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
+        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
     tools, must_call, name = _tool_choice(body)
-    prompt = model.jobs.encoder.conversation(body.messages, tools, _template_kwargs(model, body))
+    prompt = model.jobs.encoder.conversation(body.messages, tools, body.template_kwargs)
     reasoning, style = _reasoning(model, prompt), _tool_style(model, must_call) if tools else None
 
     grammars = model.jobs.grammars
@@ -102,13 +96,6 @@ def _reasoning(model: ServedModel, prompt: list[int]) -> ReasoningMode:
         return "none"
     mode = reasoning_after(prompt, model.tokenizer)
     return "optional" if mode == "none" and not model.style.reasoning else mode  # the flag knows more than the template
-
-
-def _template_kwargs(model: ServedModel, body: ChatBody) -> dict[str, Any]:
-    if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
-        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
-    given = {name: getattr(body, name) for name in (*TEMPLATE_SWITCHES, "reasoning_effort")}
-    return body.chat_template_kwargs | {name: value for name, value in given.items() if value is not None}
 
 
 class _ChatChoice(Choice):

@@ -4,8 +4,7 @@ import inspect
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.server.bodies import Body, ChatBody, CompletionBody
-from treedraft.server.chat import TEMPLATE_SWITCHES
+from treedraft.server.bodies import TEMPLATE_SWITCHES, Body, ChatBody, CompletionBody
 from treedraft.server.errors import ApiError
 from treedraft.server.model import ServedModel
 

@@ -12,7 +12,6 @@ from treedraft.server.bodies import Body, ChatBody, CompletionBody
 
 # What the server builds around the engine's request. A benchmark times that request alone.
 _AROUND = {"tool_choice": "auto", "parallel_tool_calls": True, "echo": False}
-_FOR_TEMPLATE = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
 
 
 def as_prompts(lines: PromptFile, path: Path, model: str, raw: bool, params: SamplingParams) -> list[Prompt]:
@@ -37,6 +36,4 @@ def _prompt(body: Body, defaults: dict[str, Any]) -> Prompt:
             raise TreedraftError("There are several prompts, and each row is one request. Give each a row.")
         return Prompt(body.params(defaults), body.prompts[0])
     assert isinstance(body, ChatBody)
-    params = body.params(defaults, logprobs=body.top_logprobs if body.logprobs else None)
-    template_kwargs = body.chat_template_kwargs | body.model_dump(include=_FOR_TEMPLATE, exclude_none=True)
-    return Prompt(params, None, body.messages, body.tools or None, template_kwargs)
+    return Prompt(body.params(defaults), None, body.messages, body.tools or None, body.template_kwargs)
