@@ -13,7 +13,7 @@ import pytest
 import typer
 
 from treedraft import server
-from treedraft.cli import main, translation
+from treedraft.cli import foreign_flags, main
 from treedraft.cli.app import app
 from treedraft.options import Options
 from treedraft.server.settings import ServerSettings
@@ -225,19 +225,19 @@ def test_what_changed_meaning_is_logged(launch, flags, note):
 
 
 def spelled(flag, value):
-    return f"{flag} {value}" if translation.TAKES_VALUE.get(flag, True) else flag
+    return f"{flag} {value}" if foreign_flags.TAKES_VALUE.get(flag, True) else flag
 
 
-@pytest.mark.parametrize("flag", sorted(translation.IDLE))
+@pytest.mark.parametrize("flag", sorted(foreign_flags.IDLE))
 def test_an_idle_flag_is_named_and_changes_nothing(launch, flag):
     _, served, log = launch(f"{spelled(flag, 1)} m")
     assert served == ("m", Options(), ServerSettings())
     assert f"Nothing to do here for {flag}." in log
 
 
-@pytest.mark.parametrize("flag", translation.LACKING)
+@pytest.mark.parametrize("flag", foreign_flags.LACKING)
 def test_what_we_lack_is_refused_by_name(launch, flag):
-    feature, harmless = translation.LACKING[flag]
+    feature, harmless = foreign_flags.LACKING[flag]
     asked = spelled(flag, 2)
     assert launch(f"m {asked}") == (1, None, f"Error: {asked} cannot be used: {feature} is not supported.\n")
     for value in harmless if asked != flag else ():
@@ -343,7 +343,7 @@ def test_the_exit_code_is_the_servers(launch):
 
 def test_every_field_is_a_flag_that_no_translation_hides():
     assert {"--" + each.name.replace("_", "-") for each in fields(Options) + fields(ServerSettings)} <= OWN
-    assert not OWN & translation.TAKES_VALUE.keys()
+    assert not OWN & foreign_flags.TAKES_VALUE.keys()
 
 
 def test_help_imports_nothing_slow():
@@ -365,17 +365,17 @@ def table(heading):
 
 def test_the_page_lists_the_tables():
     mapped = {flag: ours for theirs, ours, _ in table("Flags that map") for flag in theirs}
-    assert mapped.keys() == translation.RENAMED.keys()
-    for flag, ours in translation.RENAMED.items():
-        if ours.startswith("--") and ours != translation.SPEC:
+    assert mapped.keys() == foreign_flags.RENAMED.keys()
+    for flag, ours in foreign_flags.RENAMED.items():
+        if ours.startswith("--") and ours != foreign_flags.SPEC:
             assert mapped[flag] == [ours.split(".")[0]]
-    assert {method for methods, _ in table("Methods") for method in methods} == translation.METHODS.keys()
+    assert {method for methods, _ in table("Methods") for method in methods} == foreign_flags.METHODS.keys()
     assert {(flag, value, ours) for [flag], values, [ours] in table("Values that map") for value in values} == {
-        (flag, *pair) for flag, values in translation.VALUES.items() for pair in values.items()
+        (flag, *pair) for flag, values in foreign_flags.VALUES.items() for pair in values.items()
     }
-    assert {flag for flags, _ in table("Flags with nothing to do") for flag in flags} == translation.IDLE
+    assert {flag for flags, _ in table("Flags with nothing to do") for flag in flags} == foreign_flags.IDLE
     assert {flag: accepted for flags, accepted, _ in table("Not supported") for flag in flags} == {
-        flag: harmless for flag, (_, harmless) in translation.LACKING.items()
+        flag: harmless for flag, (_, harmless) in foreign_flags.LACKING.items()
     }
 
 

@@ -13,8 +13,9 @@ from typer.core import TyperCommand
 
 from treedraft import server
 from treedraft.cli.flags import Model
+from treedraft.cli.foreign_flags import LACKING, RENAMED, TAKES_VALUE
 from treedraft.cli.status import Status
-from treedraft.cli.translation import LACKING, RENAMED, TAKES_VALUE, Given, Line
+from treedraft.cli.translation import Given, Line
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.server.settings import ServerSettings

@@ -1,4 +1,4 @@
-"""What the flags of SGLang, vLLM and TensorRT-LLM mean here. docs/migration.md lists the same tables."""
+"""Rewriting another engine's launch line into our own flags."""
 
 import json
 import re
@@ -6,114 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from treedraft import checks
+from treedraft.cli.foreign_flags import IDLE, LACKING, METHODS, RENAMED, SPEC, VALUES
 from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError
-
-SPEC = "--speculative-config"  # each of its keys counts as a flag, in vLLM's dotted spelling
-
-
-def _table(rows: dict[str, str]) -> dict[str, str]:
-    return {flag: meaning for flags, meaning in rows.items() for flag in flags.split()}
-
-
-# To one of our flags, or to a name without dashes, which `Line` resolves once it has seen every flag.
-RENAMED = _table(
-    {
-        "--model --model-path": "MODEL",
-        "--mem-fraction-static --gpu-memory-utilization": "--memory-fraction",
-        "--max-total-tokens": "--kv-cache-tokens",
-        "--context-length": "--max-model-len",
-        "--max-running-requests --max-num-seqs": "--max-requests",
-        "--max-num-batched-tokens --chunked-prefill-size": "--max-batch-tokens",
-        "--max-prefill-tokens": "prefill",
-        "--tp --tp-size --tensor-parallel-size -tp": "--tensor-parallel",
-        f"{SPEC}.draft_tensor_parallel_size": "draft ranks",
-        "--enable-prefix-caching": "--prefix-cache",
-        "--disable-radix-cache --no-enable-prefix-caching": "--no-prefix-cache",
-        "--disable-cuda-graph --enforce-eager": "--no-cuda-graphs",
-        "--json-model-override-args --hf-overrides": "--config-overrides",
-        "--rope-scaling": "--config-overrides.rope_scaling",
-        "--rope-theta": "--config-overrides.rope_theta",
-        f"{SPEC} -sc": SPEC,
-        f"--speculative-algorithm --spec-method {SPEC}.method": "method",
-        "--speculative-draft-model-path --speculative-draft-model --speculative-draft": "drafter",
-        f"--speculative-model --spec-model {SPEC}.model": "drafter",
-        "--speculative-num-steps": "steps",
-        "--speculative-eagle-topk": "topk",
-        "--speculative-num-draft-tokens --speculative-dflash-block-size": "nodes",
-        f"--num-speculative-tokens --spec-tokens {SPEC}.num_speculative_tokens": "drafts",
-        "--speculative-dspark-block-size": "drafts",
-        "--speculative-accept-threshold-single": "--accept-threshold-single",
-        "--speculative-accept-threshold-acc": "--accept-threshold-acc",
-        "--speculative-draft-window-size": "--draft-window",
-        "--eagle-choices": "--tree",
-    }
-)
-
-# These cannot change a reply: they tune what is planned or fixed here, or turn on what is always on.
-IDLE_SWITCHES = """
-    --trust-remote-code --enable-auto-tool-choice --enable-reasoning --enable-chunked-prefill --enable-metrics
-    --enable-cache-report --enable-prompt-tokens-details --enable-deterministic-inference --enable-torch-compile
-    --no-enforce-eager --async-scheduling --disable-overlap-schedule --disable-custom-all-reduce
-    --disable-log-requests --disable-log-stats --skip-server-warmup --speculative-adaptive
-"""
-IDLE_VALUES = f"""
-    --attention-backend --sampling-backend --grammar-backend --guided-decoding-backend --cuda-graph-max-bs
-    --cuda-graph-bs --torch-compile-max-bs --compilation-config --page-size --block-size --swap-space --log-level
-    --uvicorn-log-level --speculative-attention-mode --speculative-draft-attention-backend
-    {SPEC}.prompt_lookup_min {SPEC}.prompt_lookup_max {SPEC}.draft_sample_method {SPEC}.enable_adaptive_verification
-    {SPEC}.attention_backend {SPEC}.parallel_drafting {SPEC}.max_model_len
-"""
-IDLE = {*IDLE_SWITCHES.split(), *IDLE_VALUES.split()}
-
-# What we lack, and the values that do not ask for it.
-LACKING = {
-    flag: (feature, harmless.split())
-    for flags, feature, harmless in [
-        ("--pp-size --pipeline-parallel-size -pp", "pipeline parallelism", "1"),
-        ("--dp-size --data-parallel-size -dp --enable-dp-attention", "data parallelism", "1"),
-        ("--ep-size --expert-parallel-size --enable-expert-parallel", "expert parallelism", "1"),
-        ("--nnodes", "starting several machines without torchrun", "1"),
-        (
-            f"--quantization -q --speculative-draft-model-quantization {SPEC}.quantization",
-            "quantising while loading (an FP8 checkpoint needs no flag)",
-            "none",
-        ),
-        ("--kv-cache-dtype", "a separate type for the KV cache", "auto"),
-        ("--cpu-offload-gb", "offloading", "0"),
-        ("--enable-lora --lora-paths --lora-modules", "LoRA", ""),
-        (f"--revision --speculative-draft-model-revision {SPEC}.revision", "choosing a revision", "main"),
-        ("--tokenizer --tokenizer-path --tokenizer-mode", "a tokenizer other than the model's", "auto"),
-        ("--generation-config --override-generation-config", "replacing the model's sampling defaults", "auto"),
-        ("--seed --random-seed", "a seed for the whole server", ""),
-        ("--config", "reading flags from a file", ""),
-        ("--speculative-token-map", "a separate map of draft tokens", ""),
-        (f"{SPEC}.rejection_sample_method", "vLLM's lossy acceptance", "standard block"),
-    ]
-    for flag in flags.split()
-}
-
-# Their names for the values of our flags.
-VALUES = {
-    "--dtype": _table({"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"}),
-    "--load-format": _table({"safetensors pt": "auto"}),
-    "--tool-call-parser": _table({"qwen qwen25": "hermes", "llama3_json": "llama3"}),
-    "--reasoning-parser": _table({"qwen3 qwen3-thinking deepseek-r1 deepseek_r1 deepseek-v3 deepseek_v3": "think"}),
-}
-
-# What a method drafts with when no drafter is named. A named drafter's kind is detected from its files.
-METHODS = _table(
-    {
-        "ngram ngram_gpu": "ngram",
-        "none": "none",
-        "eagle nextn mtp deepseek_mtp": "mtp",
-        "eagle3 standalone draft_model dflash dspark": "",
-    }
-)
-
-_SWITCHES = {*IDLE_SWITCHES.split(), "--enable-dp-attention", "--enable-expert-parallel", "--enable-lora"}
-_SWITCHES |= {flag for flag, ours in RENAMED.items() if ours.endswith(("prefix-cache", "cuda-graphs"))}
-TAKES_VALUE = {flag: flag not in _SWITCHES for flag in (*RENAMED, *IDLE, *LACKING) if "." not in flag}
 
 _MAPPINGS = (SPEC, "--config-overrides", "--draft-config-overrides")
 _SIZES = ("--max-model-len", "--max-batch-tokens")
