@@ -335,13 +335,14 @@ def test_version(capsys):
     assert capsys.readouterr().out == f"treedraft {treedraft.__version__}\n"
 
 
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "treedraft", "generate", "--help"]
+@pytest.mark.parametrize(("line", "flag"), [("generate --help", "--temperature"), ("serve m --tp 8 -h", "--api-key")])
+def test_help_imports_nothing_slow(line, flag):
+    command = [sys.executable, "-X", "importtime", "-m", "treedraft", *line.split()]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "--temperature" in done.stdout
+    assert flag in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers"}
+    assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
 
 
 def test_broken_pipe(cli, monkeypatch):

@@ -1,10 +1,7 @@
 """`treedraft serve` up to the moment that it would load a model."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
@@ -344,16 +341,6 @@ def test_the_exit_code_is_the_servers(launch):
 def test_every_field_is_a_flag_that_no_translation_hides():
     assert {"--" + each.name.replace("_", "-") for each in fields(Options) + fields(ServerSettings)} <= OWN
     assert not OWN & foreign_flags.TAKES_VALUE.keys()
-
-
-def test_help_imports_nothing_slow():
-    command = [sys.executable, "-X", "importtime", "-m", "treedraft", "serve", "m", "--tp", "8", "-h"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, env=environment)
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "--served-model-name" in done.stdout
-    assert "typer" in imported
-    assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
 
 
 def table(heading):

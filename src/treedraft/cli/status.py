@@ -5,7 +5,6 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, Self, TextIO
 
 from rich.console import Console
@@ -67,9 +66,7 @@ class Status(logging.Handler):
         logger.addHandler(self)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         logger = logging.getLogger("treedraft")
         logger.removeHandler(self)
         logger.setLevel(self._outer_level)

@@ -1,6 +1,5 @@
 """Rows under way. The one place that reaches inside `LLM`, whose public calls return only when all have finished."""
 
-from types import TracebackType
 from typing import NamedTuple, Self
 
 from treedraft.cli.batch.rows import Row
@@ -46,7 +45,5 @@ class Pool:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self._llm._abandon([job for task in self._running for job in task.jobs])
