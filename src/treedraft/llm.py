@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
+_PORTION = 256  # samples that a call queues at a time, since a compiled grammar can hold megabytes
+
 
 class LLM:
     """A model, loaded and ready to generate. Calls from several threads, and open streams, are batched together.
@@ -46,6 +48,7 @@ class LLM:
         files.eos_token_ids()  # a bad tokenizer or id is refused before the weights are read
         self._engine: Engine | None = start_engine(files, settings)
         self.max_model_len: int = self._engine.max_model_len
+        self._vocabulary = self._engine.vocabulary
         self._maker = JobMaker(files, self.max_model_len)
         self._encoder = self._maker.encoder
         self._lock = FairLock()
@@ -117,7 +120,11 @@ class LLM:
     def _complete(self, prompts: Sequence[list[int]], params: Params) -> list[Completion]:
         jobs = self._jobs(prompts, params)
         try:
-            self._submit(jobs)
+            for start in range(0, len(jobs), _PORTION):
+                self._submit(jobs[start : start + _PORTION])
+                first = jobs[start].request
+                while not (first.residence or first.num_output or first.finish_reason):
+                    self._advance(first)
             for job in jobs:
                 while job.request.finish_reason is None:
                     self._advance(job.request)
@@ -144,6 +151,8 @@ class LLM:
         return [job for prompt, one in zip(prompts, each, strict=True) for job in self._maker.samples(prompt, one)]
 
     def _submit(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:  # outside the lock, so that other threads' requests run meanwhile
+            job.request.compile_grammar(self._vocabulary)
         with self._lock:
             engine = self._open_engine()
             for job in jobs:
@@ -157,18 +166,22 @@ class LLM:
     def _abandon(self, jobs: Sequence[Job]) -> None:
         """Never blocks: the garbage collector may close a stream in the middle of a step."""
         self._abandoned.extend(job.request for job in jobs if job.request.finish_reason is None)
-        if self._engine is not None and self._lock.acquire(blocking=False):
+        if self._lock.acquire(blocking=False):
             try:
-                self._open_engine()
+                self._abort_abandoned()
             finally:
                 self._lock.release()
+
+    def _abort_abandoned(self) -> None:
+        """The caller holds the lock."""
+        while self._engine is not None and self._abandoned:
+            self._engine.abort(self._abandoned.popleft())
 
     def _open_engine(self) -> Engine:
         """The engine, rid of abandoned requests. The caller holds the lock."""
         if self._engine is None:
             raise TreedraftError("This LLM is closed. Create a new one.")
-        while self._abandoned:
-            self._engine.abort(self._abandoned.popleft())
+        self._abort_abandoned()
         return self._engine
 
 
@@ -185,8 +198,7 @@ class Stream(Iterator[str]):
         """Set once the stream has ended or been closed."""
         if self._completion is None and self._is_closed:
             with self._llm._lock:
-                if self._llm._engine is not None:
-                    self._llm._open_engine()  # carries out the abort
+                self._llm._abort_abandoned()
                 self._completion = self._job.completion()
         return self._completion
 

@@ -5,6 +5,8 @@ import json
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -176,6 +178,33 @@ def test_preemption_with_half_the_requests_under_a_schema(overlap, compiled):
     assert_same(completions, plain(prompts, params, SMALL))
     assert_people(completions[1::2])
     assert_speculated(completions[1::2])
+
+
+def test_a_slow_grammar_holds_up_no_other_thread(llm, monkeypatch):
+    has_begun, may_end, restart = threading.Event(), threading.Event(), Cursor._restart
+
+    def held_up(cursor):
+        has_begun.set()
+        assert may_end.wait(30)  # only a failure takes this long
+        restart(cursor)
+
+    monkeypatch.setattr(Cursor, "_restart", held_up)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(llm.generate, [JSON], person(0))
+        assert has_begun.wait(30)
+        assert_same(llm.generate([STORY], greedy(4)), plain([STORY], greedy(4), SMALL))
+        may_end.set()
+        assert_people(slow.result())
+
+
+def test_a_long_call_compiles_only_a_little_ahead(llm, compiled, monkeypatch):
+    params, counts, step = SamplingParams(regex=PETS, seed=0, n=7), [], llm._engine.step
+    expected = llm.generate([STORY], params)
+    compiled.clear()
+    monkeypatch.setattr("treedraft.llm._PORTION", 3)
+    monkeypatch.setattr(llm._engine, "step", lambda: (counts.append(len(compiled)), step()))
+    assert_same(llm.generate([STORY], params), expected)
+    assert sorted(set(counts)) == [3, 6, 7]
 
 
 def test_lossy_acceptance_keeps_to_the_grammar():
