@@ -9,7 +9,9 @@ import sys
 from typing import NamedTuple
 
 import pytest
+from transformers import AutoTokenizer
 
+from random_models import copy_model
 from support import DATA, TARGET, make_llm
 from treedraft import SamplingParams, kernels
 from treedraft.cli import main
@@ -174,6 +176,23 @@ def test_a_call_can_be_required(batch, with_tools):
     [[anything], *named] = [[call["function"] for call in message["tool_calls"]] for message in messages]
     assert named == [[{"name": name, "arguments": "{}"}] for name in "fg"]
     assert [anything] in named
+
+
+def test_markers_that_are_special_tokens_reach_the_parser(tmp_path, output):
+    model = copy_model(tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(model, chat_template=(DATA / "templates/hermes.jinja").read_text())
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    fields = {"messages": HI, "tools": TOOLS, "tool_choice": TOOLS[0], "max_tokens": 80}
+    fields["chat_template_kwargs"] = {"enable_thinking": True}
+    fields["logit_bias"] = {tokenizer.convert_tokens_to_ids("</think>"): 100}
+    (tmp_path / "in").write_bytes(jsonl(openai_row(**fields)))
+    flags = ["--draft=none", "--max-requests=1", "--kv-cache-tokens=1024", "--temperature=0"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", str(model), f"--input={tmp_path / 'in'}", f"--output={output}", *flags])
+    [choice] = choices(json.loads(output.read_bytes()))
+    assert [call["function"] for call in choice["message"].pop("tool_calls")] == [{"name": "f", "arguments": "{}"}]
+    assert choice["message"] == {"role": "assistant", "content": None, "refusal": None}
 
 
 def test_formats_equal_the_python_api(batch, llm):

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Collection
 from typing import NamedTuple
 
 from treedraft.completion import Completion
@@ -14,7 +15,7 @@ from treedraft.params import SamplingParams
 from treedraft.text.grammars import Grammars
 from treedraft.text.prompts import Encoder
 from treedraft.text.reply import Reply
-from treedraft.text.style import reasoning_after
+from treedraft.text.style import reasoning_after, special_markers
 
 
 class OpenedModel(os.PathLike[str]):
@@ -57,12 +58,17 @@ class Job(NamedTuple):
 class JobMaker:
     def __init__(self, files: ModelFiles, max_model_len: int) -> None:
         self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids(), files.tokenizer, max_model_len
-        self._vocab_size = files.config.vocab_size
+        self._vocab_size, self._special_markers = files.config.vocab_size, special_markers(self._tokenizer)
         self.encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, max_model_len)
         self.grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)
 
-    def samples(self, prompt: list[int], params: SamplingParams, grammar: str | None = None) -> list[Job]:
-        """The `n` jobs of one prompt. A `grammar` takes the place of any that `params` asks for."""
+    def samples(
+        self, prompt: list[int], params: SamplingParams, grammar: str | None = None, markers: Collection[str] = ()
+    ) -> list[Job]:
+        """The `n` jobs of one prompt. A `grammar` takes the place of any that `params` asks for.
+
+        `markers` stay in the text even if they are special tokens, for a parser to find.
+        """
         for token in params.logit_bias or ():
             self.encoder.token_id("A logit_bias key", token)
         stop_ids = frozenset(self.encoder.token_id("A stop token id", token) for token in params.stop_token_ids or ())
@@ -76,9 +82,10 @@ class JobMaker:
         prediction = self.encoder.prediction(params.prediction or ())
         if grammar is None and (params.json_schema is not None or params.regex is not None):
             grammar = self.grammars.for_params(params, reasoning=reasoning_after(prompt, self._tokenizer))
+        kept = {token: text for token, text in self._special_markers.items() if text in markers}
         jobs = []
         for index in range(params.n):
-            reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens)
+            reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens, kept)
             on_token = reply.add if reply else None
             request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
             request.grammar = grammar

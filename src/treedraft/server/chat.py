@@ -12,7 +12,7 @@ from treedraft.server.choices import Choice
 from treedraft.server.logs import warn_once
 from treedraft.server.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
-from treedraft.text.message import MessageParser
+from treedraft.text.message import MessageParser, markers_for
 from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after, template_source
 
 
@@ -43,7 +43,7 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     max_calls = None if body.parallel_tool_calls else 1
     return [
         _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls))
-        for index, job in enumerate(model.jobs.samples(prompt, params, grammar))
+        for index, job in enumerate(model.jobs.samples(prompt, params, grammar, markers_for(style, reasoning)))
     ]
 
 

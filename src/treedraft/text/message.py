@@ -196,6 +196,12 @@ class MessageParser:
             self._held.append(space)
 
 
+def markers_for(tools: ToolStyle | None, reasoning: ReasoningMode) -> list[str]:
+    """Those that a parser with these settings looks for."""
+    of_calls = {None: [], "hermes": [CALL, END_CALL], "llama3": [PYTHON_TAG]}[tools]
+    return of_calls if reasoning == "none" else [*of_calls, THINK, END_THINK]
+
+
 def _delta(part: _Part, text: str) -> Delta:
     if isinstance(part, tuple):
         return ToolCall(*part, text)

@@ -1,6 +1,6 @@
 """Turning output tokens into text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _CONTEXT = 4  # prompt tokens decoded with the first output token, whose leading space can depend on them
@@ -11,9 +11,18 @@ _UNFINISHED = "\ufffd"
 class Reply:
     """One request's text. It only ever grows, apart from being cut at a stop string."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str], min_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        min_tokens: int,
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        """Special tokens have no text, but for `markers`."""
         self.text = ""
         self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
+        self._markers = markers or {}
         self._longest_stop = max(map(len, stops), default=0)
         self._num_tokens = self._num_taken = 0
         self._is_finished = False
@@ -38,7 +47,7 @@ class Reply:
             self._restart(self._pending[-_CONTEXT:])
             self._num_decoded -= 1
 
-        known, self.text = len(self.text), self.text + piece
+        known, self.text = len(self.text), self.text + piece + self._markers.get(token, "")
         if self._num_tokens > self._min_tokens:
             found = [self.text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._stops]
             if starts := [start for start in found if start >= 0]:

@@ -42,5 +42,12 @@ def reasoning_after(prompt: Sequence[int], tokenizer: Any | None) -> ReasoningMo
     return "optional" if may_think else "none"
 
 
+def special_markers(tokenizer: Any | None) -> dict[int, str]:
+    """The markers that decoding drops, by token id."""
+    added = {} if tokenizer is None else tokenizer.added_tokens_decoder
+    markers = THINK, END_THINK, CALL, END_CALL, PYTHON_TAG
+    return {token: each.content for token, each in added.items() if each.special and each.content in markers}
+
+
 def template_source(chat_template: Template) -> str:
     return "\n".join(chat_template.values()) if isinstance(chat_template, Mapping) else chat_template or ""
