@@ -135,3 +135,19 @@ def test_calls_reach_a_template_that_takes_them_as_deepseeks_do():
     )
     assert text == 'Hiweather({"city": "Zürich"})time({})'
     assert messages[1]["tool_calls"][1] == call("time", {})
+
+
+@pytest.mark.parametrize(
+    ("template", "is_dropped"),
+    [
+        ("{{ message.tool_calls }}", False),
+        ("{{ message.content }}", True),
+        ("{{ message.tool_calls if message['role'] == 'assistant' and message['content'] is none }}", True),
+    ],
+)
+def test_calls_that_a_template_drops_are_logged(caplog, monkeypatch, template, is_dropped):
+    monkeypatch.setattr("treedraft.checks._warnings", set())
+    template = "{% for message in messages %}" + template + "{% endfor %}"
+    messages = normalised([HI, asking(call("time", ""), content=None)], template)
+    text = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert ("time" not in text) == ("has no place for" in caplog.text) == is_dropped

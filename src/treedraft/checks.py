@@ -1,5 +1,6 @@
 """Checks on values that users give. Each returns the value as a plain Python one, or raises."""
 
+import logging
 import math
 import numbers
 import reprlib
@@ -8,9 +9,21 @@ from typing import Any, NoReturn
 
 from treedraft.errors import TreedraftError
 
+logger = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 256
+_warnings: set[str] = set()
+
 
 def refuse(name: str, value: object, expected: str) -> NoReturn:
     raise TreedraftError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
+
+
+def warn_once(message: str) -> None:
+    """For what requests cause, which must not fill the log or memory."""
+    if message not in _warnings and len(_warnings) < _MOST_WARNINGS:
+        _warnings.add(message)
+        logger.warning("%s", message)
 
 
 def integer(name: str, value: Any, least: int, most: float = math.inf) -> int:

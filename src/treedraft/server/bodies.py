@@ -12,7 +12,6 @@ from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
-from treedraft.server.logs import warn_once
 
 # These cannot change the output.
 HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
@@ -92,10 +91,10 @@ class Body(BaseModel):
             given.pop("best_of", None)
         if isinstance(options := given.get("stream_options"), dict):
             for name in sorted(options.keys() - _STREAM_OPTIONS):
-                warn_once(f"Ignoring the unknown stream option {reprlib.repr(name)}")
+                checks.warn_once(f"Ignoring the unknown stream option {reprlib.repr(name)}")
         for name in sorted(given.keys() - cls.model_fields.keys() - HARMLESS):
             if name not in LACKING and name not in ChatBody.model_fields:
-                warn_once(f"Ignoring the unknown request field {reprlib.repr(name)}")  # short, and escaped
+                checks.warn_once(f"Ignoring the unknown request field {reprlib.repr(name)}")  # short, and escaped
             elif given[name] not in LACKING.get(name, ()):
                 raise ApiError(400, f"{name} is not supported here. Leave it out.", code="unsupported", param=name)
         return given

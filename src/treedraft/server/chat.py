@@ -9,7 +9,6 @@ from treedraft.jobs import Job
 from treedraft.server import logprobs
 from treedraft.server.bodies import ChatBody
 from treedraft.server.choices import Choice
-from treedraft.server.logs import warn_once
 from treedraft.server.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
 from treedraft.text.message import MessageParser, markers_for
@@ -37,7 +36,9 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
             otherwise=None if must_call else params,
         )
     elif any(tool.get("function", tool).get("strict") for tool in tools):
-        warn_once('A tool is strict, but its arguments are enforced only if tool_choice is "required" or a function')
+        checks.warn_once(
+            'A tool is strict, but its arguments are enforced only if tool_choice is "required" or a function'
+        )
     if model.reasons and reasoning == "none":  # a model may think though its prompt says not to
         reasoning = "optional"
     max_calls = None if body.parallel_tool_calls else 1

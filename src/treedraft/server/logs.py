@@ -1,10 +1,6 @@
 import logging
 
-logger = logging.getLogger(__name__)
-
 _QUIET_SECONDS = 10
-_MOST_WARNINGS = 256
-_warnings: set[str] = set()
 
 
 def log_to_stderr() -> None:
@@ -13,13 +9,6 @@ def log_to_stderr() -> None:
     for name in ("treedraft", "uvicorn.access"):
         logging.getLogger(name).setLevel(logging.INFO)
     logging.getLogger("treedraft.progress").addFilter(_Seldom())
-
-
-def warn_once(message: str) -> None:
-    """For what clients cause, which must not fill the log or memory."""
-    if message not in _warnings and len(_warnings) < _MOST_WARNINGS:
-        _warnings.add(message)
-        logger.warning("%s", message)
 
 
 class _Seldom(logging.Filter):

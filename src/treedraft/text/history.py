@@ -11,6 +11,8 @@ from treedraft.text.style import Template, template_source
 
 _DEVELOPER = re.compile("""["']developer["']""")
 _JOINS_ARGUMENTS = re.compile(r"""\[["']arguments["']\] *\+""")
+# DeepSeek-V3's writes calls only where content is None, which transformers does not pass on.
+_CALLS_NEED_NONE = re.compile(r"""assistant["'] and message\[["']content["']\] is none""")
 
 
 def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
@@ -23,6 +25,9 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
             raise TreedraftError(f"A message has {name}, which the chat template has no place for. Leave it out.")
     knows_developer = _DEVELOPER.search(source) is not None
     cleaned = [_message(message, knows_developer) for message in messages]
+    drops_calls = "tool_calls" not in source or _CALLS_NEED_NONE.search(source)
+    if drops_calls and any("tool_calls" in message for message in cleaned):
+        checks.warn_once("A message has tool_calls, which the chat template has no place for, so the model sees none.")
     if _JOINS_ARGUMENTS.search(source):  # to strings, as DeepSeek's templates do
         for call in (call for message in cleaned for call in message.get("tool_calls", ())):
             function = call.get("function", call)

@@ -4,6 +4,7 @@ import copy
 import secrets
 from typing import Any
 
+from treedraft import checks
 from treedraft.cli.batch.pool import Task
 from treedraft.cli.batch.rows import Row
 from treedraft.cli.replies import as_record
@@ -30,7 +31,10 @@ class Results:
         if isinstance(body, CompletionBody):
             return Task(row, body, completion_choices(self._model, body))
         assert isinstance(body, ChatBody)
-        return Task(row, body, chat_choices(self._model if row.is_openai else self._lenient, body))
+        choices = chat_choices(self._model if row.is_openai else self._lenient, body)
+        if body.tools and body.tool_choice == "auto" and self._model.tool_style is None:
+            checks.warn_once("The chat template has neither Hermes nor Llama 3 tool calls, so calls stay in the text.")
+        return Task(row, body, choices)
 
     def success(self, task: Task) -> Json:
         row, body, choices = task
