@@ -13,6 +13,8 @@ from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
 DATA = Path(__file__).parent / "data"
 TARGET = DATA / "qwen3"
 ON_GPU = torch.cuda.is_available()
+ENDLESS = {"$ref": "#/$defs/endless"}  # compiles, but no text fits it
+DEAD_END = {"type": "array", "items": ENDLESS, "minItems": 1, "$defs": {"endless": ENDLESS}}
 
 
 def make_llm(model=TARGET, **options):

@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from random_models import copy_model
-from support import DATA, TARGET, make_llm
+from support import DATA, DEAD_END, TARGET, make_llm
 from treedraft import SamplingParams, kernels
 from treedraft.cli import main
 from treedraft.cli.batch import prompt_file
@@ -27,8 +27,6 @@ SHORT = SamplingParams(temperature=0, max_tokens=3)
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
-ENDLESS = {"$ref": "#/$defs/endless"}
-DEAD_END = {"type": "array", "items": ENDLESS, "minItems": 1, "$defs": {"endless": ENDLESS}}
 
 
 class Outcome(NamedTuple):

@@ -17,7 +17,7 @@ import pytest
 import typer
 
 import treedraft
-from support import TARGET, make_llm, reference
+from support import DEAD_END, TARGET, make_llm, reference
 from treedraft import LLM, SamplingParams
 from treedraft.cli import flags, main, output, status
 from treedraft.cli.app import app
@@ -143,6 +143,12 @@ def test_every_sample_is_printed(cli, llm):
     assert first.text != second.text
     out = cli("generate", "Max was", "--raw", "--n=2", "--seed=3", "--temperature=3", "--max-tokens=8").out
     assert out == f"--- sample 1 of 2 ---\n{first.text}\n--- sample 2 of 2 ---\n{second.text}\n"
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_sample_that_fails_is_an_error(cli, n):
+    code, _, err = cli("generate", "Hi", f"--n={n}", "--draft=none", f"--json-schema={json.dumps(DEAD_END)}")
+    assert (code, "grammar failed" in err.splitlines()[-1]) == (1, True)
 
 
 @pytest.mark.parametrize("name", ["logprobs", "prompt_logprobs"])

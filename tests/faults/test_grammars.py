@@ -30,7 +30,7 @@ from faults.harness import (
     with_overlap,
 )
 from random_models import copy_model, remove_tokenizer
-from support import DATA, assert_same, make_llm, tokens_per_round
+from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.engine.grammar import Cursor, Vocabulary
 from treedraft.text.grammars import Grammars
@@ -49,8 +49,6 @@ PERSON = {
     "additionalProperties": False,
     "$defs": {"thing": {"enum": ["apple", "river", "coin"]}},
 }
-ENDLESS = {"$ref": "#/$defs/endless"}  # compiles, but no text fits it
-DEAD_END = {"type": "array", "items": ENDLESS, "minItems": 1, "$defs": {"endless": ENDLESS}}
 TOOLS = [
     {"type": "function", "function": {"name": "add", "parameters": PERSON}},
     {"type": "function", "function": {"name": "add_none"}},

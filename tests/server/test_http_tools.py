@@ -10,6 +10,7 @@ import pytest
 from http_support import CITY, HI, NO_THOUGHT, TOOLS, chat, chat_chunks, complete, dictated, joined, pieces, tool_turns
 from transformers import AutoTokenizer
 
+from support import DEAD_END
 from treedraft import SamplingParams
 
 CALLS = [("weather", '{"city": "東京"}'), ("time", "{}"), ("weather", '{"city": "Bern"}')]
@@ -48,14 +49,12 @@ def test_a_regex_and_any_json(client):
 
 
 def test_a_grammar_that_fails_while_running_fails_only_its_request(client):
-    endless = {"$ref": "#/$defs/endless"}
-    schema = {"type": "array", "items": endless, "minItems": 1, "$defs": {"endless": endless}}
     fields = {"ignore_eos": True, "seed": 0, "max_tokens": 40}
     beside = client.completions.create(model="model", prompt="The", stream=True, extra_body=fields)
     with pytest.raises(openai.BadRequestError, match="grammar failed"):
-        chat(client, json_schema=schema, **NO_THOUGHT)
+        chat(client, json_schema=DEAD_END, **NO_THOUGHT)
     with pytest.raises(openai.APIError, match="grammar failed"):
-        chat_chunks(client, json_schema=schema, **NO_THOUGHT)
+        chat_chunks(client, json_schema=DEAD_END, **NO_THOUGHT)
     assert "".join(each.text for each in pieces(beside)) == complete(client, "The", **fields).choices[0].text
 
 

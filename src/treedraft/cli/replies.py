@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from treedraft.cli.output import write
 from treedraft.cli.status import Status
 from treedraft.completion import Completion
+from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class Printer:
             plain = f"--- sample {number} of {count} ---\n{each.text}\n"
             write(json_line(as_record(each)) if self._as_json else plain)
         self._summarise(completions, start, None, end)
+        if errors := [each.error for each in completions if each.error is not None]:
+            raise TreedraftError(f"{len(errors)} of {count} samples failed. {errors[0]}")
 
     def _summarise(self, completions: Sequence[Completion], start: float, first_at: float | None, end: float) -> None:
         tokens = sum(len(each.token_ids) for each in completions)
