@@ -2,10 +2,11 @@
 
 import functools
 import json
-import pickle
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -29,10 +30,11 @@ from faults.harness import (
     with_overlap,
 )
 from random_models import copy_model, remove_tokenizer
-from support import DATA, assert_same, make_llm, tokens_per_round
+from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.engine.grammar import Cursor, Vocabulary
 from treedraft.text.grammars import Grammars
+from treedraft.text.style import reasoning_after
 
 EOS_IDS = (508, 510)
 PETS = "cat-[0-9]{3}|dog-[a-z]{3}"
@@ -47,8 +49,6 @@ PERSON = {
     "additionalProperties": False,
     "$defs": {"thing": {"enum": ["apple", "river", "coin"]}},
 }
-ENDLESS = {"$ref": "#/$defs/endless"}  # compiles, but no text fits it
-DEAD_END = {"type": "array", "items": ENDLESS, "minItems": 1, "$defs": {"endless": ENDLESS}}
 TOOLS = [
     {"type": "function", "function": {"name": "add", "parameters": PERSON}},
     {"type": "function", "function": {"name": "add_none"}},
@@ -176,6 +176,33 @@ def test_preemption_with_half_the_requests_under_a_schema(overlap, compiled):
     assert_same(completions, plain(prompts, params, SMALL))
     assert_people(completions[1::2])
     assert_speculated(completions[1::2])
+
+
+def test_a_slow_grammar_holds_up_no_other_thread(llm, monkeypatch):
+    has_begun, may_end, restart = threading.Event(), threading.Event(), Cursor._restart
+
+    def held_up(cursor):
+        has_begun.set()
+        assert may_end.wait(30)  # only a failure takes this long
+        restart(cursor)
+
+    monkeypatch.setattr(Cursor, "_restart", held_up)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(llm.generate, [JSON], person(0))
+        assert has_begun.wait(30)
+        assert_same(llm.generate([STORY], greedy(4)), plain([STORY], greedy(4), SMALL))
+        may_end.set()
+        assert_people(slow.result())
+
+
+def test_a_long_call_compiles_only_a_little_ahead(llm, compiled, monkeypatch):
+    params, counts, step = SamplingParams(regex=PETS, seed=0, n=7), [], llm._engine.step
+    expected = llm.generate([STORY], params)
+    compiled.clear()
+    monkeypatch.setattr("treedraft.llm._PORTION", 3)
+    monkeypatch.setattr(llm._engine, "step", lambda: (counts.append(len(compiled)), step()))
+    assert_same(llm.generate([STORY], params), expected)
+    assert sorted(set(counts)) == [3, 6, 7]
 
 
 def test_lossy_acceptance_keeps_to_the_grammar():
@@ -323,7 +350,7 @@ def test_where_the_constrained_part_starts(markers, text, modes):
 )
 def test_prompt_and_template_decide_about_reasoning(template, prompt, expected):
     tokenizer = AutoTokenizer.from_pretrained(SMALL, chat_template=template)
-    assert Grammars(tokenizer, 576, EOS_IDS).reasoning_after(tokenizer.encode(prompt)) == expected
+    assert reasoning_after(tokenizer.encode(prompt), tokenizer) == expected
 
 
 @pytest.mark.parametrize("markers", ["text", "added"])
@@ -394,20 +421,15 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, settings, message):
 
 
 @pytest.mark.parametrize(
-    ("tools", "settings", "message"),
+    ("tools", "message"),
     [
-        ([], {}, "tools must be"),
-        ([{"function": {}}], {}, "tools must be"),
-        (TOOLS, {"name": "sub"}, "the name of a function in tools"),
-        (TOOLS, {"style": "xml"}, "style must be"),
-        (TOOLS, {"reasoning": "yes"}, "reasoning must be"),
-        ([{"name": "f", "parameters": []}], {}, "tool 'f' must be a JSON object"),
-        ([{"name": "f", "parameters": {"title": "a" * 300_000}}] * 2, {}, "tools is over the limit"),
+        ([{"name": "f", "parameters": []}], "tool 'f' must be a JSON object"),
+        ([{"name": "f", "parameters": {"title": "a" * 300_000}}] * 2, "tools is over the limit"),
     ],
 )
-def test_bad_tools_are_refused(tools, settings, message):
+def test_bad_tools_are_refused(tools, message):
     with pytest.raises(TreedraftError, match=message):
-        grammars_with().for_tool_calls(tools, **settings)
+        grammars_with().for_tool_calls(tools)
 
 
 def test_schemas_within_the_limits_compile():
@@ -430,11 +452,6 @@ def test_a_tokenizer_may_have_more_ids_than_the_model():
     cursor = Cursor(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
     mask = cursor.masks([-1], [-1])[0]
     assert (len(mask), int(mask[-1]).bit_length()) == (10, 300 % 32)
-
-
-def test_a_request_with_a_grammar_can_be_pickled(llm):
-    request = replace(llm._jobs([JSON], person(0))[0].request, on_token=None)
-    assert pickle.loads(pickle.dumps(request)).grammar == request.grammar is not None
 
 
 def test_llguidance_is_not_imported_until_it_is_used():

@@ -9,24 +9,18 @@ from treedraft.jobs import Job
 from treedraft.server import logprobs
 from treedraft.server.bodies import ChatBody
 from treedraft.server.choices import Choice
-from treedraft.server.logs import warn_once
 from treedraft.server.model import ServedModel
-from treedraft.text.message import MessageParser, ReasoningMode, ToolCall, ToolStyle, join
-from treedraft.text.style import template_source
-
-TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
+from treedraft.text.deltas import ToolCall, join
+from treedraft.text.message import MessageParser, markers_for
+from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after, template_source
 
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
-    if body.top_logprobs and not body.logprobs:
-        raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
-    params = body.params(
-        model.defaults,
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    params = body.params(model.defaults)
+    if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
+        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
     tools, must_call, name = _tool_choice(body)
-    prompt = model.jobs.encoder.conversation(body.messages, tools, _template_kwargs(model, body))
+    prompt = model.jobs.encoder.conversation(body.messages, tools, body.template_kwargs)
     reasoning, style = _reasoning(model, prompt), _tool_style(model, must_call) if tools else None
 
     grammars = model.jobs.grammars
@@ -42,13 +36,15 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
             otherwise=None if must_call else params,
         )
     elif any(tool.get("function", tool).get("strict") for tool in tools):
-        warn_once('A tool is strict, but its arguments are enforced only if tool_choice is "required" or a function')
+        checks.warn_once(
+            'A tool is strict, but its arguments are enforced only if tool_choice is "required" or a function'
+        )
     if model.reasons and reasoning == "none":  # a model may think though its prompt says not to
         reasoning = "optional"
     max_calls = None if body.parallel_tool_calls else 1
     return [
         _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls))
-        for index, job in enumerate(model.jobs.samples(prompt, params, grammar))
+        for index, job in enumerate(model.jobs.samples(prompt, params, grammar, markers_for(style, reasoning)))
     ]
 
 
@@ -99,15 +95,8 @@ def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
 def _reasoning(model: ServedModel, prompt: list[int]) -> ReasoningMode:
     if not model.reasons:
         return "none"
-    mode = model.jobs.grammars.reasoning_after(prompt)
+    mode = reasoning_after(prompt, model.tokenizer)
     return "optional" if mode == "none" and not model.style.reasoning else mode  # the flag knows more than the template
-
-
-def _template_kwargs(model: ServedModel, body: ChatBody) -> dict[str, Any]:
-    if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
-        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
-    given = {name: getattr(body, name) for name in (*TEMPLATE_SWITCHES, "reasoning_effort")}
-    return body.chat_template_kwargs | {name: value for name, value in given.items() if value is not None}
 
 
 class _ChatChoice(Choice):

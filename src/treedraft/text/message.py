@@ -4,35 +4,9 @@ import itertools
 import json
 from typing import Literal
 
-from treedraft.text.deltas import Content, Delta, Message, Reasoning, ToolCall, join
+from treedraft.text.deltas import Content, Delta, Reasoning, ToolCall
 from treedraft.text.scanner import Scanner, Step
-from treedraft.text.style import (
-    CALL,
-    END_CALL,
-    END_THINK,
-    PYTHON_TAG,
-    THINK,
-    ReasoningMode,
-    Style,
-    ToolStyle,
-    detect_style,
-    opens_reasoning,
-)
-
-__all__ = [
-    "Content",
-    "Delta",
-    "Message",
-    "MessageParser",
-    "Reasoning",
-    "ReasoningMode",
-    "Style",
-    "ToolCall",
-    "ToolStyle",
-    "detect_style",
-    "join",
-    "opens_reasoning",
-]
+from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle
 
 _Prose = Literal["reasoning", "content"]
 _Part = _Prose | tuple[int, str]  # a call's index and name
@@ -220,6 +194,12 @@ class MessageParser:
             self._held.clear()
         if space := text[len(body) :]:
             self._held.append(space)
+
+
+def markers_for(tools: ToolStyle | None, reasoning: ReasoningMode) -> list[str]:
+    """Those that a parser with these settings looks for."""
+    of_calls = {None: [], "hermes": [CALL, END_CALL], "llama3": [PYTHON_TAG]}[tools]
+    return of_calls if reasoning == "none" else [*of_calls, THINK, END_THINK]
 
 
 def _delta(part: _Part, text: str) -> Delta:
