@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sys
+import weakref
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -57,19 +58,44 @@ def test_json_and_plot_from_a_file_as_windows_saves_it(command):
         assert plain["floor_seconds"] == pytest.approx(plain["floor_bytes"] / report["read_bytes_per_second"])
     picture = ElementTree.parse("speeds.svg").getroot()
     assert len(picture.findall("{*}rect[@class='speculative']")) == 4
-    assert "Prompts from <a&b>.jsonl" in "".join(picture.itertext())
+    assert "Prompts from <a&b>.jsonl; greedy; up to 12 tokens each\n" in "".join(picture.itertext())
 
 
-def test_a_shape_needs_no_files_and_says_that_it_is_random(command, monkeypatch):
+def test_the_heading_admits_that_rows_have_their_own_settings(command):
+    path = write_prompts("rows.jsonl", [{"prompt": "Hi", "temperature": 1}])
+    _, out, _ = command("bench", TARGET, "--prompts", path, *QUICK)
+    assert "greedy; up to 6 tokens each, unless a row says otherwise\n" in out
+
+
+def test_random_prompts_differ_where_their_seeds_pass_zero(command, monkeypatch):
+    prompts, task = [], Engines.task
+    monkeypatch.setattr(Engines, "task", lambda self, prompt: prompts.append(tuple(prompt.text)) or task(self, prompt))
+    command("bench", TARGET, "--context=9", "--seed=-1", *QUICK, "--requests=3")
+    assert len(set(prompts)) == len(prompts) >= 3
+
+
+@pytest.fixture
+def _small_shapes(monkeypatch):
     small = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     for name, more in ("llama-8b", {"num_hidden_layers": 8}), ("llama-8b-eagle3", {"draft_vocab_size": 256}):
         monkeypatch.setitem(shapes.CONFIGS, name, shapes.CONFIGS[name] | small | more | {"vocab_size": 512})
+
+
+@pytest.mark.usefixtures("_small_shapes")
+def test_a_shape_needs_no_files_and_says_that_it_is_random(command):
     code, out, err = command("bench", "llama-8b", "--draft=llama-8b-eagle3", "--context=70", *QUICK)
     assert code == 0, err
     assert out.startswith("llama-8b, draft llama-8b-eagle3, tree chain:3\n")
     assert "Prompts of 70 random tokens" in out
     assert "The weights are random, so acceptance and the speed-up mean nothing" in out
     assert re.search(r"Rows verified +1\.00 +4\.00", out)
+
+
+@pytest.mark.usefixtures("_small_shapes")
+def test_a_shape_takes_a_file_of_token_ids(command):
+    code, out, err = command("bench", "llama-8b", "--prompts", write_prompts("ids.jsonl", [{"prompt": [1, 2]}]), *QUICK)
+    assert code == 0, err
+    assert "Prompts from ids.jsonl" in out
 
 
 def test_changed_output_fails_the_run(command):
@@ -128,10 +154,17 @@ def test_the_peers_static_cache_gives_the_reference_tokens():
     assert [len(set(reply.arrivals)) for reply in wave.replies] == [4, 4]
 
 
-def test_a_failing_peer_leaves_our_figures(command, monkeypatch):
-    def fail(*arguments):
-        raise RuntimeError("out of memory")
+def test_the_peer_loads_once_our_cache_is_freed_and_may_fail(command, monkeypatch):
+    caches, race = [], Engines.race
 
+    def noting(engines, waves):
+        caches.append(weakref.ref(engines.plain.target.stack.cache))
+        return race(engines, waves)
+
+    def fail(*arguments):
+        raise RuntimeError("out of memory" if caches[0]() is None else "our cache is still held")
+
+    monkeypatch.setattr(Engines, "race", noting)
     monkeypatch.setattr(peer, "_load", fail)
     code, out, err = command("bench", TARGET, *QUICK, "--peer=transformers")
     assert code == 1

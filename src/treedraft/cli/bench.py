@@ -83,17 +83,20 @@ def bench(
             count, origin = requests or 3, f"Prompts of {context:,} random tokens"
             prompts = _random_prompts(target, settings, params, context, count + max(loads), status)
         elif source is not None:
-            prompts = read_prompts(source, target, raw, params, settings, status)
+            prompts = read_prompts(source, target, raw or _is_shape(model), params, settings, status)
             count, origin = requests or len(prompts), f"Prompts from {source}"
         else:
             target = open_for_text(target, settings, status)
             raw, count, origin = is_raw(target, raw, None, status), requests or 8, "Built-in prompts"
             prompts = [Prompt(params, text) if raw else Prompt.chat(params, text) for text in BUILT_IN]
         sampling = f"temperature {temperature:g}, top-p {top_p:g}" if temperature else "greedy"
+        description = f"{origin}; {sampling}; up to {max_tokens:,} tokens each"
+        if any(prompt.params != params for prompt in prompts):
+            description += ", unless a row says otherwise"
         with status.working(f"Loading {model}"):
             from treedraft.bench.benchmark import Workload, benchmark
 
-            workload = Workload(f"{origin}; {sampling}; up to {max_tokens:,} tokens each", prompts, count, loads)
+            workload = Workload(description, prompts, count, loads)
             report = benchmark(target, settings, workload, with_peer=peer is not None)
         report.model, report.drafters = model, [os.fspath(name) for name in options.drafters]  # shapes by name
         write(json_line(asdict(report)) if as_json else as_text(report).encode(errors="replace").decode())
@@ -124,8 +127,8 @@ def _random_prompts(
         config = open_model(model, options).config
     if length >= config.max_positions:
         checks.refuse("--context", length, f"below the model's {config.max_positions:,} positions")
-    seeds = range(params.seed or 0, (params.seed or 0) + count)
-    return [Prompt(params, shapes.random_prompt(length, seed, config.vocab_size)) for seed in seeds]
+    first = (params.seed or 0) % 2**64  # `random` would give -1 the prompt of 1
+    return [Prompt(params, shapes.random_prompt(length, first + index, config.vocab_size)) for index in range(count)]
 
 
 def _concurrencies(given: list[str] | None, max_requests: int | None) -> list[int]:
