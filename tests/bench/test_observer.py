@@ -102,6 +102,13 @@ def test_diagnosis_names_the_obstacle(rounds, drafting, verifying, between, limi
     assert (worst.name, worst.speed_up) == (limit, pytest.approx(lifted))
 
 
+def test_drafts_past_the_end_of_the_reply_were_not_missed():
+    phases = Phases(1, 0, 0, 1, 0, 4)
+    worst = diagnose(told(WRONG, ([1, 2, 3], 3, [1, 9])), phases, phases).obstacles[0]
+    assert worst.evidence == "The trees were deep enough for 4 drafts to be accepted, and 1 were."
+    assert worst.speed_up == (4 + 2) / 2
+
+
 @pytest.mark.parametrize(("seconds", "was_disturbed"), [(0.5, True), (1.0, False)])
 def test_a_round_cheaper_than_a_plain_step_is_distrusted(seconds, was_disturbed):
     diagnosis = diagnose(told(RIGHT), Phases(1, 0, 0, 1, 0, 1), Phases(seconds, 0, 0, seconds, 0, 4))

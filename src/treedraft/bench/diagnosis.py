@@ -46,17 +46,16 @@ def diagnose(story: Story, plain: Phases, speculative: Phases) -> Diagnosis:
         return gain * step / (whole - max(time, 0))
 
     # The last round could have gained no more than the reply had left.
-    possible = sum(each.count if each.is_last else 1 + each.depth for each in rounds)
+    possible = sum(len(each.accepted) if each.is_last else each.depth for each in rounds)
     accepted = sum(len(each.accepted) for each in rounds)
     drafted_gain = sum(each.count for each in drafted) / len(drafted)
     drafted_time = sum(each.timing.draft_seconds + each.timing.verify_seconds for each in drafted) / len(drafted)
     obstacles = [
         Obstacle(
             "acceptance",
-            f"The trees were deep enough for {sum(each.depth for each in rounds)} drafts to be accepted, "
-            f"and {accepted} were.",
+            f"The trees were deep enough for {possible} drafts to be accepted, and {accepted} were.",
             "every tree accepted to its full depth",
-            possible / len(rounds) / cost,
+            (gain + (possible - accepted) / len(rounds)) / cost,
             "A drafter that is closer to this model, or a prediction, would help.",
         ),
         Obstacle(
