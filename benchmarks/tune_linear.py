@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import itertools
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -61,11 +60,6 @@ CANDIDATES = {
 def candidates(name, size):
     plain = tilings.parse(CANDIDATES[name, size])
     return plain + [dataclasses.replace(each, early=True) for each in plain if "DENSE" in name and size <= 64]
-
-
-def spelt(tiling):
-    fields = dataclasses.astuple(tiling)
-    return "/".join(map(str, fields[:5])) + "".join(itertools.compress("sepw", fields[5:]))
 
 
 def passes(shape, num_layers):
@@ -151,7 +145,7 @@ def tune(pass_of, counts):
                 results[row[index]] = time, "" if torch.equal(result, expected) else "!"
             ranked = sorted(results, key=results.get)
             row[index] = ranked[0]
-            times = (f"{spelt(each)}{results[each][1]} {results[each][0]:.0f}" for each in ranked)
+            times = (f"{tilings.spell(each)}{results[each][1]} {results[each][0]:.0f}" for each in ranked)
             print(f"  {name}[{min(size, 9999)}][{index}]", *times, sep=" | ", flush=True)
 
 
@@ -161,6 +155,8 @@ def main():
     parser.add_argument("rows", type=int, nargs="+")
     parser.add_argument("--layers", type=int, default=4)
     arguments = parser.parse_args()
+    if any(32 < count <= 1024 and count % 32 for count in arguments.rows):
+        parser.error("from 33 to 1,024, rows must be a multiple of 32, since each request has 32")
     with torch.inference_mode():
         tune(passes(arguments.shape, arguments.layers), arguments.rows)
 

@@ -2,17 +2,26 @@
 
 import bisect
 import sys
+from dataclasses import astuple
+from itertools import compress
 
 from treedraft.kernels.gpu.product import Tiling
 
 WIDTHS = (2560, 4096, 8192)  # most outputs of a slim, a narrow and a middling weight; the rest are wide
 ANY = sys.maxsize
+_FLAGS = "sepw"
 
 
 def parse(text: str) -> list[Tiling]:
     """Each word is rows/columns/depth/warps/stages, then s, e, p or w for swapped, early, persistent or spread."""
-    words = ((word, map(int, word.rstrip("sepw").split("/"))) for word in text.split())
-    return [Tiling(*sizes, *(flag in word for flag in "sepw")) for word, sizes in words]  # type: ignore[arg-type]
+    words = ((word, map(int, word.rstrip(_FLAGS).split("/"))) for word in text.split())
+    return [Tiling(*sizes, *(flag in word for flag in _FLAGS)) for word, sizes in words]  # type: ignore[arg-type]
+
+
+def spell(tiling: Tiling) -> str:
+    """The word that `parse` takes for it."""
+    sizes, flags = astuple(tiling)[: -len(_FLAGS)], astuple(tiling)[-len(_FLAGS) :]
+    return "/".join(map(str, sizes)) + "".join(compress(_FLAGS, flags))
 
 
 # For up to so many rows, a tiling for each width. Narrow weights need small tiles to occupy the GPU.
