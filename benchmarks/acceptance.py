@@ -1,11 +1,10 @@
 """Tokens per round, which depends on no clock: trees against chains, long contexts, and the worth of shared noise."""
 
-import argparse
 import json
 from pathlib import Path
 from unittest import mock
 
-from workloads import DRAFT, conversations, start
+from workloads import DRAFT, conversations, greedy, run_parts, start
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
@@ -17,6 +16,8 @@ DRAFTERS = {
     **dict.fromkeys(["dflash-zlab", "dflash-deepspec", "dspark-deepspec"], 7),
 }
 CASES = json.loads((DATA / "qwen3" / "expected.json").read_text())["cases"]
+PROMPTS = [case["prompt_ids"] for case in CASES]
+GREEDY, SAMPLED = greedy(64), SamplingParams(seed=0, n=8, max_tokens=64)
 
 
 def tiny(name, prompts, params, **options):
@@ -26,10 +27,9 @@ def tiny(name, prompts, params, **options):
 
 def trees():
     print("| Drafter | Depth | Chain, T = 0 | Tree, T = 0 | Chain, T = 1 | Tree, T = 1 |")
-    prompts = [case["prompt_ids"] for case in CASES]
-    params = [SamplingParams(temperature=0, max_tokens=64), SamplingParams(seed=0, n=8, max_tokens=64)]
+    params = GREEDY, SAMPLED
     for name, depth in DRAFTERS.items():
-        chain, tree = (tiny(name, prompts, params, tree=tree) for tree in (f"chain:{depth}", f"dynamic:{depth},4,32"))
+        chain, tree = (tiny(name, PROMPTS, params, tree=tree) for tree in (f"chain:{depth}", f"dynamic:{depth},4,32"))
         print(f"| {name} | {depth} | {chain[0]:.2f} | {tree[0]:.2f} | {chain[1]:.2f} | {tree[1]:.2f} |", flush=True)
 
 
@@ -41,24 +41,18 @@ def windows():
     for name in ("eagle3", "eagle3-deepspec", "dspark-deepspec"):
         for length in lengths:
             first = history.index(509, len(history) - length) if length else len(history)
-            prompts, params = (
-                [history[first:] + case["prompt_ids"] for case in CASES],
-                [SamplingParams(temperature=0, max_tokens=64)],
-            )
-            rates = [
-                tiny(name, prompts, params, tree=f"chain:{DRAFTERS[name]}", draft_window=size)[0] for size in sizes
-            ]
+            prompts, tree = [history[first:] + prompt for prompt in PROMPTS], f"chain:{DRAFTERS[name]}"
+            rates = [tiny(name, prompts, [GREEDY], tree=tree, draft_window=size)[0] for size in sizes]
             print(f"| {name} | {len(history) - first} |", *(f"{rate:.2f} |" for rate in rates), flush=True)
 
 
 def heads():
     """In bfloat16, with the drafter's head as stored and as a GPU rounds it."""
-    prompts, params = [case["prompt_ids"] for case in CASES], [SamplingParams(seed=0, n=8, max_tokens=64)]
     for name, depth in list(DRAFTERS.items())[2:]:
         options = {"tree": f"dynamic:{depth},4,32", "dtype": "bfloat16"}
-        [stored] = tiny(name, prompts, params, **options)
+        [stored] = tiny(name, PROMPTS, [SAMPLED], **options)
         with mock.patch("treedraft.kernels.packing.dispatch"):
-            [rounded] = tiny(name, prompts, params, **options)
+            [rounded] = tiny(name, PROMPTS, [SAMPLED], **options)
         print(f"{name}: {stored:.3f} as stored, {rounded:.3f} in FP8", flush=True)
 
 
@@ -72,8 +66,4 @@ def noise():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (trees, windows, heads, noise)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for part in parser.parse_args().parts:
-        parts[part]()
+    run_parts(__doc__, trees, windows, heads, noise)

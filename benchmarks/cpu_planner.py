@@ -1,10 +1,9 @@
 """`tree="auto"` on the SmolLM2 pair: beside plain decoding and fixed shapes, with a useless drafter, on code edits."""
 
-import argparse
 from unittest import mock
 
 import numpy as np
-from workloads import DRAFT, conversations, greedy, race, start
+from workloads import DRAFT, conversations, greedy, race, run_parts, start
 
 from treedraft import SamplingParams
 from treedraft.bench.figures import tokens_per_round
@@ -95,8 +94,4 @@ def calibration():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (costs, sweep, batches, edits, calibration)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for part in parser.parse_args().parts:
-        parts[part]()
+    run_parts(__doc__, costs, sweep, batches, edits, calibration)

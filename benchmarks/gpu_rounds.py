@@ -19,7 +19,10 @@ from treedraft import LLM, SamplingParams
 from treedraft.bench import machine
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases
+from treedraft.bench.peer import PLAIN, Peer
 from treedraft.bench.shapes import folder, random_prompt
+from treedraft.jobs import open_model
+from treedraft.options import Options
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1}
 START = """
@@ -93,10 +96,6 @@ class Bench:
         print(
             f"  64 requests: a plain step takes {phases.round_seconds * 1e3:.2f} ms, {over_floor:.2f} times the floor"
         )
-
-        from treedraft.bench.peer import PLAIN, Peer
-        from treedraft.jobs import open_model
-        from treedraft.options import Options
 
         peer = Peer(open_model(folder("llama-8b"), Options(load_format="dummy")), None, engines.device, torch.bfloat16)
         wave = tasks(context=4096, max_tokens=1)

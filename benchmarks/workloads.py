@@ -1,5 +1,6 @@
-"""Models and timing for the CPU benchmarks."""
+"""Models, timing and a command line for the CPU benchmarks."""
 
+import argparse
 import copy
 import itertools
 import time
@@ -56,3 +57,12 @@ def race(llms, prompts, params):
 
 def greedy(max_tokens, **settings):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
+
+
+def run_parts(description, *functions):
+    """Calls those that the command line names."""
+    parts = {function.__name__: function for function in functions}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="+", choices=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()
