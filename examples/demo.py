@@ -1,6 +1,7 @@
 """Answers one prompt twice with the same model, plainly and by speculation, and compares the speed and the tokens."""
 
 import argparse
+import re
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -11,10 +12,10 @@ from rich.text import Text
 
 import treedraft
 from treedraft import Completion, SamplingParams, TreedraftError
-from treedraft.cli.output import OutputError, printable, write
-from treedraft.cli.status import Status
 
 PROMPT = "Write a Python function that returns the n-th Fibonacci number, with a docstring."
+
+console = Console(highlight=False)
 
 
 @dataclass
@@ -36,16 +37,19 @@ class Run:
         return self.num_decoded / len(self.completion.speculation.accepted_per_round)
 
 
-def answer(llm: "treedraft.LLM", prompt: str, params: SamplingParams, status: Status) -> Run:
+def harmless(text: str) -> str:
+    """Without the control characters by which a model could command the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def answer(llm: "treedraft.LLM", prompt: str, params: SamplingParams) -> Run:
     with llm.stream([{"role": "user", "content": prompt}], params) as stream:
-        with status.working("Reading the prompt"):
-            first = next(stream, "")
+        console.out(harmless(next(stream, "")), end="")
         start = time.perf_counter()
-        write(first)
         for piece in stream:
-            write(piece)
+            console.out(harmless(piece), end="")
         seconds = time.perf_counter() - start
-    write("\n")
+    console.out()
     if len(stream.completion.token_ids) < 2:
         raise TreedraftError("The reply has one token, so there is no decoding to compare. Ask for a longer one.")
     return Run(stream.completion, seconds)
@@ -55,33 +59,30 @@ def compare(plain: Run, speculative: Run) -> bool:
     """Prints the two runs side by side, and returns whether their tokens are the same."""
     runs = (plain, speculative)
     table = Table("", "Plain", "Speculative", show_lines=True)
-    table.add_row("Text", *(Text(printable(run.completion.text), overflow="fold") for run in runs))
+    table.add_row("Text", *(Text(harmless(run.completion.text), overflow="fold") for run in runs))
     table.add_row("Tokens", *(str(len(run.completion.token_ids)) for run in runs))
     table.add_row("Tokens/s", *(f"{run.tokens_per_second:.1f}" for run in runs))
     table.add_row("Tokens per round", *(f"{run.tokens_per_round:.2f}" for run in runs))
-    write("\n")
-    Console().print(table)
+    console.print("", table)
     is_same = plain.completion.token_ids == speculative.completion.token_ids
-    write(f"Speed-up in decoding: {speculative.tokens_per_second / plain.tokens_per_second:.2f}x\n")
-    write(f"Token ids: {'identical' if is_same else 'DIFFERENT'}\n")
+    console.out(f"Speed-up in decoding: {speculative.tokens_per_second / plain.tokens_per_second:.2f}x")
+    console.out(f"Token ids: {'identical' if is_same else 'DIFFERENT'}")
     return is_same
 
 
-def demonstrate(arguments: argparse.Namespace, status: Status) -> bool:
+def demonstrate(arguments: argparse.Namespace) -> bool:
     speculative = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
     modes = {"Plain": replace(speculative, speculate=False), "Speculative": speculative}
-    with status.working(f"Loading {arguments.model}"):
-        # Without the prefix cache, the second run gains nothing from the first.
-        llm = treedraft.LLM(arguments.model, draft=arguments.draft, tree=arguments.tree, prefix_cache=False)
-    with llm:
-        with status.working("Warming up"):
-            for params in modes.values():
-                llm.generate("def main():", replace(params, max_tokens=8, ignore_eos=True))
-        write(f"Model: {arguments.model}\nDraft: {arguments.draft}\nPrompt: {arguments.prompt}\n")
+    console.out(f"Model: {arguments.model}\nDraft: {arguments.draft}\nPrompt: {arguments.prompt}")
+    print("Loading and warming up, which can take a minute.", file=sys.stderr)
+    # Without the prefix cache, the second run gains nothing from the first.
+    with treedraft.LLM(arguments.model, draft=arguments.draft, tree=arguments.tree, prefix_cache=False) as llm:
+        for params in modes.values():
+            llm.generate("def main():", replace(params, max_tokens=8, ignore_eos=True))
         runs = []
         for name, params in modes.items():
-            write(f"\n--- {name} ---\n")
-            runs.append(answer(llm, arguments.prompt, params, status))
+            console.out(f"\n--- {name} ---")
+            runs.append(answer(llm, arguments.prompt, params))
     return compare(*runs)
 
 
@@ -92,16 +93,14 @@ def main() -> int:
     parser.add_argument("--tree", default="auto", help="auto, chain:K or dynamic:DEPTH,TOPK,NODES")
     parser.add_argument("--prompt", default=PROMPT, help="the user's message")
     parser.add_argument("--max-tokens", type=int, default=128, help="most tokens in each reply")
-    arguments = parser.parse_args()
-    with Status() as status:
-        try:
-            return 0 if demonstrate(arguments, status) else 1
-        except (TreedraftError, OutputError) as error:
-            status.error(error)
-            return 1
-        except KeyboardInterrupt:
-            status.note("Interrupted.")
-            return 130
+    sys.stdout.reconfigure(errors="replace")  # for text that the terminal's encoding lacks
+    try:
+        return 0 if demonstrate(parser.parse_args()) else 1
+    except TreedraftError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":
