@@ -1,6 +1,7 @@
 """MTP, mixtures of experts and FP8, on tiny models."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -150,10 +151,15 @@ def test_fp8_tensors_need_a_config_that_says_so(tmp_path):
 
 
 def test_random_fp8_weights_run(tmp_path):
+    """A random MTP layer is hardly ever right, so a second request brings the reply as a prediction."""
     folder = write_config(tmp_path, **DEEPSEEK | {"num_nextn_predict_layers": 1}, quantization_config=FP8)
-    drafted = complete(folder, [[1, 2]], load_format="dummy", draft="mtp", tree="chain:2")
-    assert_same(drafted, complete(folder, [[1, 2]], load_format="dummy"))
-    assert len(drafted[0].token_ids) == SCORED.max_tokens
+    [plain] = complete(folder, [[1, 2]], load_format="dummy")
+    params = [SCORED, replace(SCORED, prediction=plain.token_ids)]
+    drafted, predicted = complete(folder, [[1, 2]] * 2, params, load_format="dummy", draft="mtp", tree="dynamic:2,2,5")
+    assert_same([drafted, predicted], [plain] * 2)
+    assert len(plain.token_ids) == SCORED.max_tokens
+    assert drafted.speculation.drafted > 0
+    assert predicted.speculation.accepted > drafted.speculation.accepted
 
 
 def test_the_costs_are_measured_on_trees_that_spread_over_the_experts(tmp_path, monkeypatch):

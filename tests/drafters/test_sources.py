@@ -20,7 +20,7 @@ from faults.harness import (
     sampled,
     with_overlap,
 )
-from support import DATA, assert_same, make_llm, tokens_per_round, with_costs
+from support import DATA, assert_same, make_llm, tokens_per_round
 from treedraft.errors import TreedraftError
 
 EAGLE1, EAGLE3, DFLASH, DSPARK = (DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec"))
@@ -37,8 +37,7 @@ ERRATIC = sampled(41, seed=11, temperature=3.0, logprobs=1)  # no drafter but a 
 
 
 def start(draft, tree, **options):
-    llm = make_llm(draft=draft, tree=tree, **({"max_requests": 2} | options))
-    return with_costs(llm) if tree == "auto" else llm
+    return make_llm(draft=draft, tree=tree, **({"max_requests": 2} | options))
 
 
 def first_tree(llm, prompt):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from faults.harness import COUNTING, JSON, PYTHON, STORY, SUM, assert_idle, greedy, plain, sampled, with_overlap
-from support import DATA, TARGET, assert_same, make_llm, tokens_per_round, with_costs
+from support import DATA, TARGET, assert_same, make_llm, tokens_per_round
 from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError
 
@@ -47,7 +47,7 @@ def outline(paths, at=()):
 @pytest.mark.parametrize("name", NEURAL)
 def test_output_equals_plain_decoding(name, tree):
     with with_overlap(make_llm(draft=DATA / name, tree=TREES[tree], max_requests=3), True) as llm:
-        completions = (with_costs(llm) if tree == "auto" else llm).generate(PROMPTS, PARAMS)
+        completions = llm.generate(PROMPTS, PARAMS)
         assert_idle(llm)
     assert_same(completions, plain(PROMPTS, PARAMS))
     assert tokens_per_round(completions[:1]) > 1.3
