@@ -76,7 +76,7 @@ def share_drafting(rounds):
 def auto_llm(request):
     draft = FAMILIES.get(request.param, [SMALL, DATA / "eagle3", "ngram"])
     with make_llm(draft=draft, max_requests=2, kv_cache_tokens=256) as llm:
-        yield with_costs(llm)
+        yield llm
 
 
 @both_modes
@@ -148,10 +148,21 @@ def test_drafting_stops_under_load_and_comes_back_when_it_drops():
     assert share_drafting([each for each in rounds if len(each.drafts) == 1]) >= 0.8
 
 
+@pytest.mark.parametrize(("max_tokens", "is_cached", "reads"), [(8, False, False), (120, False, True), (8, True, True)])
+def test_a_draft_model_reads_a_long_prompt_only_if_that_can_pay(max_tokens, is_cached, reads):
+    prompt = (COUNTING * 40)[:580]
+    with make_llm(SMALL, draft=SMALL, max_requests=1, cuda_graphs=False) as llm:
+        if is_cached:
+            llm.generate([prompt], greedy(1))
+        rounds = watch(with_costs(llm, free_rows=8, level=0.1))
+        llm.generate([prompt], greedy(max_tokens))
+    assert any(each.plan.depth for each in rounds) == reads
+
+
 def test_trees_shrink_as_the_load_grows():
     sizes = []
     with make_llm(draft=DATA / "eagle3", cuda_graphs=False) as llm:
-        rounds = watch(with_costs(llm))
+        rounds = watch(llm)
         for count in (1, 3, 8):
             llm.generate([STORY], sampled(16, seed=0, n=count))
             sizes.append(np.mean([each.drafts for each in rounds if len(each.drafts) == count]))
@@ -163,7 +174,7 @@ def test_trees_shrink_as_the_load_grows():
 @each_tree
 def test_easy_requests_get_more_of_the_budget(tree):
     with make_llm(draft="ngram", tree=tree, max_requests=2, verify_budget=4) as llm:
-        rounds, hard = watch(with_costs(llm) if tree == "auto" else llm), sampled(24, seed=0, temperature=3.0)
+        rounds, hard = watch(llm), sampled(24, seed=0, temperature=3.0)
         llm.generate([COPYING, COPYING], [hard, greedy(24)])
     for_hard, for_easy = np.sum([each.drafts for each in rounds if len(each.drafts) == 2], 0)
     assert for_easy > 2 * for_hard
@@ -223,7 +234,7 @@ def test_a_draft_model_that_only_agreed_with_a_match_is_not_left_idle():
 def verified_drafts(tree, **options):
     """Each round's drafts by request, with a drafter that always has some."""
     with make_llm(SMALL, draft=SMALL, tree=tree, **({"max_requests": 3} | options)) as llm:
-        rounds = watch(with_costs(llm) if tree == "auto" else llm)
+        rounds = watch(llm)
         assert_same(llm.generate(PROMPTS, PARAMS), plain(PROMPTS, PARAMS, SMALL))
         assert_idle(llm)
     return rounds
@@ -359,15 +370,27 @@ MODEL = SimpleNamespace(is_neural=True, reads_text=True, max_depth=MAX_DEPTH)
 BLOCK = SimpleNamespace(is_neural=True, reads_text=False, max_depth=7)
 
 
+def planner_with_costs(sources, limits, free_rows, level, tree="auto"):
+    planner = AutoPlanner(sources, limits) if tree == "auto" else PinnedPlanner(sources, limits, parse_tree(tree))
+    with_costs(SimpleNamespace(_engine=SimpleNamespace(planner=planner)), free_rows, level)
+    return planner
+
+
+def chain_evidence(depth, chances, count):
+    """Of `count` requests, at each of whose levels the best node got children with these chances."""
+    depths = np.tile(np.arange(1, depth + 1).repeat(len(chances)), count)
+    each = np.resize(chances, len(depths))
+    evidence = evidence_of(each, each, np.random.default_rng(0), depths, masks=[1] * count)
+    return replace(evidence, survivals=each * chances[0] ** (depths - 1)) if depth else None
+
+
 def padded_plans(seed, tree, rule, budget=None):
     """A planner with random drafters, limits and costs, and its plans as loads and evidence come at random."""
     rng, noise = random.Random(seed), np.random.default_rng(seed)
     sources = [*rng.sample([MATCHER, MODEL, BLOCK], rng.randrange(4)), MATCHER]
     max_rows = rng.choice([1, 5, 40, 100, 512, 1024, 1024])
     limits = Limits(min(rng.choice([1, 3, 8, 20, 70]), max_rows), max_rows, True, rule, budget)
-    planner = AutoPlanner(sources, limits) if tree == "auto" else PinnedPlanner(sources, limits, parse_tree(tree))
-    with_costs(SimpleNamespace(_engine=SimpleNamespace(planner=planner)), rng.choice([4, 64, 512]), rng.random() / 10)
-    plans = []
+    planner, plans = planner_with_costs(sources, limits, rng.choice([4, 64, 512]), rng.random() / 10, tree), []
     for _ in range(20):
         count = rng.randint(1, limits.max_requests)
         speculating = rng.choice([count, count, rng.randint(0, count)])
@@ -379,6 +402,25 @@ def padded_plans(seed, tree, rule, budget=None):
             evidence = evidence_of(chances, chances, noise, noise.integers(1, deepest + 1), bits, masks)
             planner.observe(plan, Timing(0.1, 1, plan.num_rows), evidence)
     return planner, plans
+
+
+def test_a_backlog_outweighs_a_small_gain():
+    planner = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.2)
+    for _ in range(40):
+        plan = planner.plan(Load(1, 1))
+        planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(plan.depth, [0.4], 1))
+    assert [planner.plan(Load(1, 1, backlog=backlog)).depth > 0 for backlog in (0, 1, 12)] == [True, True, False]
+
+
+def test_a_depth_that_proved_too_dear_is_seldom_tried_again():
+    """Extrapolated from the first level, a third one seems to pay. The times are an H100's."""
+    planner = planner_with_costs([BLOCK, MATCHER], Limits(128, 1024, True, BudgetRule(), None), 1, 0.45)
+    planner.costs.rows, depths = Curve({128: 8.4, 192: 10.7, 256: 10.8, 384: 14.5, 512: 17.0, 1024: 29}), []
+    for _ in range(200):
+        plan = planner.plan(Load(128, 128))
+        planner.observe(plan, Timing(1, 10, plan.num_rows), chain_evidence(plan.depth, [0.7, 0.1, 0.04, 0.02], 32))
+        depths.append(plan.depth)
+    assert 0.85 < np.mean(np.array(depths) == 1) < 1
 
 
 def graphs_of(planner, plan):

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from treedraft.bench.figures import Reply, Wave
 from treedraft.bench.prompts import Prompt
 from treedraft.engine.drafting import Drafting
@@ -20,6 +18,7 @@ from treedraft.engine.planning.pinned import PinnedPlanner
 from treedraft.engine.prefill import Prefill
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
+from treedraft.kernels.transfer import working_on
 from treedraft.limits import PAGE_SIZE
 from treedraft.llm import LLM
 from treedraft.params import SamplingParams
@@ -47,7 +46,7 @@ class Engines:
         self._llm, self.encoder = llm, llm._encoder
         self.speculative = llm._open_engine()
         self.device = self.speculative.slots.device
-        with torch.inference_mode(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with working_on(self.device):
             self.plain = _without_drafters(self.speculative)
 
     @property

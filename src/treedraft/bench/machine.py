@@ -17,7 +17,8 @@ from treedraft.bench.figures import Wave, ratio
 from treedraft.engine.engine import Engine
 from treedraft.engine.memory import free_memory
 from treedraft.engine.stopwatch import Stopwatch
-from treedraft.kernels.packing import weight_itemsize
+from treedraft.kernels.packing import weight_itemsizes
+from treedraft.kernels.transfer import working_on
 from treedraft.limits import PAGE_SIZE
 
 _BUFFER_BYTES = {"cpu": 2**30, "cuda": 2**32}  # far more than any cache holds
@@ -38,7 +39,7 @@ def read_bandwidth(device: torch.device) -> float:
     width = 4096
     num_rows = min(_BUFFER_BYTES[device.type], free_memory(device) // 2) // (4 * width)
     best = math.inf
-    with torch.cuda.device(device if device.type == "cuda" else -1):
+    with working_on(device):
         buffer, vector = torch.ones(num_rows, width, device=device), torch.ones(width, device=device)
         for read in (buffer.sum, lambda: buffer.sum(1), lambda: buffer.mv(vector)) * 4:
             if device.type == "cuda":
@@ -54,8 +55,8 @@ def read_bandwidth(device: torch.device) -> float:
 def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
     """What the target's pass must read on one rank, on average: its weights, and every request's keys and values."""
     config, stack = engine.target.config, engine.target.stack
-    itemsize = weight_itemsize(stack.cache.device, stack.cache.dtype, config.stored_dtype)
-    weights = cache(lambda num_rows: config.bytes_per_step(itemsize, num_rows) / engine.target.ranks.count)
+    itemsizes = weight_itemsizes(stack.cache.device, stack.cache.dtype, config.stored_dtype)
+    weights = cache(lambda num_rows: config.bytes_per_step(*itemsizes, num_rows) / engine.target.ranks.count)
     sizes = [
         weights(heard.timing.num_rows) + heard.plan.load.context * stack.page_bytes / PAGE_SIZE
         for wave in waves

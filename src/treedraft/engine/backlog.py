@@ -8,6 +8,14 @@ from treedraft.engine.scheduler import Seat
 from treedraft.kernels.rows import Run
 from treedraft.limits import PAGE_SIZE
 
+_HORIZON = 256  # tokens that a request is expected to go on for, where its limit allows
+
+
+def backlog(seats: Sequence[Seat]) -> float:
+    """`Load.backlog`. A cached prefix does not count: it is read once for all the requests that will share it."""
+    unread = sum(max(held.length - max(held.drafted, held.shared), 0) for _, held in seats if not held.is_drafting)
+    return unread and unread / sum(min(request.end - 1 - held.length, _HORIZON) for request, held in seats)
+
 
 def plan_catch_up(seats: Sequence[Seat], pool: PagePool, most_fresh: int) -> tuple[list[Run], int]:
     """The runs to read so that no request has more than `most_fresh` unread tokens, and the most that any then has."""

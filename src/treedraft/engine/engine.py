@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 import torch
 
-from treedraft.engine.backlog import in_passes, note_drafted, plan_catch_up
+from treedraft.engine.backlog import backlog, in_passes, note_drafted, plan_catch_up
 from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.observer import Observer
 from treedraft.engine.outcome import Gain, Outcome
@@ -19,6 +19,7 @@ from treedraft.engine.slots import Slots
 from treedraft.engine.stopwatch import Stopwatch
 from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import Trees
+from treedraft.kernels.transfer import working_on
 from treedraft.models.decoder import Decoder
 from treedraft.ranks.leader import Leader
 
@@ -68,7 +69,7 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
-            request.finish_reason = "abort"
+            request.finish_reason, request.cursor = "abort", None
             self.scheduler.remove(request)
 
     def abort_all(self) -> None:
@@ -77,7 +78,7 @@ class Engine:
         for request in list(self._requests):
             if self.leader and request.finish_reason is None:
                 request.error = self.leader.loss
-            request.finish_reason, request.residence = request.finish_reason or "abort", None
+            request.finish_reason, request.residence, request.cursor = request.finish_reason or "abort", None, None
 
     def close(self) -> None:
         self.abort_all()
@@ -88,7 +89,7 @@ class Engine:
         """Advances the requests. If it is interrupted or fails, they are all aborted and the engine is as new."""
         device = self.slots.device
         try:
-            with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
+            with working_on(device):
                 step = self._launch()
                 if step and device.type == "cuda":
                     step.done = torch.cuda.Event()
@@ -170,6 +171,7 @@ class Engine:
             has_predictions=any(seat.request.prediction for seat in speculating),
             context=sum(seat.residence.length for seat in seats),
             matching=self.round.drafting.matching(speculating) if speculating and self.planner.wants_matching else 0,
+            backlog=backlog(speculating) if self.round.drafting.reading else 0,
         )
 
     def _read(self, step: _Step) -> None:

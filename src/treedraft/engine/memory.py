@@ -10,7 +10,7 @@ import torch
 
 from treedraft.engine.pages import pages_for
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import is_packing, weight_itemsize
+from treedraft.kernels.packing import is_packing, weight_itemsizes
 from treedraft.limits import PAGE_SIZE
 from treedraft.models.geometry import ModelConfig
 from treedraft.options import Options
@@ -50,10 +50,7 @@ def check_weights_fit(
     with_mtp: bool = False,
 ) -> None:
     """For a whole language model, of whose ranks `sharing` use this memory. On a CPU, running out would be fatal."""
-    itemsize, fp8_size = (
-        weight_itemsize(device, dtype, config.stored_dtype),
-        dtype.itemsize if device.type == "cpu" else 1,
-    )
+    itemsize, fp8_size = weight_itemsizes(device, dtype, config.stored_dtype)
     num_tables = 1 if config.tied_head and not is_packing(device, dtype) else 2
     tables = num_tables * config.vocab_size * config.hidden_size * itemsize
     layers = sum(config.layer_bytes(layer, itemsize, fp8_size) for layer in range(config.num_layers))

@@ -28,8 +28,8 @@ progress = logging.getLogger("treedraft.progress")
 
 _SHORT = 32  # tokens of context
 _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
-# The most telling first. FBGEMM takes 6 rows at a time with AVX2 and 14 with AVX-512, and one more is a step up.
-_CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 14, 15, 3, 24, 64)
+# The most telling first. The CPU's product takes up to 6 rows at a time with AVX2, and otherwise 12.
+_CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 24, 64)
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
 
@@ -86,14 +86,10 @@ class Rehearsal:
         times: list[dict[int, tuple[float, float]]] = [{} for _ in drafting.sources]
         for size in self._limits.request_buckets if self._is_padded else {1, min(8, self._limits.max_requests)}:
             load = Load(size, size, has_predictions=True)
-            choices = [choice for choice in self._planner.menu.choices(load) if choice.levels][
-                : None if self._is_padded else 4
-            ]
-            if choices:
-                seats, plan = (
-                    self._seats(size, self._short),
-                    replace(self._planner.plain(load), shapes=choices[-1].shapes),
-                )
+            choices = [choice for choice in self._planner.menu.choices(load) if choice.levels]
+            if choices := choices if self._is_padded else choices[:4]:
+                seats = self._seats(size, self._short)
+                plan = replace(self._planner.plain(load), shapes=choices[-1].shapes)
                 self._round.inputs.write(seats, drafting.masks(seats, plan), plan)
                 for index, by_size in enumerate(times):
                     by_size[size] = self._measure_source(index, size, choices)

@@ -32,18 +32,13 @@ class Slots(Relaying):
         )
         self.predictions = Predictions(lengths.new_empty(count, width), predicted, shifts)
         self.sampling = Sampling(
-            *(
-                lengths.new_zeros(count, dtype=torch.int64),
-                temperature,
-                top_p,
-                log_min_p,
-                presence,
-                frequency,
-                repetition,
-            ),
+            lengths.new_zeros(count, dtype=torch.int64),
+            *(temperature, top_p, log_min_p, presence, frequency, repetition),
             *(top_k, first_stop, logprobs, adjusted, constrained),
-            *(lengths.new_empty(count, vocab_size), temperature.new_empty(count, vocab_size)),
-            *(lengths.new_empty(max(MAX_ROUND_ROWS, max_requests), -(-vocab_size // 32)), vocab_size),
+            marks=lengths.new_empty(count, vocab_size),
+            bias=temperature.new_empty(count, vocab_size),
+            allowed=lengths.new_empty(max(MAX_ROUND_ROWS, max_requests), -(-vocab_size // 32)),
+            vocab_size=vocab_size,
         )
 
     def admit(self, seat: Seat) -> None:

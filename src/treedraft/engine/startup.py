@@ -29,6 +29,7 @@ from treedraft.engine.slots import Slots
 from treedraft.errors import TreedraftError
 from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import BudgetRule, Thresholds
+from treedraft.kernels.transfer import working_on
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
 from treedraft.models.config import DTYPES
 from treedraft.models.decoder import Decoder
@@ -93,8 +94,9 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
             leader.gather(files.name, options, device)
         return _lead(files, options, _assemble(files, options, device, drafters, shape, leader), leader)
 
-    if (leader := _leader_for(count)) is None:
+    if count == 1:
         return _on_device(files, device, lambda: start(None))
+    leader = Leader()
     try:
         with leader.guarding():
             return _on_device(files, device, lambda: start(leader))
@@ -136,13 +138,9 @@ def choose_device(name: str, local_index: int = 0) -> torch.device:
     return torch.device("cuda", first + local_index)
 
 
-def _leader_for(count: int) -> Leader | None:
-    return Leader() if count > 1 else None
-
-
 def _on_device(files: ModelFiles, device: torch.device, start: Callable[[], T]) -> T:
     try:
-        with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
+        with working_on(device):
             return start()
     except torch.OutOfMemoryError:
         pass  # leaves the block, so that the tensors in the traceback are freed

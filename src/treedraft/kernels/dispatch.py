@@ -5,9 +5,9 @@ Those that every layer runs have one in `cpu/` too.
 
 import functools
 import importlib
-import importlib.util
 import inspect
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -26,9 +26,13 @@ def operation(definition: Callable[P, R]) -> Callable[P, R]:
     """Runs the definition or a twin, by the device of the first tensor among the arguments."""
 
     @functools.cache
-    def twin(folder: str) -> Callable[P, R] | None:  # imported late: a CPU installation has no Triton
-        name = definition.__module__.replace(".plain.", f".{folder}.")
-        return importlib.util.find_spec(name) and getattr(importlib.import_module(name), definition.__name__, None)
+    def on_gpu() -> Callable[P, R]:  # imported late: a CPU installation has no Triton
+        return getattr(importlib.import_module(definition.__module__.replace(".plain.", ".gpu.")), definition.__name__)
+
+    @functools.cache
+    def on_cpu() -> Callable[P, R] | None:
+        name = definition.__module__.replace(".plain.", ".cpu.")
+        return getattr(importlib.import_module(name), definition.__name__, None) if find_spec(name) else None
 
     @functools.wraps(definition)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -36,9 +40,9 @@ def operation(definition: Callable[P, R]) -> Callable[P, R]:
         while isinstance(first, tuple):
             first = first[0]
         if uses_triton(first):
-            return twin("gpu")(*args, **kwargs)  # type: ignore[misc]
-        fast = twin("cpu")
-        return (fast if fast and library.is_available() else definition)(*args, **kwargs)
+            return on_gpu()(*args, **kwargs)
+        twin = on_cpu()
+        return (twin if twin and library.is_available() else definition)(*args, **kwargs)
 
     return run
 

@@ -17,8 +17,10 @@ def is_packing(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.float32 and library.is_available()
 
 
-def weight_itemsize(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> int:
-    return 2 if is_packing(device, dtype) and stored in _HALVES else dtype.itemsize
+def weight_itemsizes(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> tuple[int, int]:
+    """The bytes that a weight takes in memory if it is `stored` so, and if it is stored in FP8."""
+    itemsize = 2 if is_packing(device, dtype) and stored in _HALVES else dtype.itemsize
+    return itemsize, dtype.itemsize if device.type == "cpu" else 1
 
 
 def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, packed: bool = True) -> Weight:

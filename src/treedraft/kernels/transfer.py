@@ -1,6 +1,7 @@
-"""Copies between host and device that never make the host wait."""
+"""Choosing the device, and copies to and from it that never make the host wait."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,3 +18,10 @@ def upload(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: torc
 def download(tensor: Tensor) -> Tensor:
     """A host copy, valid once the work queued so far has finished."""
     return tensor.to("cpu", non_blocking=True)
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Without gradients, and with launches going to this device if it is a GPU."""
+    with torch.inference_mode(), torch.cuda.device(device if device.type == "cuda" else -1):
+        yield

@@ -88,9 +88,8 @@ class ModelConfig:
         hidden, heads, head = self.hidden_size, self.num_heads, self.head_size
         count: float = 2 * (heads + self.num_kv_heads) * head * hidden
         if latent := self.latent:
-            count = (latent.query_rank or 0) * hidden + (latent.query_rank or hidden) * heads * (
-                latent.plain_size + head
-            )
+            count = (latent.query_rank or 0) * hidden
+            count += (latent.query_rank or hidden) * heads * (latent.plain_size + head)
             count += (latent.rank + head) * hidden + latent.rank * heads * (latent.plain_size + latent.value_size)
             count += heads * latent.value_size * hidden
         inner, router = float(self.intermediate_size), 0
@@ -100,9 +99,9 @@ class ModelConfig:
             inner, router = (routing.routed * (1 - unused) + routing.shared) * experts.inner_size, routing.routed
         return (count + 3 * inner * hidden) * (fp8_size if self.is_fp8 else itemsize) + router * hidden * itemsize
 
-    def bytes_per_step(self, itemsize: int, num_rows: int = 1) -> float:
+    def bytes_per_step(self, itemsize: int, fp8_size: int = 1, num_rows: int = 1) -> float:
         """Of the weights that a pass must read."""
-        layers = sum(self.layer_bytes(layer, itemsize, num_rows=num_rows) for layer in range(self.num_layers))
+        layers = sum(self.layer_bytes(layer, itemsize, fp8_size, num_rows) for layer in range(self.num_layers))
         return layers + self.vocab_size * self.hidden_size * itemsize
 
 

@@ -18,9 +18,7 @@ from treedraft.engine.planning.plan import Limits, Load, Plan, Planner, Timing
 from treedraft.engine.planning.probes import Probes
 
 _MARGIN = 0.005  # by which another choice must beat the present one, and drafting must beat plain decoding
-# The latter, for a batch on a CPU: the estimate leaves out a draft model's reading of the prompts, and the dear last
-# rounds of requests that no longer finish together.
-_CPU_BATCH_MARGIN = 0.12
+_MOST_READING = 0.5  # of plain decoding's time; a draft model that needs more to catch up is not even probed
 
 
 class AutoPlanner(Planner):
@@ -46,10 +44,15 @@ class AutoPlanner(Planner):
         self._num_rounds = 0
 
     def plan(self, load: Load) -> Plan:
-        choices = self.menu.choices(load)
+        choices, size = self.menu.choices(load), load.num_requests
+        plain_rate = size / self.costs.verifying(load, self.limits.padded_rows(size) or size)
+        # For each token gained, since catching up serves all the rounds that the requests have left.
+        reading = load.backlog * sum(self.costs.reading(i) for i, each in enumerate(self.sources) if each.reads_text)
+        if reading * plain_rate > _MOST_READING:
+            choices = [choice for choice in choices if not choice.depth] or choices
         if not choices[-1].levels:
             return self.plain(load)
-        gains, rows, size = self._gains[load.matching], self.menu.row_counts(load), load.num_requests
+        gains, rows = self._gains[load.matching], self.menu.row_counts(load)
         # tokens, seconds and rates are [choices, row counts].
         levels, drafts = [choice.levels for choice in choices], (rows - size) / load.num_speculating
         accepted = gains.expected(levels, drafts)
@@ -60,11 +63,9 @@ class AutoPlanner(Planner):
         seconds = drafting[:, None] + self.costs.verifying(load, rows)
         rates = tokens / seconds
 
-        scores = rates.max(1)
+        scores = 1 / (1 / rates.max(1) + [reading if choice.depth else 0 for choice in choices])
         if not choices[0].levels:
-            is_cpu_batch = size > 1 and not self.limits.is_padded and any(each.reads_text for each in self.sources)
-            margin = _CPU_BATCH_MARGIN if is_cpu_batch else _MARGIN
-            scores[0] = (1 + margin) * size / self.costs.verifying(load, self.limits.padded_rows(size) or size)
+            scores[0] = (1 + _MARGIN) * plain_rate
         best = int((scores * [1 + _MARGIN * (choice.levels == self._present) for choice in choices]).argmax())
         self._present = choices[best].levels
         chosen = self._best_or_probe(load, choices, best, (drafting - drafting[best]) / seconds[best].min())

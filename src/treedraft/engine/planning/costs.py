@@ -11,6 +11,7 @@ from treedraft.engine.planning.plan import Load, Plan, Timing
 
 _PACE_RATE, _CURVE_RATE = 0.25, 0.1
 _LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
+_LONG_TEXT = 1024
 
 
 class Curve:
@@ -56,6 +57,10 @@ class Costs:
     def verifying(self, load: Load, num_rows: Any) -> Any:
         """For one number of rows, or for an array of them."""
         return self._total(self._verify_work(load, num_rows))
+
+    def reading(self, source: int) -> float:
+        """For a draft model to read one token of a long text: the target's time, in the ratio of their steps."""
+        return self.pace * self.rows(_LONG_TEXT) / _LONG_TEXT * self.sources[source].first(1) / self.rows(1)
 
     def learn(self, plan: Plan, timing: Timing) -> None:
         phases = [(self._verify_work(plan.load, timing.num_rows), timing.verify_seconds)]

@@ -12,7 +12,8 @@ _ENOUGH = 6  # rounds of one request, to judge a source by
 class Gains:
     """Histograms of one request's survivals, by level: the neural depth that it takes to find a node.
 
-    Level 0 is what the other sources find. Levels below the deepest that was drafted are extrapolated from it.
+    Level 0 is what the other sources find. Levels below the deepest that was drafted drift from what was last seen of
+    them to an extrapolation. That runs high, so in time they are drafted again.
     """
 
     def __init__(self, max_depth: int, neural_sources: int) -> None:
@@ -44,8 +45,10 @@ class Gains:
             if neural:
                 found = evidence.sources & self._neural > 0
                 reach = np.bincount(evidence.depths[found], survivals[found], depth + 1)[rows]
+                before = max(self._reach[depth], 1e-30)
                 self._reach[rows] += weight * (reach / sample - self._reach[rows])
-                self._extrapolate(depth)
+                drift = max((now - last) / (_MEMORY * sample**0.5), evidence.novelty, sample / self._samples[neural])
+                self._extrapolate(depth, self._reach[depth] / before, drift)
 
     def expected(self, levels: list[range], drafts: np.ndarray) -> np.ndarray:
         """For each range of levels, the worth of what is accepted when a request verifies its best `drafts`."""
@@ -58,9 +61,12 @@ class Gains:
         totals[:, :, 1:] = (used * counts[order]).cumsum(1), (used * worths[order]).cumsum(1)
         return np.array([np.interp(drafts, *curve) for curve in totals.swapaxes(0, 1)])
 
-    def _extrapolate(self, depth: int) -> None:
+    def _extrapolate(self, depth: int, change: float, drift: float) -> None:
+        """This depth's reach has just moved by the factor `change`. The more it did, the less the past counts."""
         ratio = min(self._reach[depth] / max(self._reach[depth - 1], 1e-30), 1)
         factors = ratio ** np.arange(1, len(self._reach) - depth)
-        self._reach[depth + 1 :] = self._reach[depth] * factors
-        self._cells[:, depth + 1 :] = self._cells[:, depth, None]
-        self._cells[1:, depth + 1 :] *= factors[:, None]
+        kept, below = max(1 - max(drift, abs(change - 1)), 0), slice(depth + 1, None)
+        self._reach[below] = kept * change * self._reach[below] + (1 - kept) * self._reach[depth] * factors
+        counts, sums = self._cells[0], self._cells[1:]
+        counts[below] = kept * counts[below] + (1 - kept) * counts[depth]
+        sums[:, below] = kept * change * sums[:, below] + (1 - kept) * sums[:, depth, None] * factors[:, None]

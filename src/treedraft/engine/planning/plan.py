@@ -24,9 +24,8 @@ class Load(NamedTuple):
     num_speculating: int
     has_predictions: bool = False
     context: int = 0  # tokens, over all requests
-    matching: int = (
-        0  # where it is known: whether its text matches nothing just now (0), a little (1), or is copying (2)
-    )
+    matching: int = 0  # where known: whether its text matches nothing just now (0), a little (1), or is copying (2)
+    backlog: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
 
 
 @dataclass(frozen=True)

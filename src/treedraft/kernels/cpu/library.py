@@ -33,7 +33,7 @@ _SIGNATURES = {  # pointers, integers and floats
 def is_available() -> bool:
     try:
         library()
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+    except (OSError, ValueError, AttributeError, subprocess.CalledProcessError) as error:
         lines = (getattr(error, "stderr", None) or str(error)).splitlines()
         logger.warning(
             "The CPU's kernels could not be compiled (%s). PyTorch's are used instead: they are slower, hold weights "
