@@ -88,7 +88,7 @@ def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, sha
     expected = gpu_linear.linear(x, weight, gated=gated, float32=True)
     if shared_memory:
         monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: shared_memory)
-    for count in (1, 9, 17, 50, 128, 200, 500):
+    for count in (1, 9, 17, 50, 128, 150, 200, 500):
         assert torch.equal(
             gpu_linear.linear(x[7 : 7 + count], weight, gated=gated, float32=True), expected[7 : 7 + count]
         )

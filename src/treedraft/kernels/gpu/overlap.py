@@ -14,7 +14,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 
-PREFETCH_BYTES = 2**23  # of a product's weights; more was slower
+_PREFETCH_BYTES = 3 * 2**20  # of a product's weights; more holds up the kernel that is still running
 _LINE = tl.constexpr(128)
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
 
@@ -30,7 +30,7 @@ def overlapping(device: torch.device) -> dict[str, bool]:
 
 def bytes_ahead(matrix: torch.Tensor, num_rows: int) -> int:
     """What to prefetch of each row, if a kernel reads so many."""
-    return min(PREFETCH_BYTES // num_rows, matrix.shape[1] * matrix.itemsize)
+    return min(_PREFETCH_BYTES // num_rows, matrix.shape[1] * matrix.itemsize)
 
 
 @triton.jit
