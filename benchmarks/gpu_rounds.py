@@ -70,10 +70,11 @@ class Bench:
             )
             if draft != "none":
                 greedy, _, tokens = self.measure(engines, engines.speculative, tasks())
+                assert tokens == expected, "speculation changed the output"
                 sampled, *_ = self.measure(engines, engines.speculative, tasks(**SAMPLED))
                 print(
                     f"  {draft}, {tree}: {greedy.round_seconds * 1e3:.3f} ms a round ({greedy.draft_seconds * 1e3:.3f} "
-                    f"drafting), {greedy.round_seconds / step:.3f} plain steps; same tokens: {tokens == expected}; "
+                    f"drafting), {greedy.round_seconds / step:.3f} plain steps; "
                     f"idle {greedy.other_seconds / greedy.round_seconds:.2%}; with temperature, top-p and penalties "
                     f"{sampled.round_seconds / greedy.round_seconds:.3f} of that"
                 )
