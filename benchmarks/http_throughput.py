@@ -94,12 +94,11 @@ def main():
         load = front.cpu_percent()
 
     texts, counts = zip(*map(text_and_count, replies), strict=True)
-    num_equal = sum(text == completion.text for text, completion in zip(texts, completions, strict=True))
+    assert list(texts) == [completion.text for completion in completions], "the server's texts differ from the API's"
     total = arguments.streams * arguments.max_tokens
     print(f"Python API: {total / direct:,.0f} tokens/s")
     print(f"HTTP: {total / served:,.0f} tokens/s, {direct / served:.3f} of that")
     print(f"{sum(counts) / served:,.0f} events/s; the HTTP process used {load:.0f}% of a core")
-    print(f"{num_equal} of {arguments.streams} texts equal the Python API's")
 
 
 if __name__ == "__main__":
