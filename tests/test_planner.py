@@ -27,6 +27,7 @@ from faults.harness import (
 from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, with_costs
 from treedraft import kernels
 from treedraft.drafters.shape import parse_tree
+from treedraft.engine.backlog import backlog
 from treedraft.engine.planning.auto import AutoPlanner
 from treedraft.engine.planning.calibration import Calibration
 from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
@@ -34,6 +35,8 @@ from treedraft.engine.planning.deepening import Deepening
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.engine.planning.pinned import PinnedPlanner
 from treedraft.engine.planning.plan import Limits, Load, Plan, Timing
+from treedraft.engine.request import Request, Residence
+from treedraft.engine.scheduler import Seat
 from treedraft.kernels.tables import BudgetRule, Merged, Trees
 from treedraft.limits import MAX_DEPTH, MAX_NODES
 
@@ -409,7 +412,26 @@ def test_a_backlog_outweighs_a_small_gain():
     for _ in range(40):
         plan = planner.plan(Load(1, 1))
         planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(plan.depth, [0.4], 1))
-    assert [planner.plan(Load(1, 1, backlog=backlog)).depth > 0 for backlog in (0, 1, 12)] == [True, True, False]
+    assert [planner.plan(Load(1, 1, backlog=each)).depth > 0 for each in (0, 1, 12)] == [True, True, False]
+
+
+def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever():
+    planner = planner_with_costs([MODEL, MATCHER, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.5)
+    num_probes = 0
+    for left in [*range(50, 0, -1)] * 8:
+        plan = planner.plan(Load(1, 1, backlog=50 / left))
+        depth = plan.shapes[0].depth if plan.shapes[0] else 0
+        planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(depth, [0.01], 1))
+        num_probes += depth > 0
+    assert 8 < num_probes < 16
+
+
+@pytest.mark.parametrize(("num_output", "limit", "expected"), [(1, 51, 20), (25, 9000, 4), (4001, 9000, 1.25)])
+def test_a_long_reply_is_expected_to_go_on(num_output, limit, expected):
+    """Or the text that a resting draft model misses would in time rule it out, however much there is to come."""
+    request = Request([0] * (1000 + num_output), 1000, 1000 + limit, greedy(limit), 0, frozenset())
+    seat = Seat(request, Residence(1, [], 0, len(request.tokens) - 1, 1000))
+    assert backlog([seat]) == pytest.approx(expected, rel=0.001)
 
 
 def test_a_depth_that_proved_too_dear_is_seldom_tried_again():

@@ -8,13 +8,14 @@ from treedraft.engine.scheduler import Seat
 from treedraft.kernels.rows import Run
 from treedraft.limits import PAGE_SIZE
 
-_HORIZON = 256  # tokens that a request is expected to go on for, where its limit allows
+_HORIZON = 256  # tokens that a request is expected to go on for, or as many again as it has made, within its limit
 
 
 def backlog(seats: Sequence[Seat]) -> float:
     """`Load.backlog`. A cached prefix does not count: it is read once for all the requests that will share it."""
     unread = sum(max(held.length - max(held.drafted, held.shared), 0) for _, held in seats if not held.is_drafting)
-    return unread and unread / sum(min(request.end - 1 - held.length, _HORIZON) for request, held in seats)
+    left = sum(min(request.end - 1 - held.length, max(request.num_output, _HORIZON)) for request, held in seats)
+    return unread and unread / left
 
 
 def plan_catch_up(seats: Sequence[Seat], pool: PagePool, most_fresh: int) -> tuple[list[Run], int]:

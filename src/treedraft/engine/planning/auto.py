@@ -121,10 +121,11 @@ class AutoPlanner(Planner):
 
     def _best_or_probe(self, load: Load, choices: Sequence[Choice], best: int, costs: np.ndarray) -> int:
         """`costs` is what each choice would add to the round's time, as a share of it."""
+        gains = self._gains[load.matching]
         for is_neural, probes in self._probes.items():
             using = [index for index, each in enumerate(choices) if (each.depth if is_neural else each.matches_text)]
-            if not using or best in using:
+            if best in using:
                 probes.note_use(load.num_requests)
-            elif probes.is_due(costs[using[0]], self._gains[load.matching].is_settled(is_neural), load.num_requests):
+            elif using and probes.is_due(costs[using[0]], gains.is_settled(is_neural), load.num_requests):
                 return using[0]
         return best
