@@ -1,5 +1,6 @@
 """What is particular to the C kernels. Their norm, RoPE and attention are also tested beside Triton's."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from twins import relative_error
 
 from support import TARGET, reference
 from treedraft import kernels
+from treedraft.kernels.cpu import library
 from treedraft.kernels.packing import make_weight
 from treedraft.kernels.tables import Weight
 
@@ -45,30 +47,48 @@ def python(code, **environment):
     return done
 
 
-@pytest.mark.cpu
-def test_the_library_is_compiled_once_and_again_if_it_is_damaged(tmp_path):
-    code = """if True:
-        from treedraft.kernels.cpu.library import library
-        import os, pathlib
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Loads an empty library through a compiler that grumbles in Latin-1, and lists what is then under `tmp_path`."""
+    (tmp_path / "empty").mkdir()
+    monkeypatch.setattr(library, "_FOLDER", tmp_path / "empty")
+    monkeypatch.setattr(library, "_open", ctypes.CDLL)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "the cache"))
+    monkeypatch.setenv("CC", r"""sh -c 'printf "\351" >&2; exec "$@"' sh """ + os.environ.get("CC", "cc"))
+    monkeypatch.chdir(tmp_path)
 
-        def load():
-            library.cache_clear()
-            library()
-            return {path.name: path.stat().st_ino for path in home.glob("treedraft/*")}
+    def load():
+        library.library.__wrapped__()
+        return {path: path.stat().st_ino for path in tmp_path.rglob("*.so")}
 
-        home = pathlib.Path(os.environ["XDG_CACHE_HOME"])
-        [name] = first = load()
-        assert load() == first
+    return load
 
-        os.environ["XDG_CACHE_HOME"] = str(home := home / "damaged")
-        (home / "treedraft").mkdir(parents=True)
-        (home / "treedraft" / name).write_text("")
-        assert load().keys() == {name} and (home / "treedraft" / name).stat().st_size
 
-        os.environ["XDG_CACHE_HOME"] = str(home := home / "treedraft" / name)  # no folder can be made there
-        assert not load()
-    """
-    python(code, XDG_CACHE_HOME=str(tmp_path))
+def test_the_library_is_compiled_once_and_again_if_it_is_damaged(load, tmp_path, monkeypatch):
+    [kept] = first = load()
+    assert load() == first
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # a path that is loaded is never read again
+    (damaged := tmp_path / "treedraft" / kept.name).parent.mkdir()
+    damaged.touch()
+    assert load().keys() == {kept, damaged}
+    assert damaged.stat().st_size
+
+
+def test_the_library_loads_if_it_cannot_be_kept(load, tmp_path):
+    (tmp_path / "the cache").touch()
+    assert not load()
+
+
+def test_the_library_loads_without_a_home(load, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert not load()
+
+
+def test_the_library_loads_if_nothing_may_run_from_the_cache(load, monkeypatch):
+    monkeypatch.setattr(library, "_open", lambda path: ctypes.CDLL(str(path).replace("the cache", "nowhere")))
+    load()
 
 
 @pytest.mark.cpu

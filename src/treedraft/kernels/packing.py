@@ -27,9 +27,8 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, pack
     """A checkpoint's tensors, ready for arithmetic in `dtype`."""
     bias = None if bias is None else bias.to(dtype)
     if packed and is_packing(matrix.device, dtype):
-        return Weight(
-            _pack(matrix, torch.float16 if matrix.dtype in _HALVES and _fits_float16(matrix) else dtype), bias
-        )
+        is_narrow = matrix.dtype in _HALVES and _fits_float16(matrix)
+        return Weight(_pack(matrix, torch.float16 if is_narrow else dtype), bias)
     if dtype == torch.float16 and matrix.dtype != dtype and not _fits_float16(matrix):
         raise TreedraftError('The checkpoint has weights too large for float16. Use dtype="bfloat16" or "float32".')
     return Weight(matrix.to(dtype).contiguous(), bias)
@@ -38,7 +37,7 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, pack
 def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
     (outputs, inputs), size = matrix.shape, library.panel_size()
     whole, rest = divmod(outputs, size)
-    panels = torch.empty(whole + (rest > 0), inputs, size, dtype=dtype)
+    panels = matrix.new_empty(whole + (rest > 0), inputs, size, dtype=dtype)
     panels[:whole] = matrix[: whole * size].unflatten(0, (whole, size)).mT
     panels[whole:] = torch.nn.functional.pad(matrix[whole * size :].T, (0, size - rest))
     return Packed(panels, outputs)

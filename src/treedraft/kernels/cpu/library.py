@@ -7,10 +7,11 @@ import logging
 import os
 import platform
 import shlex
+import shutil
 import subprocess
-import tempfile
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -46,32 +47,32 @@ def is_available() -> bool:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    target = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    return load([*shlex.split(os.environ.get("CC") or "cc"), target])
-
-
-def load(compiler: list[str]) -> ctypes.CDLL:
-    """With this command, which names the instruction set."""
-    command = [*compiler, "-O2", "-ffp-contract=off", "-fPIC", f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}"]
-    source = "".join(f'#include "{path.name}"\n' for path in sorted(_FOLDER.glob("*.c")))
+    # Every 64-bit Arm has the instructions used, and not every compiler there knows "native".
+    target = [] if platform.machine() in ("aarch64", "arm64") else ["-march=native"]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *target, "-O2", "-ffp-contract=off", "-fPIC"]
+    command += [f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}", "-x", "c", "-"]
     # A compiler's own macros tell its version and the CPU's features, so machines can share a home folder.
     identity = [*command, _run([*command, "-dM", "-E"], ""), *map(Path.read_text, sorted(_FOLDER.glob("*.[ch]")))]
     name = f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
-    kept = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "treedraft", name)
-    with suppress(OSError):  # not compiled yet
-        return _open(kept)
-    with suppress(OSError):  # a home folder may be read-only, and then each start compiles anew
-        kept.parent.mkdir(parents=True, exist_ok=True)
-    is_keeping = os.access(kept.parent, os.W_OK)
-    with tempfile.TemporaryDirectory(dir=kept.parent if is_keeping else None) as scratch:
+    with suppress(OSError, RuntimeError):  # not compiled yet
+        return _open(_cache() / name)
+    source = "".join(f'#include "{path.name}"\n' for path in sorted(_FOLDER.glob("*.c")))
+    with TemporaryDirectory() as scratch:
         built = Path(scratch, name)
-        _run([*command, "-shared", "-I", str(_FOLDER), "-o", str(built)], source)
-        return _open(built.replace(kept) if is_keeping else built)
+        _run([*command, "-shared", "-I", str(_FOLDER), "-o", str(built), "-lm"], source)
+        with suppress(OSError, RuntimeError):  # no home, or one that is read-only, full or noexec: each start compiles
+            _cache().mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=_cache()) as beside:  # other processes must see all of the file or none
+                return _open(Path(shutil.copy(built, beside)).replace(_cache() / name))
+        return _open(built)
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "treedraft")
 
 
 def _run(command: list[str], source: str) -> str:
-    arguments = [*command, "-x", "c", "-", "-lm"]
-    return subprocess.run(arguments, input=source, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(command, input=source, capture_output=True, errors="replace", check=True).stdout
 
 
 def _open(path: Path) -> ctypes.CDLL:
