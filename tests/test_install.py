@@ -1,5 +1,6 @@
 """The package works once installed, away from the checkout."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -50,7 +51,10 @@ def test_installed_command_generates(package, tmp_path):
     case = reference("qwen3")["cases"][0]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     command = [site / "bin" / "treedraft", "generate", TARGET, case["messages"][0]["content"]]
-    flags = ["--temperature=0", "--dtype=float32", "--max-requests=2", "--kv-cache-tokens=2048"]
-    assert run(*command, *flags, cwd=elsewhere, env=env | {"PYTHONPATH": str(site)}) == case["text"] + "\n"
+    flags = ["--temperature=0", "--device=cpu", "--max-requests=2", "--kv-cache-tokens=2048"]
+    env |= {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert run(*command, *flags, cwd=elsewhere, env=env) == case["text"] + "\n"
     # Python leaves bytecode beside what it imports, so this shows which copy ran.
     assert {"app", "llm", "engine"} <= {path.name.split(".")[0] for path in (site / "treedraft").rglob("*.pyc")}
+    [compiled] = tmp_path.glob("cache/treedraft/*.so")
+    assert ctypes.CDLL(compiled).multiply  # so the C sources came along
