@@ -397,7 +397,8 @@ def padded_plans(seed, tree, rule, budget=None):
     for _ in range(20):
         count = rng.randint(1, limits.max_requests)
         speculating = rng.choice([count, count, rng.randint(0, count)])
-        plan = planner.plan(Load(count, speculating, speculating > 0 and rng.random() < 0.3, 100 * count))
+        load = Load(count, speculating, speculating > 0 and rng.random() < 0.3, 100 * count)
+        plan = planner.plan(load._replace(backlog=rng.choice([0, 0, 1, 1e6])))
         plans.append(plan)
         if drafting := [(1 << index, shape.depth) for index, shape in enumerate(plan.shapes) if shape]:
             bits, deepest = np.array(rng.choices(drafting, k=30)).T
