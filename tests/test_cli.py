@@ -276,6 +276,11 @@ def test_control_characters_are_neutralised_only_on_a_terminal(monkeypatch):
         assert stdout.getvalue() == expected
 
 
+def test_a_name_that_is_not_unicode_can_be_written(capsys):
+    output.write("Wrote caf\udce9.html")
+    assert capsys.readouterr().out == "Wrote caf?.html"
+
+
 def test_progress_is_sparse_without_a_terminal(capsys, monkeypatch):
     now = 0
     monkeypatch.setattr(status, "time", type("Clock", (), {"monotonic": lambda: now}))

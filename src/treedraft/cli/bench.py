@@ -99,7 +99,7 @@ def bench(
             workload = Workload(description, prompts, count, loads)
             report = benchmark(target, settings, workload, with_peer=peer is not None)
         report.model, report.drafters = model, [os.fspath(name) for name in options.drafters]  # shapes by name
-        write(json_line(asdict(report)) if as_json else as_text(report).encode(errors="replace").decode())
+        write(json_line(asdict(report)) if as_json else as_text(report))
         if fill:
             from treedraft.bench import plot as plotting
 

@@ -48,6 +48,6 @@ def explain(
             status.note("Warning: something else slowed the plain run, so the times are unreliable.", "yellow")
     worst = diagnosis.obstacles[0]
     write(f"Speed-up: {figure(diagnosis.speed_up, 'x')}. The main limit is {worst.name}. {worst.evidence}\n")
-    write(f"Wrote {output}.\n".encode(errors="replace").decode())
+    write(f"Wrote {output}.\n")
     if not all(each.is_near_tie for each in differences):
         raise TreedraftError("The reply differs from plain decoding's. The page says where.")

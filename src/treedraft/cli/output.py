@@ -18,6 +18,7 @@ def printable(text: str) -> str:
 
 
 def write(text: str) -> None:
+    """What cannot be encoded, such as a stray byte in a file's name, becomes a question mark."""
     stdout = sys.stdout
     if stdout is None:
         raise OutputError("Standard output is closed. Send it to a terminal, a file or a pipe.")
@@ -25,7 +26,7 @@ def write(text: str) -> None:
         if stdout.isatty():
             text = printable(text).encode(stdout.encoding, "replace").decode(stdout.encoding)
         elif isinstance(stdout, io.TextIOWrapper):  # the same bytes in any locale and on any system
-            stdout.reconfigure(encoding="utf-8", newline="\n")
+            stdout.reconfigure(encoding="utf-8", errors="replace", newline="\n")
         stdout.write(text)
         stdout.flush()
     except OSError as error:
