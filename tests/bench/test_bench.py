@@ -108,8 +108,13 @@ def test_changed_output_fails_the_run(command):
 
 
 @on_cpu
-def test_only_a_near_tie_is_excused():
-    with make_llm(draft="none", tree="chain:1") as llm:
+@pytest.mark.parametrize(
+    ("model", "has_kernels", "may_round"), [("qwen3", True, False), ("qwen3", False, True), ("deepseek-v3", True, True)]
+)
+def test_only_a_near_tie_is_excused_and_only_where_bits_may_differ(monkeypatch, model, has_kernels, may_round):
+    if not has_kernels:
+        monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
+    with make_llm(DATA / model, draft="none", tree="chain:1") as llm:
         prompt = CASES[0]["prompt_ids"]
         [drawn] = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=1, logprobs=3))
         (best, high), (second, low), (third, _) = drawn.logprobs[0].items()
@@ -122,7 +127,7 @@ def test_only_a_near_tie_is_excused():
             return difference.is_near_tie
 
         tied = SamplingParams(temperature=0, logit_bias={second: high - low})
-        assert is_excused(tied, [best], [second])
+        assert is_excused(tied, [best], [second]) == may_round
         assert not is_excused(tied, [best], [third])
         assert not is_excused(SamplingParams(temperature=0), [best], [second])
         # A token ties with itself only if the second run meets the same noise at its place.

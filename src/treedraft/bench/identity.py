@@ -7,6 +7,7 @@ import torch
 
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Wave
+from treedraft.kernels.packing import is_packing
 
 # The most by which rounding on a CPU is taken to move a logit.
 _ROUNDING = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
@@ -37,9 +38,16 @@ def differences(
                 if len({*pair}) > 1
             )
             before = Task(task.tokens + expected[:position], task.params)
-            is_near_tie = engines.device.type == "cpu" and all(_wins(engines, before, each) for each in (one, other))
+            is_near_tie = _may_round(engines) and all(_wins(engines, before, each) for each in (one, other))
             found.append(Difference(request, position, one, other, is_near_tie))
     return found
+
+
+def _may_round(engines: Engines) -> bool:
+    """Whether the target uses PyTorch's products on a CPU, whose rounding depends on the batch's shape."""
+    target = engines.plain.target
+    is_dense = target.config.experts is None and target.config.latent is None
+    return engines.device.type == "cpu" and not (is_dense and is_packing(engines.device, target.stack.cache.dtype))
 
 
 def _wins(engines: Engines, task: Task, token: int) -> bool:
