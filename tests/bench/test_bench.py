@@ -98,6 +98,11 @@ def test_a_shape_takes_a_file_of_token_ids(command):
     assert "Prompts from ids.jsonl" in out
 
 
+def test_a_drafters_shape_is_no_model(command):
+    code, _, err = command("bench", "llama-8b-eagle3")
+    assert (code, "Give llama-8b --draft llama-8b-eagle3" in err) == (1, True)
+
+
 def test_changed_output_fails_the_run(command):
     lossy = ["--temperature=3", "--accept-threshold-single=0", "--accept-threshold-acc=0", "--draft", DATA / "eagle3"]
     code, out, err = command("bench", TARGET, *QUICK, *lossy)

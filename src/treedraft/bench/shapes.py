@@ -96,6 +96,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "llama-8b-eagle3": _LLAMA
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},
 }
+TARGET_OF = {"llama-8b-eagle3": "llama-8b", "qwen-8b-dspark": "qwen-8b"}  # for the shapes that are drafters
 
 
 @functools.cache

@@ -27,7 +27,11 @@ from treedraft.ranks.torchrun import place_among
 if TYPE_CHECKING:
     from treedraft.bench.report import Report
 
-_SHAPES = f"A hub name, a folder, or a shape with random weights, as may be --draft: {', '.join(shapes.CONFIGS)}."
+_SHAPES = (
+    "A hub name, a folder, or a shape with random weights: "
+    f"{', '.join(name for name in shapes.CONFIGS if name not in shapes.TARGET_OF)}. "
+    f"Shapes for --draft: {', '.join(shapes.TARGET_OF)}."
+)
 _SHAPE_CONTEXT = 1024
 
 
@@ -153,6 +157,8 @@ def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
             "Leave torchrun out, or give a folder that holds a config.json, with --load-format dummy."
         )
     if _is_shape(model):
+        if target := shapes.TARGET_OF.get(model):
+            raise TreedraftError(f"{model} is a drafter's shape. Give {target} --draft {model}.")
         options = replace(options, load_format="dummy")
     if named := [name for name in options.drafters if _is_shape(name)]:
         if options.load_format != "dummy":
