@@ -239,7 +239,7 @@ def test_ctrl_c_ends_generate(cli):
 
 
 def test_chat_keeps_and_clears_history(cli, llm, prompts):
-    script = "Hi\n\nMore\n/typo\n/clear\nAgain\n/exit\nUnread\n".encode("utf-16")
+    script = "Hi\n\nMore\n/typo\n/help\n/clear\nAgain\n/exit\nUnread\n".encode("utf-16")
     code, out, err = cli("chat", "--system=Be brief.", *SHORT, stdin=script)
     replies = [each.text for each in llm.chat(prompts, SamplingParams(temperature=0, max_tokens=8))]
     system = {"role": "system", "content": "Be brief."}
@@ -250,6 +250,7 @@ def test_chat_keeps_and_clears_history(cli, llm, prompts):
     ]
     assert (code, out) == (0, "\n".join(replies) + "\n")
     assert "no command /typo" in err
+    assert (err.count("Error: "), err.count("/clear forgets")) == (1, 2)
 
 
 def test_chat_goes_on_after_a_refused_turn(cli, prompts):
@@ -354,6 +355,15 @@ def test_help_imports_nothing_slow(line, flag):
     assert flag in done.stdout
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
+
+
+@pytest.mark.parametrize(
+    ("line", "unwanted"), [("-h", r"\.\.\.$"), ("chat -h", "--n "), ("explain -h", "--n |logprobs|speculate")]
+)
+def test_help_cuts_no_summary_and_offers_no_refused_flag(capsys, line, unwanted):
+    with pytest.raises(SystemExit, match="0"):
+        main(line.split())
+    assert not re.search(unwanted, capsys.readouterr().out.partition("Options:")[2], re.MULTILINE)
 
 
 def test_broken_pipe(cli, monkeypatch):

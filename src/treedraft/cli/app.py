@@ -9,7 +9,7 @@ import typer
 from treedraft import __version__
 from treedraft.cli.bench import bench
 from treedraft.cli.chat import chat
-from treedraft.cli.explain import explain
+from treedraft.cli.explain import REFUSED_PARAMS, explain
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
 from treedraft.cli.loading import follow_unless_rank_0
@@ -70,9 +70,15 @@ def _on_rank_0(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (_on_rank_0(generate), _on_rank_0(chat), bench, _on_rank_0(explain)):  # bench first adapts its options
-    app.command()(_without_tracebacks(with_flags(_command)))
-app.command(cls=LaunchCommand)(_without_tracebacks(with_flags(_on_rank_0(serve))))
+def _add(command: Callable[..., None], summary: str, hidden: Sequence[str] = (), **settings: Any) -> None:
+    app.command(short_help=summary, **settings)(_without_tracebacks(with_flags(command, hidden)))
+
+
+_add(_on_rank_0(generate), "Answer one prompt, or a file of them.")
+_add(_on_rank_0(chat), "Hold a conversation.", hidden=["n"])
+_add(_on_rank_0(serve), "Serve a model through OpenAI's API.", cls=LaunchCommand)
+_add(bench, "Measure plain and speculative decoding side by side.")  # it adapts its options before ranks follow
+_add(_on_rank_0(explain), "Write a page that shows what limits the speed-up.", hidden=REFUSED_PARAMS)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -41,6 +41,8 @@ def _converse(printer: Printer, start: Messages, status: Status) -> None:
             case "/clear":
                 history = start
                 status.note("The conversation is cleared.")
+            case "/help":
+                status.note(_COMMANDS)
             case word if re.fullmatch("/[a-z]+", word):
                 status.error(f"There is no command {word}. {_COMMANDS}")
             case _:

@@ -16,6 +16,8 @@ from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
 
+REFUSED_PARAMS = ("n", "logprobs", "prompt_logprobs", "speculate")
+
 
 def explain(
     model: Model,
@@ -29,7 +31,7 @@ def explain(
     options: Options,
 ) -> None:
     """Write an HTML page that shows one reply round by round, and what limits its speed-up."""
-    for name in ("n", "logprobs", "prompt_logprobs", "speculate"):
+    for name in REFUSED_PARAMS:
         if getattr(params, name) != getattr(SamplingParams(), name):
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
     text = the_prompt(text, prompt)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, dataclass, fields
 from types import GenericAlias, NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
@@ -42,15 +42,18 @@ _HELP = {  # for fields with none in their metadata
     "logprobs": "Report each token's logprob, and this many likeliest tokens'. Implies --json.",
     "prompt_logprobs": "The same for the prompt's tokens. Implies --json.",
     "n": "Samples to draw; sample i uses seed + i.",
-    "json_schema": "A JSON schema that the output must fit.",
+    "json_schema": "A JSON schema that the output must fit: its text, not a file's name.",
     "regex": "A regular expression that the whole output must match.",
     "prediction": "Text that the output is expected to resemble. It changes only the speed.",
     "speculate": "Verify drafts. It changes only the speed.",
 }
 
 
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces each of a command's parameters whose type is in `_GROUPS` by a flag for each field."""
+def with_flags(command: Callable[..., None], hidden: Collection[str] = ()) -> Callable[..., None]:
+    """Replaces each of a command's parameters whose type is in `_GROUPS` by a flag for each field.
+
+    The help leaves out the `hidden` fields.
+    """
     signature = inspect.signature(command)
     groups = {name: each.annotation for name, each in signature.parameters.items() if each.annotation in _GROUPS}
     flags = {name: _flags_of(group) for name, group in groups.items()}
@@ -64,7 +67,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(**arguments)
 
     parameters = [each for name, each in signature.parameters.items() if name not in groups]
-    parameters += [flag.parameter() for name in groups for flag in flags[name]]
+    parameters += [flag.parameter(flag.field.name in hidden) for name in groups for flag in flags[name]]
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
@@ -80,7 +83,7 @@ class _Flag:
     def name(self) -> str:
         return "--" + self.field.name.replace("_", "-")
 
-    def parameter(self) -> inspect.Parameter:
+    def parameter(self, is_hidden: bool) -> inspect.Parameter:
         name, default = self.name, self.field.default
         description = self.field.metadata.get("help") or _HELP.get(self.field.name, "")
         settings: dict[str, Any] = {}
@@ -92,7 +95,7 @@ class _Flag:
             kind, default, settings["metavar"] = str, None, "JSON"
         elif self.scalar is bool and default is not False:
             name = f"{name}/--no-{name[2:]}"
-        option = typer.Option(name, help=description, **settings)
+        option = typer.Option(name, help=description, hidden=is_hidden, **settings)
         return inspect.Parameter(
             self.field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option]
         )
