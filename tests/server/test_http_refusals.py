@@ -31,6 +31,9 @@ def post(server, path, content):
         ({"min_tokens": 1, "stop_token_ids": list(range(512))}, "Every token"),
         ({"seed": 2**70}, "seed"),
         ({"stream": "yes"}, "stream"),
+        ({"stop": 5}, "stop: Input should be a valid string or list."),
+        ({"stop": ["a", 5]}, "stop.1: Input should be a valid string."),
+        ({"logit_bias": {"1": "a", "2": "b"}}, "logit_bias.1: Input should be a valid number."),
         ({"n": 129}, "128"),
         ({"n": 49}, "max-queue"),
         ({"stop": ["a"] * 33}, "32 stop strings"),
@@ -59,7 +62,7 @@ def test_a_bad_field_on_either_route(server, fields, cause):
     [
         (COMPLETIONS, {}, "prompt"),
         (COMPLETIONS, {"prompt": ""}, "empty"),
-        (COMPLETIONS, {"prompt": []}, "prompt"),
+        (COMPLETIONS, {"prompt": []}, "prompt: List should have at least 1 item"),
         (COMPLETIONS, {"prompt": [512]}, "token id"),
         (COMPLETIONS, {"prompt": ["a", 1]}, "prompt"),
         (COMPLETIONS, {"prompt": "\ud800"}, "nicode"),
@@ -92,6 +95,11 @@ def test_a_body_that_is_no_json_object(server, content):
     assert "body" in refusal(post(server, CHAT, content))["message"]
 
 
+def test_a_body_in_a_windows_code_page(server):
+    body = '{"prompt": "café"}'.encode("cp1252")
+    assert "not UTF-8 at byte 15" in refusal(post(server, COMPLETIONS, body))["message"]
+
+
 def test_a_body_that_is_too_large_with_or_without_a_length(server):
     for content in (b" " * (2**20 + 1), iter([b" " * 2**19] * 3)):
         assert refusal(post(server, CHAT, content), 413)["code"] == "request_too_large"
@@ -108,8 +116,11 @@ def test_what_is_not_served(server, client):
     with pytest.raises(openai.NotFoundError) as raised:
         client.chat.completions.create(model="other", messages=HI)
     assert raised.value.code == "model_not_found"
-    refusal(server.http.get("/v1/embeddings"), 404)
-    refusal(server.http.get(CHAT), 405)
+    for path, status in (("/chat/completions", 404), (CHAT, 405)):
+        message = refusal(server.http.get(path), status)["message"]
+        assert message.startswith(f"There is no GET {path}.")
+        assert f"POST {CHAT}" in message
+    assert server.http.get(CHAT).headers["Allow"] == "POST"
 
 
 def test_the_key_guards_everything_but_health(server):

@@ -33,6 +33,8 @@ def make_app(model: ServedModel, link: Link, metrics: Metrics, api_key: str | No
     app.add_middleware(Guards, api_key=api_key, max_body_bytes=max_body_bytes)
     for kind in (HTTPException, RequestValidationError, TreedraftError, Exception):
         app.add_exception_handler(kind, _answer_error)
+    for status in (404, 405):
+        app.add_exception_handler(status, _answer_no_route)
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "treedraft"}
     card["max_model_len"] = model.max_model_len
 
@@ -74,3 +76,12 @@ def make_app(model: ServedModel, link: Link, metrics: Metrics, api_key: str | No
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     return as_api_error(error).response()
+
+
+async def _answer_no_route(request: Request, error: Exception) -> Response:
+    """Clients show only the message, and a base URL without /v1 is the usual cause."""
+    refusal = as_api_error(error)
+    if refusal is not error:  # the router's own, which says no more than "Not Found"
+        routes = [f"{method} {each.path_format}" for each in request.app.routes for method in each.methods - {"HEAD"}]
+        refusal.detail = f"There is no {request.method} {request.scope['path'][:200]}. Use {', '.join(routes)}."
+    return refusal.response()

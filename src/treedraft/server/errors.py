@@ -1,6 +1,7 @@
 """Failures, in OpenAI's shape."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from treedraft.errors import ContextLengthError, TreedraftError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _LONGEST_MESSAGE = 2000  # a template's or a grammar's error may quote the whole request
+_MEMBER = re.compile(r"str|(list|dict)\[.*")  # pydantic's names for the members of a union
+_SHOULD = "Input should be a valid "
 
 
 class ApiError(HTTPException):
@@ -41,27 +44,38 @@ class ApiError(HTTPException):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error.__cause__, UnicodeDecodeError) and isinstance(error, HTTPException):
+        return ApiError(400, f"The body is not UTF-8 at byte {error.__cause__.start}. Save it as UTF-8.")
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=error.headers)
     if isinstance(error, RequestValidationError):
-        return _invalid_body(error.errors()[0])
+        return _invalid_body(error.errors())
     if isinstance(error, TreedraftError):
         is_too_long = isinstance(error, ContextLengthError)
         return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
-def _invalid_body(problem: Mapping[str, Any]) -> ApiError:
-    path = problem["loc"][1:]
+def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
+    problems = [{**each, "loc": each["loc"][1:]} for each in problems]  # each starts with "body"
+    problem, path = problems[0], problems[0]["loc"]
     if problem["type"] == "json_invalid":
         return ApiError(400, f"The body is not valid JSON at character {path[0]}: {problem['ctx']['error']}.")
     if not path:
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-    return ApiError(400, invalid_field(path, problem["msg"]), param=str(path[0]))
+    return ApiError(400, invalid_field(problems), param=str(path[0]))
 
 
-def invalid_field(path: Sequence[str | int], problem: str) -> str:
-    return f"{'.'.join(map(str, path))}: {problem}."
+def invalid_field(problems: Sequence[Mapping[str, Any]]) -> str:
+    """The first field that pydantic objects to. If it may have several types, there is a problem for each."""
+    field, *inner = problems[0]["loc"]
+    own, message = [each for each in problems if each["loc"][0] == field], problems[0]["msg"]
+    if len(own) > 1 and all(len(each["loc"]) > 1 and _MEMBER.fullmatch(str(each["loc"][1])) for each in own):
+        if meant := [each for each in own if len(each["loc"]) > 2 or not each["type"].endswith("_type")]:
+            inner, message = meant[0]["loc"][2:], meant[0]["msg"]
+        else:
+            inner, message = [], _SHOULD + " or ".join(each["msg"].removeprefix(_SHOULD) for each in own)
+    return f"{'.'.join(map(str, [field, *inner]))}: {message}."
 
 
 # ASCII only: that survives lone surrogates, and clients that split a stream at Unicode's line separators.

@@ -57,4 +57,5 @@ def _bind(settings: ServerSettings) -> socket.socket:
 
 
 def _cannot_listen(settings: ServerSettings, error: Exception) -> TreedraftError:
-    return TreedraftError(f"Cannot listen on {settings.host}:{settings.port} ({error}). Change --host or --port.")
+    reason = getattr(error, "strerror", None) or error
+    return TreedraftError(f"Cannot listen on {settings.host}:{settings.port} ({reason}). Change --host or --port.")

@@ -175,8 +175,7 @@ def _validated(request: dict[str, Any]) -> Body:
     try:
         return (ChatBody if "messages" in request else CompletionBody).model_validate(request)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise TreedraftError(invalid_field(problem["loc"], problem["msg"])) from None
+        raise TreedraftError(invalid_field(error.errors())) from None
     except ApiError as error:
         raise TreedraftError(error.detail) from None
 
