@@ -151,3 +151,10 @@ def test_calls_that_a_template_drops_are_logged(caplog, monkeypatch, template, i
     messages = normalised([HI, asking(call("time", ""), content=None)], template)
     text = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(messages, chat_template=template, tokenize=False)
     assert ("time" not in text) == ("has no place for" in caplog.text) == is_dropped
+
+
+@pytest.mark.parametrize(("role", "is_logged"), [("User", True), ("human", True), ("user", False), ("critic", False)])
+def test_an_unknown_role_is_logged(caplog, monkeypatch, role, is_logged):
+    monkeypatch.setattr("treedraft.checks._warnings", set())
+    [message] = normalised([HI | {"role": role}], "{{ messages[0].content if messages[0].role == 'critic' }}")
+    assert (message["role"], f"the role {role!r}" in caplog.text) == (role, is_logged)

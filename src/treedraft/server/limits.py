@@ -7,13 +7,13 @@ from treedraft.errors import TreedraftError
 from treedraft.server.bodies import TEMPLATE_SWITCHES, Body, ChatBody, CompletionBody
 from treedraft.server.errors import ApiError
 from treedraft.server.model import ServedModel
+from treedraft.text.history import ROLES
 
 _MAX_N = 128
 _MAX_SAMPLES = 1024  # prompts times n
 _MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
 _MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 _MAX_TOOLS = 512
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 def check_limits(model: ServedModel, body: Body) -> None:
@@ -27,7 +27,7 @@ def check_limits(model: ServedModel, body: Body) -> None:
     if isinstance(body, ChatBody):
         _at_most("tools", len(body.tools), _MAX_TOOLS, "tools")
         for message in body.messages:
-            checks.choice("A message's role", message.get("role"), _ROLES)
+            checks.choice("A message's role", message.get("role"), ROLES)
         _check_variables(model, body)
 
 

@@ -2,12 +2,15 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.text.style import Template, template_source
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 _DEVELOPER = re.compile("""["']developer["']""")
 _JOINS_ARGUMENTS = re.compile(r"""\[["']arguments["']\] *\+""")
@@ -23,6 +26,12 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
     for name in ("function_call", "audio"):  # the template would drop them in silence
         if name not in source and any(message.get(name) is not None for message in messages):
             raise TreedraftError(f"A message has {name}, which the chat template has no place for. Leave it out.")
+    for role in {message["role"] for message in messages}.difference(ROLES):
+        if f'"{role}"' not in source and f"'{role}'" not in source:  # many templates drop such a message in silence
+            checks.warn_once(
+                f"A message has the role {reprlib.repr(role)}, which the chat template does not name, so the model "
+                "may not see it. The usual roles are system, user and assistant."
+            )
     knows_developer = _DEVELOPER.search(source) is not None
     cleaned = [_message(message, knows_developer) for message in messages]
     drops_calls = "tool_calls" not in source or _CALLS_NEED_NONE.search(source)
