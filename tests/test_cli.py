@@ -209,6 +209,7 @@ def test_piped_prompt(cli, prompts, mark, encoding):
         (["generate", "Hi", "--raw", "--system=x"], b"", "--system needs the chat template"),
         (["generate", "Hi", "--temperature=nan"], b"", "temperature must be"),
         (["generate", "Hi", "--logit-bias={7: 1}"], b"", "--logit-bias is not valid JSON"),
+        (["generate", "Hi", "--json-schema=schema.json"], b"", "Give the file's text"),
         (["generate", "Hi", "--config-overrides=[1]"], b"", "config_overrides must be"),
         (["generate", "Hi", "--stop-token-ids=99999"], b"", "stop token id must be"),
         (["generate", "Hi", "--tree=[/bush]"], b"", "[/bush]"),

@@ -25,7 +25,8 @@ def checked_schema(name: str, schema: Any) -> dict[str, Any]:
         except RecursionError:
             raise _too_deep(name) from None
         except ValueError as error:
-            raise TreedraftError(f"{name} is not valid JSON ({error}).") from None
+            hint = " Give the file's text, not its name." if schema.endswith(".json") else ""
+            raise TreedraftError(f"{name} is not valid JSON ({error}).{hint}") from None
     if not isinstance(schema, Mapping):
         checks.refuse(name, schema, "a JSON object")
     if "x-guidance" in schema:
