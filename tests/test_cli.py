@@ -209,6 +209,7 @@ def test_piped_prompt(cli, prompts, mark, encoding):
         (["generate", "Hi", "--raw", "--system=x"], b"", "--system needs the chat template"),
         (["generate", "Hi", "--temperature=nan"], b"", "temperature must be"),
         (["generate", "Hi", "--logit-bias={7: 1}"], b"", "--logit-bias is not valid JSON"),
+        (["generate", "Hi", "--json-schema=schema.json"], b"", "Give the file's text"),
         (["generate", "Hi", "--config-overrides=[1]"], b"", "config_overrides must be"),
         (["generate", "Hi", "--stop-token-ids=99999"], b"", "stop token id must be"),
         (["generate", "Hi", "--tree=[/bush]"], b"", "[/bush]"),
@@ -239,7 +240,7 @@ def test_ctrl_c_ends_generate(cli):
 
 
 def test_chat_keeps_and_clears_history(cli, llm, prompts):
-    script = "Hi\n\nMore\n/typo\n/clear\nAgain\n/exit\nUnread\n".encode("utf-16")
+    script = "Hi\n\nMore\n/typo\n/help\n/clear\nAgain\n/exit\nUnread\n".encode("utf-16")
     code, out, err = cli("chat", "--system=Be brief.", *SHORT, stdin=script)
     replies = [each.text for each in llm.chat(prompts, SamplingParams(temperature=0, max_tokens=8))]
     system = {"role": "system", "content": "Be brief."}
@@ -250,6 +251,7 @@ def test_chat_keeps_and_clears_history(cli, llm, prompts):
     ]
     assert (code, out) == (0, "\n".join(replies) + "\n")
     assert "no command /typo" in err
+    assert (err.count("Error: "), err.count("/clear forgets")) == (1, 2)
 
 
 def test_chat_goes_on_after_a_refused_turn(cli, prompts):
@@ -274,6 +276,11 @@ def test_control_characters_are_neutralised_only_on_a_terminal(monkeypatch):
         monkeypatch.setattr(sys, "stdout", stdout)
         output.write(text)
         assert stdout.getvalue() == expected
+
+
+def test_a_name_that_is_not_unicode_can_be_written(capsys):
+    output.write("Wrote caf\udce9.html")
+    assert capsys.readouterr().out == "Wrote caf?.html"
 
 
 def test_progress_is_sparse_without_a_terminal(capsys, monkeypatch):
@@ -349,6 +356,15 @@ def test_help_imports_nothing_slow(line, flag):
     assert flag in done.stdout
     assert "typer" in imported
     assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
+
+
+@pytest.mark.parametrize(
+    ("line", "unwanted"), [("-h", r"\.\.\.$"), ("chat -h", "--n "), ("explain -h", "--n |logprobs|speculate")]
+)
+def test_help_cuts_no_summary_and_offers_no_refused_flag(capsys, line, unwanted):
+    with pytest.raises(SystemExit, match="0"):
+        main(line.split())
+    assert not re.search(unwanted, capsys.readouterr().out.partition("Options:")[2], re.MULTILINE)
 
 
 def test_broken_pipe(cli, monkeypatch):

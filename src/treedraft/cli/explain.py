@@ -16,6 +16,8 @@ from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
 
+REFUSED_PARAMS = ("n", "logprobs", "prompt_logprobs", "speculate")
+
 
 def explain(
     model: Model,
@@ -29,7 +31,7 @@ def explain(
     options: Options,
 ) -> None:
     """Write an HTML page that shows one reply round by round, and what limits its speed-up."""
-    for name in ("n", "logprobs", "prompt_logprobs", "speculate"):
+    for name in REFUSED_PARAMS:
         if getattr(params, name) != getattr(SamplingParams(), name):
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
     text = the_prompt(text, prompt)
@@ -48,6 +50,6 @@ def explain(
             status.note("Warning: something else slowed the plain run, so the times are unreliable.", "yellow")
     worst = diagnosis.obstacles[0]
     write(f"Speed-up: {figure(diagnosis.speed_up, 'x')}. The main limit is {worst.name}. {worst.evidence}\n")
-    write(f"Wrote {output}.\n".encode(errors="replace").decode())
+    write(f"Wrote {output}.\n")
     if not all(each.is_near_tie for each in differences):
         raise TreedraftError("The reply differs from plain decoding's. The page says where.")
