@@ -59,7 +59,10 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
     if name == "mtp":
         return _own_layer(target, options.draft_window)
     source = Source(name)
-    saved = ModelFiles(source, source.read_config(), target.random_weights)
+    try:
+        saved = ModelFiles(source, source.read_config(), target.random_weights)
+    except TreedraftError as error:
+        raise TreedraftError(f"{error} A drafter is ngram, mtp, none, a hub name or a folder.") from error
     check_not_next_n(saved.raw, saved.name)
     tensors = saved.tensor_names()
     try:

@@ -80,7 +80,8 @@ def parse_decoder(raw: Mapping[str, Any], name: str) -> ModelConfig:
     if family not in ARCHITECTURES.values():
         found = architecture or raw.get("model_type")
         raise TreedraftError(
-            f"{name} has the architecture {found}, which is not supported. Use {', '.join(ARCHITECTURES)}."
+            f"{name} has the architecture {found}, which is not supported. Use {', '.join(ARCHITECTURES)}. "
+            "If it is a drafter, give it as draft."
         )
     try:
         return parse_layers(raw, str(family))

@@ -50,7 +50,7 @@ class Source:
         except hub_errors.EntryNotFoundError as error:
             is_offline = isinstance(error, hub_errors.LocalEntryNotFoundError)
             if is_offline and filename == "config.json":
-                raise self._unavailable("the hub did not serve it, and it is not in the local cache") from error
+                raise self._unavailable("it is neither cached nor served by the hub") from error
             if is_offline and huggingface_hub.try_to_load_from_cache(self.name, filename) is None:  # nor known absent
                 level = logging.WARNING if filename in _NEEDED_IF_PRESENT else logging.DEBUG
                 logger.log(

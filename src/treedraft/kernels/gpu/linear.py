@@ -45,7 +45,8 @@ def _launch(
         )
         del arguments["scales"]
         inputs = TensorDescriptor.from_tensor(x, [loop.rows, loop.depth])
-        _persistent_linear[(min(num_tiles, common.processors(x.device)),)](inputs, *common_arguments, gated, **arguments)
+        grid = (min(num_tiles, common.processors(x.device)),)
+        _persistent_linear[grid](inputs, *common_arguments, gated, **arguments)
         return
     ahead = bytes_ahead(weight.matrix, len(weight.matrix)) if len(x) <= _MEMORY_BOUND_ROWS else 0
     strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
