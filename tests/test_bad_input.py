@@ -149,7 +149,7 @@ def hub_error(kind, status):
         ("config.json", hub_error(hub_errors.RepositoryNotFoundError, 404), "no such model"),
         ("config.json", hub_error(hub_errors.GatedRepoError, 403), "gated.*hf auth login"),
         ("config.json", hub_error(hub_errors.RemoteEntryNotFoundError, 404), "has no config.json"),
-        ("config.json", hub_errors.LocalEntryNotFoundError("offline"), "not in the local cache"),
+        ("config.json", hub_errors.LocalEntryNotFoundError("offline"), "neither cached nor served"),
         ("model.safetensors", hub_error(hub_errors.HfHubHTTPError, 503), "downloading model.safetensors failed"),
         ("model.safetensors", OSError(28, "No space left on device"), "No space left"),
         ("model.safetensors", httpx.ReadTimeout(""), r"failed \(ReadTimeout"),
@@ -168,6 +168,10 @@ def test_hub_failure(tmp_path, monkeypatch, failing, error, cause):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert_refused(f"someone/model .*{cause}", "someone/model")
+
+
+def test_a_mistyped_drafter_is_told_the_kinds(tmp_path):
+    assert_refused("has no config.json.* ngram, mtp, none", draft=tmp_path)
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused_by_name(tmp_path):

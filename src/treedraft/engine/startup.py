@@ -94,9 +94,8 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
             leader.gather(files.name, options, device)
         return _lead(files, options, _assemble(files, options, device, drafters, shape, leader), leader)
 
-    if count == 1:
+    if (leader := _leader_for(count)) is None:
         return _on_device(files, device, lambda: start(None))
-    leader = Leader()
     try:
         with leader.guarding():
             return _on_device(files, device, lambda: start(leader))
@@ -136,6 +135,11 @@ def choose_device(name: str, local_index: int = 0) -> torch.device:
             f"{num_gpus}. Lower it, or spread the ranks over several machines with torchrun."
         )
     return torch.device("cuda", first + local_index)
+
+
+def _leader_for(count: int) -> Leader | None:
+    """Tests give one to a lone rank, to run NCCL on a single GPU."""
+    return Leader() if count > 1 else None
 
 
 def _on_device(files: ModelFiles, device: torch.device, start: Callable[[], T]) -> T:
