@@ -25,7 +25,7 @@ from faults.harness import (
     with_overlap,
 )
 from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, with_costs
-from treedraft import kernels
+from treedraft import LLM, kernels
 from treedraft.drafters.shape import parse_tree
 from treedraft.engine.backlog import backlog
 from treedraft.engine.planning.auto import AutoPlanner
@@ -35,6 +35,7 @@ from treedraft.engine.planning.deepening import Deepening
 from treedraft.engine.planning.evidence import Evidence
 from treedraft.engine.planning.pinned import PinnedPlanner
 from treedraft.engine.planning.plan import Limits, Load, Plan, Timing
+from treedraft.engine.rehearsal import Rehearsal
 from treedraft.engine.request import Request, Residence
 from treedraft.engine.scheduler import Seat
 from treedraft.kernels.tables import BudgetRule, Merged, Trees
@@ -364,6 +365,19 @@ def test_costs_correct_a_wrong_table():
 
     believed.learn(Plan(Load(1, 1), 1, (None,), 0, 1), Timing(0, 100, 1))  # a stall elsewhere on the machine
     assert believed.verifying(Load(1, 1), 1) == pytest.approx(0.02, rel=0.15)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU's times are steady")
+@pytest.mark.parametrize("stalled", [(1, 16), (4, 4)], ids=["16 rows", "4 requests"])
+def test_a_stall_at_start_up_does_not_make_more_rows_look_cheap(stalled, monkeypatch):
+    def verify(self, plan, context):
+        rows = plan.num_rows or plan.num_requests
+        return max(0.12, 0.02 * rows) * (1.7 if (plan.num_requests, rows) == stalled else 1)
+
+    monkeypatch.setattr(Rehearsal, "_verify", verify)
+    with LLM(SMALL, draft="none") as llm:
+        plain, tree = llm._engine.planner.costs.verifying(Load(16, 16, context=1000), np.array([16, 24]))
+    assert tree / plain == pytest.approx(1.5, rel=0.03)
 
 
 # Plans for a GPU, which need nothing to run

@@ -12,7 +12,7 @@ import torch
 
 from treedraft.engine.pages import pages_for
 from treedraft.engine.planning.auto import AutoPlanner
-from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
+from treedraft.engine.planning.costs import Costs, Curve, SourceCosts, without_stalls
 from treedraft.engine.planning.menu import Choice
 from treedraft.engine.planning.plan import Load, Plan
 from treedraft.engine.request import Request, Residence
@@ -26,10 +26,11 @@ from treedraft.params import SamplingParams
 
 progress = logging.getLogger("treedraft.progress")
 
-_SHORT = 32  # tokens of context
+_SHORT, _LONG = 32, 2048  # tokens of context
 _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
 # The most telling first. The CPU's product takes up to 6 rows at a time with AVX2, and otherwise 12.
 _CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 24, 64)
+_CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further row never costs less than the last
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
 
@@ -41,7 +42,7 @@ class Rehearsal:
     ) -> None:
         self._planner, self._round, self._slots = planner, round_, slots
         self._limits, self._is_padded = planner.limits, planner.limits.is_padded
-        self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, 2048 if self._is_padded else 256))
+        self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, _LONG))
         self._num_pages = min(stacks[0].cache.shape[2] // PAGE_SIZE - 1, 1100 if self._is_padded else 8)
         for stack in stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
             stack.clear(1 + self._num_pages)
@@ -65,10 +66,11 @@ class Rehearsal:
             short, long = self._verify(plain, self._short), self._verify(plain, self._long)
         tree_extra = self._verify(trees, self._long) - self._verify(trees, self._short) - (long - short) if trees else 0
         least = _NEGLIGIBLE * short
-        requests = Curve({size: max(short - rows(size), least)})
-        context = Curve({size * self._long: max(long - short, least)})
-        row_context = Curve({3 * size * self._long: max(tree_extra, least)})
-        return Costs(rows, requests, context, row_context, select, sources)
+        requests, context = max(short - rows(size), least), max(long - short, least)
+        if not self._is_padded:  # there a request costs what its rows do, and each row reads the context for itself
+            requests, tree_extra = least, 3 * context
+        by_context = Curve({size * self._long: context}), Curve({3 * size * self._long: max(tree_extra, least)})
+        return Costs(rows, Curve({size: requests}), *by_context, select, sources)
 
     def _measure_rows(self) -> Curve:
         counts = self._limits.row_buckets if self._is_padded else [*_CPU_ROWS, *self._limits.row_buckets]
@@ -76,8 +78,7 @@ class Rehearsal:
         for count in self._limits.row_buckets if self._is_padded else _CPU_ROWS:
             if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(Curve(times)(count))):
                 times[count] = self._verify(plan, self._short)
-        # More rows are never quicker, so a run that seems to say so was disturbed.
-        measured = Curve({count: min(seconds for more, seconds in times.items() if more >= count) for count in times})
+        measured = without_stalls(times, math.inf if self._is_padded or self._limits.has_experts else _CPU_CONVEX_FROM)
         return Curve({count: measured(count) for count in counts})
 
     def _measure_drafting(self) -> tuple[Curve, list[SourceCosts]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,17 @@ class Curve:
         """Raises the curve at this size by about this share."""
         place = np.interp(size, self._sizes, np.arange(len(self._sizes)))
         self._seconds *= 1 + error * (1 - np.abs(np.arange(len(self._sizes)) - place)).clip(min=0)
+
+
+def without_stalls(seconds: Mapping[int, float], convex_from: float) -> Curve:
+    """Lowers the times that must have been disturbed: no size is slower than a larger one, nor above a chord."""
+    chords = [pair for pair in combinations(sorted(seconds), 2) if pair[0] >= convex_from]
+
+    def least(size: int) -> float:
+        between = [float(np.interp(size, (a, b), (seconds[a], seconds[b]))) for a, b in chords if a < size < b]
+        return min(between + [time for more, time in seconds.items() if more >= size])
+
+    return Curve({size: least(size) for size in seconds})
 
 
 class SourceCosts(NamedTuple):
