@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -61,15 +62,6 @@ INLINE float total(Floats x) {
     return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
-INLINE float dot(const float *a, const float *b, int64_t size) {
-    Floats sum = {0};
-    int64_t at = 0;
-#pragma GCC unroll 16
-    for (; at + LANES <= size; at += LANES) sum = madd(load(a + at, LANES), load(b + at, LANES), sum);
-    if (at < size) sum = madd(load(a + at, size - at), load(b + at, size - at), sum);
-    return total(sum);
-}
-
 // e^x for x <= 0, as 2^n e^r with r within ln(2) / 2 of 0. It is 0 before it would be denormal, which is slow.
 INLINE Floats decay(Floats x) {
     const float rounder = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
@@ -77,14 +69,16 @@ INLINE Floats decay(Floats x) {
     Floats r = madd(n, splat(-1.42860677e-6f), madd(n, splat(-0.693145752f), x));  // ln(2) in two parts
     const float factorials[] = {720, 120, 24, 6, 2, 1, 1};
     Floats series = splat(1.0f / 5040);
-#pragma GCC unroll 7
-    for (int term = 0; term < 7; term++) series = madd(series, r, splat(1 / factorials[term]));
+    UNROLLED for (int term = 0; term < 7; term++) series = madd(series, r, splat(1 / factorials[term]));
     return where(x < -80.0f, splat(0), series * (Floats)((((Ints)shifted + 127) & 255) << 23));
 }
 
 // The RMS norm of x [size], times gains [size].
 INLINE void normalise(float *y, const float *x, const float *gains, int64_t size, float eps) {
-    float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
+    Floats squares = {0};
+    for (int64_t at = 0; at < size; at += LANES)
+        squares = madd(load(x + at, size - at), load(x + at, size - at), squares);
+    float scale = 1 / sqrtf(total(squares) / size + eps);
     for (int64_t at = 0; at < size; at += LANES)
         store(y + at, load(x + at, size - at) * scale * load(gains + at, size - at), size - at);
 }

@@ -34,23 +34,20 @@ INLINE void tile(const Product *p, int64_t panel, int64_t row, int rows, int ite
     const int64_t inputs = p->inputs;
     const float *x = p->x + row * inputs;
     Floats sums[TILE][2];
-#pragma GCC unroll 12
-    for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
 #pragma GCC unroll 2
     for (int64_t input = 0; input < inputs; input++, weights += PANEL * itemsize, early += step) {
         __builtin_prefetch(early);
         Floats low = itemsize == 2 ? widen(weights) : load((const float *)weights, LANES);
         Floats high = itemsize == 2 ? widen(weights + 2 * LANES) : load((const float *)weights + LANES, LANES);
-#pragma GCC unroll 12
-        for (int r = 0; r < rows; r++) {
+        UNROLLED for (int r = 0; r < rows; r++) {
             Floats value = splat(x[r * inputs + input]);
             sums[r][0] = madd(value, low, sums[r][0]);
             sums[r][1] = madd(value, high, sums[r][1]);
         }
     }
     Floats results[TILE][2];  // a copy, so that the sums can live in registers
-#pragma GCC unroll 12
-    for (int r = 0; r < rows; r++) results[r][0] = sums[r][0], results[r][1] = sums[r][1];
+    UNROLLED for (int r = 0; r < rows; r++) results[r][0] = sums[r][0], results[r][1] = sums[r][1];
     finish(p, panel, row, rows, results);
 }
 
