@@ -1,6 +1,7 @@
 """Shared by the tests. They run on the GPU where there is one, and on the CPU otherwise."""
 
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def with_costs(llm, free_rows=32, level=0.03):
     """Makes `tree="auto"` independent of the clock.
 
     A pass of up to `free_rows` rows takes about a second, and longer ones in proportion. `level` is the time of one
-    level of a neural drafter.
+    level of a neural drafter. Catching up takes no time, which would put off probes.
     """
     planner, nothing = llm._engine.planner, Curve({1: 0})
 
@@ -47,6 +48,8 @@ def with_costs(llm, free_rows=32, level=0.03):
         for each in planner.sources
     ]
     planner.costs = FixedCosts(Curve({1: 1, free_rows: 1.05}), nothing, nothing, nothing, flat(0.002), sources)
+    observe = type(planner).observe.__get__(weakref.proxy(planner))  # a cycle would keep a closed engine's drafters
+    planner.observe = lambda plan, timing, evidence: observe(plan, timing._replace(catch_up_seconds=0), evidence)
     return llm
 
 
