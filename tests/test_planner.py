@@ -159,8 +159,10 @@ def test_a_draft_model_reads_a_long_prompt_only_if_that_can_pay(max_tokens, is_c
         if is_cached:
             llm.generate([prompt], greedy(1))
         rounds = watch(with_costs(llm, free_rows=8, level=0.1))
-        llm.generate([prompt], greedy(max_tokens))
+        completions = llm.generate([prompt], greedy(max_tokens))
     assert any(each.plan.depth for each in rounds) == reads
+    assert (completions[0].speculation.accepted > 0) == reads
+    assert_same(completions, plain([prompt], greedy(max_tokens), SMALL))
 
 
 def test_trees_shrink_as_the_load_grows():

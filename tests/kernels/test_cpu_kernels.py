@@ -9,7 +9,7 @@ import pytest
 import torch
 from twins import relative_error
 
-from support import TARGET, reference
+from support import DATA, TARGET, reference
 from treedraft import kernels
 from treedraft.kernels.cpu import library
 from treedraft.kernels.packing import make_weight
@@ -88,7 +88,7 @@ def test_the_library_loads_without_a_home(load, monkeypatch):
 
 def test_the_library_loads_if_nothing_may_run_from_the_cache(load, monkeypatch):
     monkeypatch.setattr(library, "_open", lambda path: ctypes.CDLL(str(path).replace("the cache", "nowhere")))
-    load()
+    assert load()  # a copy was kept, and was the one that could not be opened
 
 
 @pytest.mark.cpu
@@ -96,8 +96,10 @@ def test_without_a_compiler_it_warns_and_gives_the_same_text():
     case = reference("qwen3")["cases"][0]
     code = f"""if True:
         from treedraft import LLM, SamplingParams
-        llm = LLM({str(TARGET)!r}, device="cpu", tree="chain:2")
-        print(llm.chat({case["messages"]!r}, SamplingParams(temperature=0))[0].text)
+        llm = LLM({str(TARGET)!r}, device="cpu", draft={str(DATA / "eagle3")!r}, tree="chain:2")
+        [out] = llm.chat({case["messages"]!r}, SamplingParams(temperature=0))
+        assert out.speculation.accepted > len(out.speculation.accepted_per_round)
+        print(out.text)
     """
     done = python(code, CC="no-such-compiler")
     assert done.stdout == case["text"] + "\n"
