@@ -28,8 +28,9 @@ progress = logging.getLogger("treedraft.progress")
 
 _SHORT, _LONG = 32, 2048  # tokens of context
 _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
-# The most telling first. The CPU's product takes up to 6 rows at a time with AVX2, and otherwise 12.
-_CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 24, 64)
+# The most telling first. The CPU's product takes up to 6 rows at a time with AVX2, and otherwise 12. The likeliest
+# sizes come twice, since one that a stall has made look dear is seldom tried again.
+_CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 6, 4, 1, 12, 24, 64)
 _CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further row never costs less than the last
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
@@ -77,7 +78,7 @@ class Rehearsal:
         times: dict[int, float] = {}
         for count in self._limits.row_buckets if self._is_padded else _CPU_ROWS:
             if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(Curve(times)(count))):
-                times[count] = self._verify(plan, self._short)
+                times[count] = min(self._verify(plan, self._short), times.get(count, math.inf))
         measured = without_stalls(times, math.inf if self._is_padded or self._limits.has_experts else _CPU_CONVEX_FROM)
         return Curve({count: measured(count) for count in counts})
 
