@@ -1,10 +1,11 @@
-"""Tokens per round, which depends on no clock: trees against chains, long contexts, and the worth of shared noise."""
+"""Tokens per round, which depends on no clock: trees against chains, long contexts, 8-bit drafters, shared noise."""
 
 import json
+import math
 from pathlib import Path
 from unittest import mock
 
-from workloads import DRAFT, conversations, greedy, run_parts, start
+from workloads import DRAFT, TARGET, conversations, greedy, run_parts, start
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
@@ -46,14 +47,19 @@ def windows():
             print(f"| {name} | {len(history) - first} |", *(f"{rate:.2f} |" for rate in rates), flush=True)
 
 
-def heads():
-    """In bfloat16, with the drafter's head as stored and as a GPU rounds it."""
+def rounding():
+    """With weights as stored, and in 8 bits. The tiny drafters' matrices are rounded here for all their small size."""
+    least = "treedraft.kernels.packing._LEAST_TO_ROUND"
     for name, depth in list(DRAFTERS.items())[2:]:
-        options = {"tree": f"dynamic:{depth},4,32", "dtype": "bfloat16"}
-        [stored] = tiny(name, PROMPTS, [SAMPLED], **options)
-        with mock.patch("treedraft.kernels.packing.dispatch"):
-            [rounded] = tiny(name, PROMPTS, [SAMPLED], **options)
-        print(f"{name}: {stored:.3f} as stored, {rounded:.3f} in FP8", flush=True)
+        for kind, dtype in ("int8", "float32"), ("FP8", "bfloat16"):
+            options = {"tree": f"dynamic:{depth},4,32", "dtype": dtype}
+            [stored] = tiny(name, PROMPTS, [SAMPLED], **options)
+            with mock.patch(least, 0), mock.patch("treedraft.kernels.packing.dispatch"):  # FP8 as though on a GPU
+                [rounded] = tiny(name, PROMPTS, [SAMPLED], **options)
+            print(f"{name}: {stored:.3f} as stored, {rounded:.3f} in {kind} ({rounded / stored - 1:+.1%})", flush=True)
+    for kind, size in ("as stored", math.inf), ("in int8", 0):
+        with mock.patch(least, size), LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
+            print(f"{DRAFT}: {tokens_per_round(llm.chat(conversations(MIXED), GREEDY)):.3f} {kind}", flush=True)
 
 
 def noise():
@@ -66,4 +72,4 @@ def noise():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, trees, windows, heads, noise)
+    run_parts(__doc__, trees, windows, rounding, noise)

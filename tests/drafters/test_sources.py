@@ -1,4 +1,4 @@
-"""Several drafters in one tree, predictions, and the window that a drafter sees."""
+"""Several drafters in one tree, predictions, the window that a drafter sees, and its rounding."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ from faults.harness import (
     sampled,
     with_overlap,
 )
-from support import DATA, assert_same, make_llm, tokens_per_round
+from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round
 from treedraft.errors import TreedraftError
 
 EAGLE1, EAGLE3, DFLASH, DSPARK = (DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec"))
@@ -211,3 +211,20 @@ def test_the_default_window(draft, overrides, option, window):
 def test_a_window_needs_a_neural_drafter():
     with pytest.raises(TreedraftError, match="draft_window needs a neural drafter"):
         make_llm(draft="ngram", draft_window=64)
+
+
+@pytest.mark.parametrize("draft", [EAGLE3, DSPARK, SMALL], ids=lambda draft: draft.name)
+def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, monkeypatch):
+    def run():
+        with start(draft, "dynamic:4,2,12") as llm:
+            [stack], target = llm._engine.planner.sources[0].stacks, llm._engine.target
+            weights = stack._layers[0].mlp._down, target.stack._layers[0].mlp._down, target.head.weight
+            return llm.generate(PROMPTS, PARAMS), [weight.scales is not None for weight in weights]
+
+    stored, were_rounded = run()
+    monkeypatch.setattr("treedraft.kernels.packing._LEAST_TO_ROUND", 0)
+    rounded, are_rounded = run()
+    assert not any(were_rounded)
+    assert are_rounded == [not (ON_GPU and draft == SMALL), False, False]
+    assert_same(rounded, stored)
+    assert tokens_per_round(rounded) > max(0.85 * tokens_per_round(stored), 2)

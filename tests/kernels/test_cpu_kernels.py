@@ -12,7 +12,7 @@ from twins import relative_error
 from support import DATA, TARGET, reference
 from treedraft import kernels
 from treedraft.kernels.cpu import library
-from treedraft.kernels.packing import make_weight
+from treedraft.kernels.packing import in_8_bits, make_weight
 from treedraft.kernels.tables import Weight
 
 
@@ -31,6 +31,41 @@ def test_a_product_is_right_and_has_the_same_bits_in_every_batch(stored, inputs,
     assert relative_error(whole, product(slice(None), Weight(matrix.double(), bias.double()), torch.float64)) < 1e-6
     for count in range(51):
         assert torch.equal(product(slice(5, 5 + count), weight), whole[5 : 5 + count])
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_product_in_8_bits_is_close_for_outputs_and_rows_of_any_size(stored, gated):
+    x, matrix = torch.randn(50, 272) * torch.logspace(-6, 2, 50)[:, None], torch.randn(1210, 272)
+    x[::2, 7] *= 300  # as language models' activations have
+    matrix = (matrix * torch.logspace(-3, 0, 1210)[:, None]).to(stored)
+    weight, bias = make_weight(matrix, None, torch.float32), torch.randn(1210)
+    rounded = in_8_bits(weight._replace(bias=bias if gated else None))
+    assert rounded.matrix.panels.nbytes == weight.matrix.panels.numel()
+
+    whole = kernels.linear(x, rounded, gated=gated)
+    if gated:
+        expected = kernels.linear(x.double(), Weight(matrix.double(), bias.double()), gated=True)
+        assert 0 < relative_error(whole, expected) < 0.02
+    else:
+        errors = (whole - x.double() @ matrix.double().T) / x.norm(dim=1)[:, None] / matrix.float().std(1)
+        assert 0.001 < errors.abs().max() < 0.05
+    for count in range(30):
+        assert torch.equal(kernels.linear(x[5 : 5 + count], rounded, gated=gated), whole[5 : 5 + count])
+
+
+def test_sums_in_8_bits_do_not_overflow_and_a_bad_row_harms_no_other():
+    matrix = torch.tensor([1.0, -1.0, 0.0]).repeat(6)[:, None].expand(-1, 32768)
+    x = torch.tensor([3.0, torch.nan, 0.0, torch.inf, -1e20])[:, None].expand(-1, 32768)
+    actual = kernels.linear(x, in_8_bits(make_weight(matrix, None, torch.float32)))
+    torch.testing.assert_close(actual[::2], x[::2] @ matrix.T, rtol=2e-3, atol=0)
+
+
+def test_small_odd_and_rounded_matrices_are_not_rounded():
+    small, odd, large = (make_weight(torch.randn(1000, inputs), None, torch.float32) for inputs in (64, 280, 288))
+    assert in_8_bits(large) is not large
+    for weight in small, odd, in_8_bits(large):
+        assert in_8_bits(weight) is weight
 
 
 def test_swiglu_is_accurate_over_the_whole_range():

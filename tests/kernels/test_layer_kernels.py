@@ -8,7 +8,7 @@ from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu import linear as gpu_linear
-from treedraft.kernels.packing import in_fp8, pack_fp8
+from treedraft.kernels.packing import in_8_bits, pack_fp8
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Weight
 
 
@@ -51,16 +51,17 @@ def test_every_fp8_value_is_widened_exactly(dtype):
     assert torch.equal(twin(kernels.linear)(*copied((torch.eye(32, dtype=dtype), weight))).cpu().float(), matrix.T)
 
 
-def test_a_drafters_head_is_rounded_to_fp8_where_that_pays(monkeypatch):
+def test_a_drafters_matrix_is_rounded_to_fp8_where_that_pays(monkeypatch):
     x, weight = torch.randn(2, 256).to(HALF), random_weight(48, 256, HALF)[0]
     weight.matrix[:16] *= 100
     weight.matrix[16:32] = 0
-    assert in_fp8(weight) is weight
+    monkeypatch.setattr("treedraft.kernels.packing._LEAST_TO_ROUND", 40 * 256)
+    assert in_8_bits(weight) is weight
     with monkeypatch.context() as patch:
         patch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
-        rounded = in_fp8(weight)
-        for other in Weight(weight.matrix.float()), Weight(weight.matrix[:40]), rounded:
-            assert in_fp8(other) is other
+        rounded = in_8_bits(weight)
+        for other in Weight(weight.matrix.float()), Weight(weight.matrix[:40]), Weight(weight.matrix[:32]), rounded:
+            assert in_8_bits(other) is other
     assert rounded.matrix.nbytes == weight.matrix.nbytes // 2
     actual, expected = twin(kernels.linear)(*copied((x, rounded))), kernels.linear(x, weight)
     assert 0 < relative_error(actual[:, 32:], expected[:, 32:]) < 0.05

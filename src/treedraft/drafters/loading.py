@@ -97,7 +97,7 @@ def _trained_on_features(
     is_spare: Callable[[str], bool] = _SPARE.__contains__,
 ) -> Opened:
     def load(context: Context) -> Drafter:
-        checkpoint = _checkpoint(files, context, config.layers)
+        checkpoint = _checkpoint(files, context, config.layers, is_rounded=True)
         drafter = family(context, checkpoint, replace(config, layers=config.layers.with_window(window)))
         checkpoint.finish(is_spare)
         return drafter
@@ -109,14 +109,18 @@ def _draft_model(files: ModelFiles, window: int | None) -> Opened:
     config = files.config.with_window(window)
 
     def load(context: Context) -> Drafter:
-        return DraftModel(context, Decoder(_checkpoint(files, context, config), config, context.sequences.pages))
+        # FP8 is coarser than the CPU's int8, and its errors would add up over this many layers.
+        checkpoint = _checkpoint(files, context, config, is_rounded=context.device.type == "cpu")
+        return DraftModel(context, Decoder(checkpoint, config, context.sequences.pages))
 
     return Opened(load, model=files)
 
 
-def _checkpoint(files: ModelFiles, context: Context, layers: ModelConfig) -> Checkpoint:
+def _checkpoint(files: ModelFiles, context: Context, layers: ModelConfig, *, is_rounded: bool) -> Checkpoint:
     try:
         layers.check_divides(context.target.ranks.count)
     except TreedraftError as error:
         raise TreedraftError(f"In the drafter {files.name}, {error}") from None
-    return files.checkpoint(context.device, context.dtype, layers.stored_dtype, context.target.ranks)
+    checkpoint = files.checkpoint(context.device, context.dtype, layers.stored_dtype, context.target.ranks)
+    checkpoint.is_rounded = is_rounded
+    return checkpoint

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.packing import in_fp8
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.projections import Embedding
 
@@ -29,7 +28,7 @@ class MarkovHead:
     ) -> None:
         self._kind, rank = config.kind, config.rank
         self.embed = Embedding(checkpoint.take("markov_head.markov_w1.weight", vocab_size, rank), checkpoint.dtype)
-        self._to_logits = in_fp8(checkpoint.linear({"markov_head.markov_w2": draft_vocab_size}, rank))
+        self._to_logits = checkpoint.linear({"markov_head.markov_w2": draft_vocab_size}, rank)
         if config.kind == "gated":
             self._mix = checkpoint.linear({"markov_head.gate_proj": rank}, size + rank, bias=True)
         elif config.kind == "rnn":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import in_fp8
+from treedraft.kernels.packing import in_8_bits
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
@@ -42,7 +42,7 @@ def load_vocabulary(
     if other_width or reduced or checkpoint.has(f"{head_name}.weight", usually=False):
         own_head = Projection.load(checkpoint, head_name, draft_vocab_size, hidden_size)
         head = head if _is_copy(own_head.weight.matrix, head.weight.matrix) else own_head
-    head = head._replace(weight=in_fp8(head.weight))  # read at every level, and a third or more of its bytes
+    head = head._replace(weight=in_8_bits(head.weight))  # even the target's, since it is read at every level
     has_map = reduced or checkpoint.has("d2t", usually=False)
     return Vocabulary(embed, head, _target_ids(checkpoint, draft_vocab_size, vocab_size) if has_map else None)
 

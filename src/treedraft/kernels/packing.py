@@ -8,7 +8,8 @@ from treedraft.kernels import dispatch
 from treedraft.kernels.cpu import library
 from treedraft.kernels.tables import Packed, Weight
 
-_ROWS_AT_ONCE = 16384
+_ROWS_AT_ONCE, _PANELS_AT_ONCE = 16384, 64
+_LEAST_TO_ROUND = 2**18  # weights; a smaller product's time hardly depends on its bytes
 _HALVES, _ROUNDING_BLOCK = (torch.bfloat16, torch.float16), (16, 128)
 
 
@@ -35,12 +36,12 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, pack
 
 
 def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
-    (outputs, inputs), size = matrix.shape, library.panel_size()
-    whole, rest = divmod(outputs, size)
-    panels = matrix.new_empty(whole + (rest > 0), inputs, size, dtype=dtype)
-    panels[:whole] = matrix[: whole * size].unflatten(0, (whole, size)).mT
-    panels[whole:] = torch.nn.functional.pad(matrix[whole * size :].T, (0, size - rest))
-    return Packed(panels, outputs)
+    size, streams, turn = map(library.constant, ("panel_size", "num_streams", "turn_size"))
+    outputs, inputs = matrix.shape
+    if any(padding := (0, -inputs % (streams * turn), 0, -outputs % size)):
+        matrix = torch.nn.functional.pad(matrix, padding)
+    panels = matrix.unflatten(1, (-1, streams, turn)).unflatten(0, (-1, size)).permute(3, 0, 2, 4, 1)
+    return Packed(matrix.new_empty(panels.shape, dtype=dtype).copy_(panels), outputs, inputs)
 
 
 def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
@@ -55,19 +56,43 @@ def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[i
     return Weight(cells.view(torch.int16), bias, scales, block)
 
 
-def in_fp8(weight: Weight) -> Weight:
-    """A 16-bit weight rounded to FP8 on a GPU, for drafters only. Any other, or one of an odd shape, stays as it is."""
-    matrix, (rows, columns) = weight.matrix, _ROUNDING_BLOCK
-    if not isinstance(matrix, Tensor) or not dispatch.uses_triton(matrix) or matrix.dtype not in _HALVES:
+def in_8_bits(weight: Weight) -> Weight:
+    """A drafter's weight, rounded: to int8 if it is packed, or to FP8 if it has 16 bits on a GPU. Others stay."""
+    matrix = weight.matrix
+    cells = matrix.panels if isinstance(matrix, Packed) else matrix
+    if weight.scales is not None or cells.numel() < _LEAST_TO_ROUND:
         return weight
-    if len(matrix) % rows or matrix.shape[1] % columns:
-        return weight
+    if isinstance(matrix, Packed):
+        return _in_int8(matrix, weight.bias) if _is_whole_pairs(matrix) else weight
+    is_whole_blocks = not any(side % block for side, block in zip(matrix.shape, _ROUNDING_BLOCK, strict=True))
+    if dispatch.uses_triton(matrix) and matrix.dtype in _HALVES and is_whole_blocks:
+        return _in_fp8(matrix, weight.bias)
+    return weight
+
+
+def _is_whole_pairs(matrix: Packed) -> bool:
+    streams, _, _, turn, _ = matrix.panels.shape
+    return matrix.inputs % (2 * streams * turn) == 0
+
+
+def _in_int8(matrix: Packed, bias: Tensor | None) -> Weight:
+    """As int16, each of which holds the weights of two inputs a cycle apart."""
+    pairs, scales = torch.empty_like(matrix.panels[:, :, ::2], dtype=torch.int16), []
+    for source, target in zip(matrix.panels.split(_PANELS_AT_ONCE, 1), pairs.split(_PANELS_AT_ONCE, 1), strict=True):
+        scales.append(source.abs().amax((0, 2, 3)).float().clamp(min=1e-20) / 127)
+        values = (source / scales[-1][:, None, None]).round_().short()
+        target.copy_(values[:, :, ::2] & 0xFF | values[:, :, 1::2] << 8)
+    return Weight(matrix._replace(panels=pairs), bias, torch.cat(scales).flatten())
+
+
+def _in_fp8(matrix: Tensor, bias: Tensor | None) -> Weight:
+    rows, columns = _ROUNDING_BLOCK
     values, scales = torch.empty_like(matrix, dtype=torch.float8_e4m3fn), []
     for source, target in zip(matrix.split(_ROWS_AT_ONCE), values.split(_ROWS_AT_ONCE), strict=True):
         blocks = source.float().view(len(source) // rows, rows, -1, columns)
         scales.append(blocks.abs().amax((1, 3)).clamp(min=1e-20) / torch.finfo(values.dtype).max)
         target.copy_((blocks / scales[-1][:, None, :, None]).view_as(target))
-    return pack_fp8(values, weight.bias, torch.cat(scales), _ROUNDING_BLOCK)
+    return pack_fp8(values, bias, torch.cat(scales), _ROUNDING_BLOCK)
 
 
 def widened(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:

@@ -176,8 +176,9 @@ class Committed(NamedTuple):
 class Packed(NamedTuple):
     """A matrix in the order in which the CPU's kernel reads it."""
 
-    panels: Tensor  # [out / panel size, in, panel size] float16 or float32; the last is padded with zeros
+    panels: Tensor  # [streams, panels, cycles, turn, panel size] as in cpu/linear.c, padded with zeros
     outputs: int
+    inputs: int
 
 
 class Weight(NamedTuple):
@@ -185,7 +186,7 @@ class Weight(NamedTuple):
 
     matrix: Tensor | Packed
     bias: Tensor | None = None
-    scales: Tensor | None = None  # of an FP8 matrix: float32, one for each block
+    scales: Tensor | None = None  # float32: one for each block of an FP8 matrix, or each output of an int8 one
     block: tuple[int, int] = (1, 1)  # rows and columns
 
 

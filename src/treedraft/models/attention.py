@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.plain.attention import Attend
-from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows, Weight
+from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.geometry import LatentConfig, ModelConfig
 from treedraft.models.matrix import Matrix, stack
@@ -30,8 +29,8 @@ class GroupedAttention:
         matrix, bias = checkpoint.stacked(outputs, inputs, config.qkv_bias)
         if separate_kv:
             first = queries.stop - queries.start
-            self._kv = _last_rows(matrix, bias, first, checkpoint.dtype)
-        self._qkv = matrix.weight(checkpoint.dtype, bias)
+            self._kv = checkpoint.weight(*_last_rows(matrix, bias, first))
+        self._qkv = checkpoint.weight(matrix, bias)
         self._norms = None
         if config.head_norms:
             query_norm, key_norm = (checkpoint.norm(f"{module}.{name}", head) for name in ("q_norm", "k_norm"))
@@ -65,8 +64,8 @@ class LatentAttention:
             first | {f"{module}.kv_a_proj_with_mqa": latent.rank + config.head_size}, hidden, config.qkv_bias
         )
         if separate_kv:
-            self._kv = _last_rows(matrix, bias, latent.query_rank or 0, dtype)
-        self._compress = matrix.weight(dtype, bias)
+            self._kv = checkpoint.weight(*_last_rows(matrix, bias, latent.query_rank or 0))
+        self._compress = checkpoint.weight(matrix, bias)
         self._query_norm = checkpoint.norm(f"{module}.q_a_layernorm", latent.query_rank) if latent.query_rank else None
         self._queries = checkpoint.linear(
             {f"{module}.{'q_b_proj' if latent.query_rank else 'q_proj'}": heads}, latent.query_rank or hidden
@@ -100,8 +99,8 @@ class LatentAttention:
         rotate(kernels.linear(x, self._kv), cache, self._norm, None, None)
 
 
-def _last_rows(matrix: Matrix, bias: Tensor | None, first: int, dtype: torch.dtype) -> Weight:
-    return stack([matrix.rows(first)]).weight(dtype, None if bias is None else bias[first:])
+def _last_rows(matrix: Matrix, bias: Tensor | None, first: int) -> tuple[Matrix, Tensor | None]:
+    return stack([matrix.rows(first)]), None if bias is None else bias[first:]
 
 
 def _keys_and_values(matrix: Matrix, latent: LatentConfig) -> tuple[Matrix, Matrix]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
+from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
 from treedraft.limits import SCALE_GRAIN
 from treedraft.models.config import DTYPES
@@ -42,6 +43,9 @@ class Share(NamedTuple):
 
 class Checkpoint(ABC):
     """Hands out this rank's tensors on `device`, for arithmetic in `dtype`."""
+
+    is_rounded = False
+    """Whether its large matrices are held in 8 bits, as a drafter's may be."""
 
     def __init__(
         self, name: str, device: torch.device, dtype: torch.dtype, ranks: Ranks, fp8_block: tuple[int, int] | None
@@ -97,8 +101,11 @@ class Checkpoint(ABC):
         return matrix, torch.cat(biases) if bias and Share.of(inputs).start == 0 else None
 
     def linear(self, modules: Mapping[str, Share | int], inputs: Share | int, bias: bool = False) -> Weight:
-        matrix, biases = self.stacked(modules, inputs, bias)
-        return matrix.weight(self.dtype, biases)
+        return self.weight(*self.stacked(modules, inputs, bias))
+
+    def weight(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        weight = matrix.weight(self.dtype, bias)
+        return in_8_bits(weight) if self.is_rounded else weight
 
     def _take(self, name: str, sides: tuple[Share | int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
         shares = [Share.of(side) for side in sides]

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.packing import make_weight
 from treedraft.kernels.tables import Rows
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.geometry import ModelConfig
 from treedraft.models.layers import Layer, Stack
+from treedraft.models.matrix import Matrix
 from treedraft.models.projections import Embedding, Projection
 
 
@@ -32,7 +32,7 @@ class Decoder:
         if not config.tied_head or checkpoint.has("lm_head.weight", usually=False):
             stored = checkpoint.take("lm_head.weight", checkpoint.share(config.vocab_size), config.hidden_size)
             head = head if torch.equal(stored, head) else stored.clone()
-        self.head = Projection(make_weight(head, None, checkpoint.dtype), self.ranks)
+        self.head = Projection(checkpoint.weight(Matrix(head)), self.ranks)
         mtp_layers = tuple(f"{layer_name(config.num_layers + index)}." for index in range(config.num_mtp_layers))
         checkpoint.finish(lambda name: name.startswith(mtp_layers))
 

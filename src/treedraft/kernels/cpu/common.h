@@ -8,8 +8,9 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ROUNDER 0x1.8p23f  // a sum with it has the nearest integer in its low bits
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 #define LANES 16
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define LANES 8
@@ -21,19 +22,41 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 // `madd` is a * b + c. The compiler is told to fuse nothing itself, since it might do so in only some copies of a loop.
-// `widen` loads float16.
+// `widen` loads float16. `madd_pairs` is `madd` for integers: a repeats one pair of int16, b is what `widen_pairs` made
+// of LANES pairs of int8, and each lane of c gains both products.
 #if LANES == 16
 #include <immintrin.h>
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats widen(const void *halves) { return _mm512_cvtph_ps(_mm256_loadu_si256(halves)); }
+INLINE Ints widen_pairs(const void *pairs) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(pairs)); }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+#ifdef __AVX512VNNI__
+    return (Ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+#else
+    return (Ints)_mm512_add_epi32((__m512i)c, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+#endif
+}
 #elif LANES == 8
 #include <immintrin.h>
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats widen(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
+INLINE Ints widen_pairs(const void *pairs) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(pairs)); }
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+    __m256i sums = _mm256_add_epi32((__m256i)c, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+    __asm__("" : "+x"(sums));  // or the compiler regroups a loop's sums, and runs out of registers
+    return (Ints)sums;
+}
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats widen(const void *halves) { return vcvt_f32_f16(vld1_f16(halves)); }
+INLINE Ints widen_pairs(const void *pairs) {
+    return (Ints)vmovl_s8(vtbl1_s8(vld1_s8(pairs), (int8x8_t){0, 2, 4, 6, 1, 3, 5, 7}));
+}
+INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
+    int32x4_t sums = vmlal_laneq_s16((int32x4_t)c, vget_low_s16((int16x8_t)b), (int16x8_t)a, 0);
+    return (Ints)vmlal_high_laneq_s16(sums, (int16x8_t)b, (int16x8_t)a, 1);
+}
 #else
 #error "The kernels need AVX2 or 64-bit Arm"
 #endif
@@ -64,8 +87,7 @@ INLINE float total(Floats x) {
 
 // e^x for x <= 0, as 2^n e^r with r within ln(2) / 2 of 0. It is 0 before it would be denormal, which is slow.
 INLINE Floats decay(Floats x) {
-    const float rounder = 0x1.8p23f;  // a sum with it has the nearest integer in its low bits
-    Floats shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     Floats r = madd(n, splat(-1.42860677e-6f), madd(n, splat(-0.693145752f), x));  // ln(2) in two parts
     const float factorials[] = {720, 120, 24, 6, 2, 1, 1};
     Floats series = splat(1.0f / 5040);

@@ -21,9 +21,8 @@ logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
-_SIGNATURES = {  # pointers, integers and floats
-    "multiply": "pppppiiii",
-    "swiglu": "ppii",
+_SIGNATURES = {  # pointers, integers and floats; only `multiply` has a result
+    "multiply": "ppppppiiiii",
     "rms_norm": "pppiif",
     "rotate_and_store": "pppppppiiiiif",
     "attend": "ppppi",
@@ -78,15 +77,14 @@ def _run(command: list[str], source: str) -> str:
 def _open(path: Path) -> ctypes.CDLL:
     opened = ctypes.CDLL(str(path))
     for name, letters in _SIGNATURES.items():
-        function = getattr(opened, name)
-        function.argtypes, function.restype = [_TYPES[letter] for letter in letters], None
+        getattr(opened, name).argtypes = [_TYPES[letter] for letter in letters]
     threads = ctypes.CDLL(torch._C.__file__).torch_parallel_for
     ctypes.c_void_p.in_dll(opened, "parallel_for").value = ctypes.cast(threads, ctypes.c_void_p).value
     return opened
 
 
-def panel_size() -> int:
-    return ctypes.c_int64.in_dll(library(), "panel_size").value
+def constant(name: str) -> int:
+    return ctypes.c_int64.in_dll(library(), name).value
 
 
 def address(tensor: torch.Tensor | None) -> int | None:

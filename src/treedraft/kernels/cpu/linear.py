@@ -12,14 +12,12 @@ def linear(
 ) -> Tensor:
     if not isinstance(weight.matrix, Packed):
         return definition_of(plain.linear)(x, weight, residual=residual, gated=gated, float32=float32)
-    (panels, outputs), (rows, inputs) = weight.matrix, x.shape
-    assert (x.dtype, inputs) == (torch.float32, panels.shape[1])
-    x, y, added = x.contiguous(), x.new_empty(rows, outputs), None if residual is None else residual.contiguous()
+    (panels, outputs, inputs), (rows, width) = weight.matrix, x.shape
+    assert (x.dtype, width) == (torch.float32, inputs)
+    x, y = x.contiguous(), x.new_empty(rows, outputs // 2 if gated else outputs)
+    added = None if residual is None else residual.contiguous()
     assert added is None or (added.shape == y.shape and not gated)
-    sizes = rows, inputs, outputs, panels.itemsize
-    library().multiply(address(x), address(panels), address(weight.bias), address(added), address(y), *sizes)
-    if not gated:
-        return y
-    halved = x.new_empty(rows, outputs // 2)
-    library().swiglu(address(y), address(halved), *halved.shape)
-    return halved
+    tensors = x, panels, weight.scales, weight.bias, added, y
+    if library().multiply(*map(address, tensors), rows, inputs, outputs, panels.itemsize, gated):
+        raise MemoryError
+    return y
