@@ -2,11 +2,17 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+from twins import DEVICE, random_weight
 
 from support import ON_GPU
+from treedraft import kernels
+from treedraft.kernels.ahead import compilers, compiling_ahead
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile the kernels for this GPU")
@@ -21,3 +27,36 @@ def test_every_kernel_compiles_for_a_consumer_gpu():
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout.splitlines()[-1])
     assert {"_allot_nodes", "_match_ngrams", "_merge_trees", "_relax", "_expert_linear"} <= compiled.keys()
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="the interpreter compiles nothing")
+def test_a_product_compiles_ahead_all_that_fewer_rows_need(three_threads, monkeypatch):
+    x, weight = torch.randn(100, 256, device=DEVICE).half(), random_weight(96, 256, torch.float16, device=DEVICE)[0]
+    weight = weight._replace(bias=x[0, :96])
+    threads = []
+    monkeypatch.setattr(
+        "triton.knobs.runtime.jit_post_compile_hook", lambda **details: threads.append(threading.current_thread())
+    )
+    with compiling_ahead(DEVICE):
+        whole = kernels.linear(x, weight, gated=True, float32=True)
+    assert set(threads) - {threading.current_thread()}
+    threads.clear()
+    for count in 1, 20, 64:
+        assert torch.equal(kernels.linear(x[:count], weight, gated=True, float32=True), whole[:count])
+    assert not threads
+
+
+def test_each_variant_is_compiled_ahead_once_and_a_failure_is_not_lost(three_threads):
+    done = []
+    with compiling_ahead(DEVICE):
+        for key in "abab":
+            compilers.get().submit_once(key, partial(done.append, key))
+    assert sorted(done) == ["a", "b"]
+    with pytest.raises(ValueError, match="no number"), compiling_ahead(DEVICE):
+        compilers.get().submit_once("a", partial(int, "no number"))
+    assert compilers.get() is None

@@ -27,6 +27,7 @@ from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Scheduler
 from treedraft.engine.slots import Slots
 from treedraft.errors import TreedraftError
+from treedraft.kernels.ahead import compiling_ahead
 from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.kernels.transfer import working_on
@@ -285,6 +286,7 @@ def _warm_up(
 
     progress.info("Compiling kernels and measuring memory")
     # Graphs keep a pool of their own, so the two peaks add up.
-    scratch = peak_of(read_prompts) + peak_of(run_rounds)
+    with compiling_ahead(slots.device):
+        scratch = peak_of(read_prompts) + peak_of(run_rounds)
     torch.cuda.empty_cache()
     return scratch

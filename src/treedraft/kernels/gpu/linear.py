@@ -1,9 +1,12 @@
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from treedraft.kernels.ahead import Compilers, compilers
 from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
@@ -22,7 +25,22 @@ def linear(
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)
     tiling = tilings.dense(len(x), num_columns, weight.scales is not None)
     _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
+    if spare := compilers.get():
+        _compile_for_fewer_rows(spare, x, weight, residual, out, gated)
     return out
+
+
+def _compile_for_fewer_rows(
+    spare: Compilers, x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, gated: bool
+) -> None:
+    assert isinstance(weight.matrix, Tensor)
+    num_rows, is_fp8 = len(x), weight.scales is not None
+    kind = is_fp8, weight.bias is None, None if residual is None else residual.dtype, out.dtype, gated
+    x, out = x.new_empty(1, x.shape[1]), out.new_empty(1, out.shape[1])  # waiting jobs must not hold a pass's memory
+    residual = None if residual is None else residual.new_empty(out.shape)
+    for tiling in tilings.dense_below(num_rows, len(weight.matrix), is_fp8):
+        job = partial(_launch, x, weight, residual, out, 1, gated, tiling, only_compile=True)
+        spare.submit_once((tiling, kind), job)
 
 
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
@@ -30,7 +48,14 @@ def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
 
 
 def _launch(
-    x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, heads: int, gated: bool, tiling: Tiling
+    x: Tensor,
+    weight: Weight,
+    residual: Tensor | None,
+    out: Tensor,
+    heads: int,
+    gated: bool,
+    tiling: Tiling,
+    only_compile: bool = False,
 ) -> None:
     assert isinstance(weight.matrix, Tensor)
     num_columns, depth = len(weight.matrix) // heads, x.shape[-1]
@@ -46,13 +71,12 @@ def _launch(
         del arguments["scales"]
         inputs = TensorDescriptor.from_tensor(x, [loop.rows, loop.depth])
         grid = (min(num_tiles, common.processors(x.device)),)
-        _persistent_linear[grid](inputs, *common_arguments, gated, **arguments)
+        _persistent_linear.run(inputs, *common_arguments, gated, grid=grid, warmup=only_compile, **arguments)
         return
     ahead = bytes_ahead(weight.matrix, len(weight.matrix)) if len(x) <= _MEMORY_BOUND_ROWS else 0
     strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
-    _linear[num_tiles, heads](
-        x, *common_arguments, *strides, weight.matrix.shape[1], ahead, int(tiling.early), gated, **arguments
-    )
+    sizes = *strides, weight.matrix.shape[1], ahead, int(tiling.early)
+    _linear.run(x, *common_arguments, *sizes, gated, grid=(num_tiles, heads), warmup=only_compile, **arguments)
 
 
 @triton.jit(do_not_specialize=["num_rows", "ahead", "early"])
