@@ -2,13 +2,12 @@ import json
 import os
 import subprocess
 import sys
-import threading
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from twins import DEVICE, random_weight
+from twins import DEVICE, random_weight, twin
 
 from support import ON_GPU
 from treedraft import kernels
@@ -35,20 +34,17 @@ def three_threads(monkeypatch):
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter compiles nothing")
-def test_a_product_compiles_ahead_all_that_fewer_rows_need(three_threads, monkeypatch):
+def test_a_product_compiles_ahead_all_that_fewer_rows_need(three_threads):
     x, weight = torch.randn(100, 256, device=DEVICE).half(), random_weight(96, 256, torch.float16, device=DEVICE)[0]
     weight = weight._replace(bias=x[0, :96])
-    threads = []
-    monkeypatch.setattr(
-        "triton.knobs.runtime.jit_post_compile_hook", lambda **details: threads.append(threading.current_thread())
-    )
+    variants = sys.modules[twin(kernels.linear).__module__]._linear.device_caches[DEVICE.index][0]
+    before = len(variants)
     with compiling_ahead(DEVICE):
         whole = kernels.linear(x, weight, gated=True, float32=True)
-    assert set(threads) - {threading.current_thread()}
-    threads.clear()
+    assert (ahead := len(variants)) > before + 1
     for count in 1, 20, 64:
         assert torch.equal(kernels.linear(x[:count], weight, gated=True, float32=True), whole[:count])
-    assert not threads
+    assert len(variants) == ahead
 
 
 def test_each_variant_is_compiled_ahead_once_and_a_failure_is_not_lost(three_threads):
