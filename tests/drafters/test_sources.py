@@ -213,18 +213,20 @@ def test_a_window_needs_a_neural_drafter():
         make_llm(draft="ngram", draft_window=64)
 
 
-@pytest.mark.parametrize("draft", [EAGLE3, DSPARK, SMALL], ids=lambda draft: draft.name)
+@pytest.mark.parametrize("draft", [EAGLE1, EAGLE3, DFLASH, DSPARK, SMALL], ids=lambda draft: draft.name)
 def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, monkeypatch):
     def run():
         with start(draft, "dynamic:4,2,12") as llm:
-            [stack], target = llm._engine.planner.sources[0].stacks, llm._engine.target
-            weights = stack._layers[0].mlp._down, target.stack._layers[0].mlp._down, target.head.weight
+            drafter, target = llm._engine.planner.sources[0], llm._engine.target
+            head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
+            weights = drafter.stacks[0]._layers[0].mlp._down, head.weight
+            weights += target.stack._layers[0].mlp._down, target.head.weight
             return llm.generate(PROMPTS, PARAMS), [weight.scales is not None for weight in weights]
 
     stored, were_rounded = run()
     monkeypatch.setattr("treedraft.kernels.packing._LEAST_TO_ROUND", 0)
     rounded, are_rounded = run()
     assert not any(were_rounded)
-    assert are_rounded == [not (ON_GPU and draft == SMALL), False, False]
+    assert are_rounded == [not (ON_GPU and draft == SMALL)] * 2 + [False] * 2
     assert_same(rounded, stored)
     assert tokens_per_round(rounded) > max(0.85 * tokens_per_round(stored), 2)

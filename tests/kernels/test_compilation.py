@@ -31,6 +31,7 @@ def test_every_kernel_compiles_for_a_consumer_gpu():
 @pytest.fixture
 def three_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("treedraft.kernels.ahead._CAN_PARSE_IN_THREADS", True)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter compiles nothing")
@@ -52,6 +53,8 @@ def test_each_variant_is_compiled_ahead_once_and_a_failure_is_not_lost(three_thr
     with compiling_ahead(DEVICE):
         for key in "abab":
             compilers.get().submit_once(key, partial(done.append, key))
+        compilers.get().wait_for("b")
+        assert "b" in done
     assert sorted(done) == ["a", "b"]
     with pytest.raises(ValueError, match="no number"), compiling_ahead(DEVICE):
         compilers.get().submit_once("a", partial(int, "no number"))

@@ -32,7 +32,7 @@ def load_vocabulary(
     embed_name: str = "embed_tokens",
     head_name: str = "lm_head",
 ) -> Vocabulary:
-    """The drafter's embedding and head. Where it has none, or a copy, it shares the target's."""
+    """The drafter's embedding and head. Where it has none, or an unrounded copy, it takes the target's."""
     vocab_size, other_width = target.config.vocab_size, hidden_size != target.config.hidden_size
     embed, head = target.embed, target.head
     if other_width or checkpoint.has(f"{embed_name}.weight", usually=False):

@@ -1,5 +1,6 @@
 """Compiling on spare cores, while start-up goes on, the variants of a kernel that it will soon need."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 from treedraft.kernels.transfer import working_on
 
 _MOST_THREADS = 6  # part of each compilation holds the GIL
+_CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
 
 
 class Compilers:
@@ -25,15 +27,19 @@ class Compilers:
         if key not in self.jobs:
             self.jobs[key] = self._pool.submit(job)
 
+    def wait_for(self, key: Hashable) -> None:
+        if key in self.jobs:
+            self.jobs[key].result()
+
 
 compilers: ContextVar[Compilers | None] = ContextVar("compilers", default=None)
 
 
 @contextmanager
 def compiling_ahead(device: torch.device) -> Iterator[None]:
-    """Within it there are `compilers`, unless PyTorch has been given a single thread. It ends when they have."""
+    """Within it there are `compilers`, if there are threads to spare. It ends when their jobs have."""
     spare = min(torch.get_num_threads() - 1, _MOST_THREADS)
-    if not spare:
+    if not (spare and _CAN_PARSE_IN_THREADS):
         yield
         return
     pool = ThreadPoolExecutor(spare, "treedraft-compiler")

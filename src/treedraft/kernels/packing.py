@@ -38,10 +38,11 @@ def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, pack
 def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
     size, streams, turn = map(library.constant, ("panel_size", "num_streams", "turn_size"))
     outputs, inputs = matrix.shape
-    if any(padding := (0, -inputs % (streams * turn), 0, -outputs % size)):
-        matrix = torch.nn.functional.pad(matrix, padding)
-    panels = matrix.unflatten(1, (-1, streams, turn)).unflatten(0, (-1, size)).permute(3, 0, 2, 4, 1)
-    return Packed(matrix.new_empty(panels.shape, dtype=dtype).copy_(panels), outputs, inputs)
+    panels = matrix.new_empty(streams, -(-outputs // size), -(-inputs // (streams * turn)), turn, size, dtype=dtype)
+    for source, target in zip(matrix.split(_PANELS_AT_ONCE * size), panels.split(_PANELS_AT_ONCE, 1), strict=True):
+        padded = torch.nn.functional.pad(source, (0, -inputs % (streams * turn), 0, -len(source) % size))
+        target.copy_(padded.unflatten(1, (-1, streams, turn)).unflatten(0, (-1, size)).permute(3, 0, 2, 4, 1))
+    return Packed(panels, outputs, inputs)
 
 
 def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:

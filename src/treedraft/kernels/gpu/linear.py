@@ -1,3 +1,6 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -6,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from treedraft.kernels.ahead import Compilers, compilers
+from treedraft.kernels.ahead import compilers
 from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
@@ -24,23 +27,29 @@ def linear(
     num_columns = len(weight.matrix)
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)
     tiling = tilings.dense(len(x), num_columns, weight.scales is not None)
-    _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
-    if spare := compilers.get():
-        _compile_for_fewer_rows(spare, x, weight, residual, out, gated)
+    with _compiling_for_fewer_rows(x, weight, residual, out, gated, tiling):
+        _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
     return out
 
 
-def _compile_for_fewer_rows(
-    spare: Compilers, x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, gated: bool
-) -> None:
+@contextmanager
+def _compiling_for_fewer_rows(
+    x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, gated: bool, tiling: Tiling
+) -> Iterator[None]:
+    """Around a launch. During start-up it waits if that variant is under way, and afterwards sets off the smaller."""
+    if (spare := compilers.get()) is None:
+        yield
+        return
     assert isinstance(weight.matrix, Tensor)
     num_rows, is_fp8 = len(x), weight.scales is not None
     kind = is_fp8, weight.bias is None, None if residual is None else residual.dtype, out.dtype, gated
+    spare.wait_for((replace(tiling, early=False), kind))  # `early` is not compiled in
+    yield
     x, out = x.new_empty(1, x.shape[1]), out.new_empty(1, out.shape[1])  # waiting jobs must not hold a pass's memory
     residual = None if residual is None else residual.new_empty(out.shape)
-    for tiling in tilings.dense_below(num_rows, len(weight.matrix), is_fp8):
-        job = partial(_launch, x, weight, residual, out, 1, gated, tiling, only_compile=True)
-        spare.submit_once((tiling, kind), job)
+    for smaller in tilings.dense_below(num_rows, len(weight.matrix), is_fp8):
+        job = partial(_launch, x, weight, residual, out, 1, gated, smaller, only_compile=True)
+        spare.submit_once((replace(smaller, early=False), kind), job)
 
 
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
