@@ -216,12 +216,13 @@ def test_a_window_needs_a_neural_drafter():
 @pytest.mark.parametrize("draft", [EAGLE1, EAGLE3, DFLASH, DSPARK, SMALL], ids=lambda draft: draft.name)
 def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, monkeypatch):
     def run():
-        with start(draft, "dynamic:4,2,12") as llm:
+        with start(draft, "dynamic:4,2,12", max_requests=8) as llm:
             drafter, target = llm._engine.planner.sources[0], llm._engine.target
             head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
             weights = drafter.stacks[0]._layers[0].mlp._down, head.weight
             weights += target.stack._layers[0].mlp._down, target.head.weight
-            return llm.generate(PROMPTS, PARAMS), [weight.scales is not None for weight in weights]
+            completions = llm.generate(PROMPTS, sampled(32, seed=0, n=8, logprobs=1))
+            return completions, [weight.scales is not None for weight in weights]
 
     stored, were_rounded = run()
     monkeypatch.setattr("treedraft.kernels.packing._LEAST_TO_ROUND", 0)
@@ -229,4 +230,4 @@ def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, 
     assert not any(were_rounded)
     assert are_rounded == [not (ON_GPU and draft == SMALL)] * 2 + [False] * 2
     assert_same(rounded, stored)
-    assert tokens_per_round(rounded) > max(0.85 * tokens_per_round(stored), 2)
+    assert tokens_per_round(rounded) > max(0.9 * tokens_per_round(stored), 2)
