@@ -47,7 +47,8 @@ def is_available() -> bool:
 @functools.cache
 def library() -> ctypes.CDLL:
     # Every 64-bit Arm has the instructions used, and not every compiler there knows "native".
-    target = [] if platform.machine() in ("aarch64", "arm64") else ["-march=native"]
+    # x86 reorders instructions by itself, and GCC 13 would spend over 20 s on that for Intel's.
+    target = [] if platform.machine() in ("aarch64", "arm64") else ["-march=native", "-fno-schedule-insns2"]
     command = [*shlex.split(os.environ.get("CC") or "cc"), *target, "-O2", "-ffp-contract=off", "-fPIC"]
     command += [f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}", "-x", "c", "-"]
     # A compiler's own macros tell its version and the CPU's features, so machines can share a home folder.
