@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The headline benchmarks, then every test that uses the GPU. It needs 80 GB to itself and no network.
+# Every test that uses the GPU, then the headline benchmarks. It needs 80 GB to itself and no network.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -12,9 +12,9 @@ step() {
     echo "-- $((SECONDS - began)) s: $*"
 }
 
+OMP_NUM_THREADS=1 step -m pytest -q -n "${WORKERS:-14}" --dist worksteal -m "not (hub or large or cpu)"
+step -m pytest -q -m large
 step benchmarks/gpu_rounds.py "$@"
 step benchmarks/selection.py
-OMP_NUM_THREADS=1 step -m pytest -q --durations 3 -n "${WORKERS:-14}" --dist worksteal -m "not (hub or large or cpu)"
-step -m pytest -q -m large
 echo "-- $SECONDS s in all"
 exit $failed
