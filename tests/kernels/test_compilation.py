@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from twins import DEVICE, random_weight, twin
+from twins import DEVICE, random_weight
 
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.ahead import compilers, compiling_ahead
+from treedraft.kernels.gpu import linear as gpu_linear
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile the kernels for this GPU")
@@ -38,7 +39,7 @@ def three_threads(monkeypatch):
 def test_a_product_compiles_ahead_all_that_fewer_rows_need(three_threads):
     x, weight = torch.randn(100, 256, device=DEVICE).half(), random_weight(96, 256, torch.float16, device=DEVICE)[0]
     weight = weight._replace(bias=x[0, :96])
-    variants = sys.modules[twin(kernels.linear).__module__]._linear.device_caches[DEVICE.index][0]
+    variants = gpu_linear._linear.device_caches[DEVICE.index][0]
     before = len(variants)
     with compiling_ahead(DEVICE):
         whole = kernels.linear(x, weight, gated=True, float32=True)
