@@ -1,18 +1,22 @@
+import gc
 import json
 import os
 import subprocess
 import sys
-from functools import partial
+from collections import defaultdict
 from pathlib import Path
+from threading import current_thread
 
 import pytest
 import torch
-from twins import DEVICE, random_weight
+from twins import DEVICE, HALF, random_weight, twin
 
-from support import ON_GPU
+from faults.harness import acceptance, prompt_of, sampled
+from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round
 from treedraft import kernels
-from treedraft.kernels.ahead import compilers, compiling_ahead
-from treedraft.kernels.gpu import linear as gpu_linear
+from treedraft.kernels.gpu.launching import Kernel, compile_ahead
+
+triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 
 
 @pytest.mark.skipif(ON_GPU, reason="the other tests compile the kernels for this GPU")
@@ -29,34 +33,53 @@ def test_every_kernel_compiles_for_a_consumer_gpu():
     assert {"_allot_nodes", "_match_ngrams", "_merge_trees", "_relax", "_expert_linear"} <= compiled.keys()
 
 
-@pytest.fixture
-def three_threads(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr("treedraft.kernels.ahead._CAN_PARSE_IN_THREADS", True)
+def test_a_dry_run_launches_nothing_and_its_results_are_zeros():
+    x, weight = torch.randn(5, 64, device=DEVICE).to(HALF), random_weight(96, 64, HALF, device=DEVICE)[0]
+    results = [twin(kernels.linear)(x, weight)]
+    results.pop().fill_(1)  # the allocator hands this memory out next
+    compile_ahead(lambda: results.append(twin(kernels.linear)(x, weight)), DEVICE, 2)
+    assert not results[0].any()
+    assert twin(kernels.linear)(x, weight).all()
 
 
-@pytest.mark.skipif(not ON_GPU, reason="the interpreter compiles nothing")
-def test_a_product_compiles_ahead_all_that_fewer_rows_need(three_threads):
-    x, weight = torch.randn(100, 256, device=DEVICE).half(), random_weight(96, 256, torch.float16, device=DEVICE)[0]
-    weight = weight._replace(bias=x[0, :96])
-    variants = gpu_linear._linear.device_caches[DEVICE.index][0]
-    before = len(variants)
-    with compiling_ahead(DEVICE):
-        whole = kernels.linear(x, weight, gated=True, float32=True)
-    assert (ahead := len(variants)) > before + 1
-    for count in 1, 20, 64:
-        assert torch.equal(kernels.linear(x[:count], weight, gated=True, float32=True), whole[:count])
-    assert len(variants) == ahead
+@pytest.mark.gpu
+def test_a_failed_compilation_is_raised_and_harms_no_later_one():
+    out = torch.zeros(4, device=DEVICE)
+    with pytest.raises(triton.CompilationError, match="power of 2"):
+        compile_ahead(lambda: _fill[(1,)](out, 3), DEVICE, 2)
+    _fill[(1,)](out, 4)
+    assert out.tolist() == [1] * 4
 
 
-def test_each_variant_is_compiled_ahead_once_and_a_failure_is_not_lost(three_threads):
-    done = []
-    with compiling_ahead(DEVICE):
-        for key in "abab":
-            compilers.get().submit_once(key, partial(done.append, key))
-        compilers.get().wait_for("b")
-        assert "b" in done
-    assert sorted(done) == ["a", "b"]
-    with pytest.raises(ValueError, match="no number"), compiling_ahead(DEVICE):
-        compilers.get().submit_once("a", partial(int, "no number"))
-    assert compilers.get() is None
+@Kernel
+@triton.jit
+def _fill(out, SIZE: tl.constexpr):
+    tl.store(out + tl.arange(0, SIZE), 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "drafts"),
+    [("qwen3", ["eagle3", "dspark-deepspec"]), ("qwen3", ["llama-small", "dflash-zlab"]), ("deepseek-v3", [])],
+)
+def test_start_up_compiles_on_its_threads_all_that_requests_need(model, drafts, monkeypatch):
+    prompts = [prompt_of(length) for length in (1, 40, 150, 400)]
+    params = sampled(24, seed=1, temperature=0.3, top_p=0.9, logprobs=2)
+
+    def run():
+        with make_llm(DATA / model, draft=[DATA / each for each in drafts] or "mtp") as llm:
+            return [llm.generate([prompt], params)[0] for prompt in prompts]
+
+    monkeypatch.setattr("treedraft.engine.startup.compiler_threads", lambda: 1)
+    expected, compiled = run(), []
+    for each in [each.jitted for each in gc.get_objects() if type(each) is Kernel]:
+        monkeypatch.setattr(each, "device_caches", defaultdict(each.create_binder))
+    monkeypatch.setattr("treedraft.engine.startup.compiler_threads", lambda: 4)
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.listener = lambda src, **_: compiled.append((src.name, current_thread()))
+        completions = run()
+    assert len(compiled) > 30
+    assert [name for name, thread in compiled if thread is current_thread()] == []
+    assert_same(completions, expected)
+    assert acceptance(completions) == acceptance(expected)
+    assert tokens_per_round(completions) > 1.2

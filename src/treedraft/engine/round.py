@@ -1,6 +1,6 @@
 """One round: draft, select, verify, sample, accept, commit. Plain decoding is the round whose trees are roots."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,10 +69,15 @@ class Round(Relaying):
     def capture(self, graphs: Graphs, plan: Plan) -> None:
         """Captures those of the plan's graphs that are new."""
         self.inputs.write([], [], plan)
-        graphs.capture(self.verify, plan.num_requests, plan.num_rows)
+        for part in self.parts(plan):
+            graphs.capture(*part)
+
+    def parts(self, plan: Plan) -> Iterator[tuple[Any, ...]]:
+        """A function and its sizes for each of the plan's graphs."""
+        yield self.verify, plan.num_requests, plan.num_rows
         for sizes in self.proposals(plan, None).values():
-            graphs.capture(self.drafting.propose, *sizes)
-            graphs.capture(self.drafting.select, plan.num_requests)
+            yield self.drafting.propose, *sizes
+            yield self.drafting.select, plan.num_requests
 
     def run(self, function: Callable[..., Any], *sizes: Hashable) -> Any:
         """Runs `verify`, `drafting.propose` or `drafting.select`, on every rank."""

@@ -19,19 +19,18 @@ from treedraft.engine.graphs import Graphs
 from treedraft.engine.memory import MemoryUse, check_weights_fit, free_memory, size_cache
 from treedraft.engine.planning.auto import AutoPlanner
 from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.planning.plan import Limits, Plan, Planner
+from treedraft.engine.planning.plan import Limits, Planner
 from treedraft.engine.prefill import Prefill
 from treedraft.engine.rehearsal import Rehearsal
 from treedraft.engine.relay import Relaying, carry_out
 from treedraft.engine.round import Round
 from treedraft.engine.scheduler import Scheduler
 from treedraft.engine.slots import Slots
+from treedraft.engine.warm_up import WarmUp, compiler_threads
 from treedraft.errors import TreedraftError
-from treedraft.kernels.ahead import compiling_ahead
-from treedraft.kernels.rows import Run
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.kernels.transfer import working_on
-from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS, SCRATCH_SLOT
+from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS
 from treedraft.models.config import DTYPES
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
@@ -206,7 +205,11 @@ def _assemble(
         for stack in stacks:
             stack.allocate(1)
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
-        taken += _warm_up(prefill, round_, planner.all_plans, slots, max_batch_tokens, max_len, max_requests)
+        progress.info("Compiling kernels and measuring memory")
+        warm_up = WarmUp(prefill, round_, slots, planner.all_plans, max_batch_tokens, max_len, max_requests)
+        if (threads := member.least(compiler_threads()) if member else compiler_threads()) > 1:
+            warm_up.compile(threads)
+        taken += warm_up.measure_scratch()
     use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
     sizes = size_cache(options, device, use, max_requests, max_len)
     num_pages, max_len = member.least(sizes) if member else sizes
@@ -216,7 +219,7 @@ def _assemble(
     if on_gpu and options.cuda_graphs is not False:
         round_.graphs = Graphs()
         for index, plan in enumerate(planner.all_plans):
-            progress.info("Compiling kernels and capturing graphs: %d%%", 100 * index // len(planner.all_plans))
+            progress.info("Capturing graphs: %d%%", 100 * index // len(planner.all_plans))
             round_.capture(round_.graphs, plan)
         torch.cuda.empty_cache()  # the scratch of the runs that compiled them
     rehearsal = Rehearsal(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
@@ -255,38 +258,3 @@ def _thresholds(options: Options) -> Thresholds | None:
         return None
     logger.warning("An accept threshold is below 1: sampled output will change, and will depend on the drafts.")
     return thresholds
-
-
-def _warm_up(
-    prefill: Prefill,
-    round_: Round,
-    plans: Sequence[Plan],
-    slots: Slots,
-    num_tokens: int,
-    max_len: int,
-    max_requests: int,
-) -> int:
-    """Runs the largest steps on the scratch slot, and returns the GPU memory to keep for their scratch."""
-
-    def peak_of(work: Callable[[], object]) -> int:
-        torch.cuda.empty_cache()
-        before = torch.cuda.memory_reserved()
-        work()
-        return torch.cuda.memory_reserved() - before
-
-    def read_prompts() -> None:
-        runs = [Run(SCRATCH_SLOT, 0, min(max_len, num_tokens - done)) for done in range(0, num_tokens, max_len)]
-        prefill.draw(prefill.read(runs), [(SCRATCH_SLOT, 0)] * max_requests)
-        slots.sequences.lengths[SCRATCH_SLOT].zero_()
-        round_.catch_up(runs)
-
-    def run_rounds() -> None:
-        for plan in plans[0], max(plans, key=lambda plan: plan.num_requests * plan.depth):
-            round_.launch([], [], plan, plan.depth + 1)
-
-    progress.info("Compiling kernels and measuring memory")
-    # Graphs keep a pool of their own, so the two peaks add up.
-    with compiling_ahead(slots.device):
-        scratch = peak_of(read_prompts) + peak_of(run_rounds)
-    torch.cuda.empty_cache()
-    return scratch

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, prefetch
 from treedraft.kernels.gpu.product import exact_options
 from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
@@ -108,6 +109,7 @@ def attend_into(
     _attend_paths[grid](*inputs, *partials, out, shape, **options)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_runs(
     queries: Pointer,
@@ -163,6 +165,7 @@ def _attend_runs(
             _store_results(out, heads, part, done, normalise(mass, total), S)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_prefix(
     queries: Pointer,
@@ -220,6 +223,7 @@ def _attend_prefix(
             _save(sums, totals, _partial(row, lane, span, index % S.group, S), wanted, peak, mass, total, S)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_paths(
     queries: Pointer,

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.tables import BudgetRule, Trees
 
 _SMALL_SWEEP, _LARGE_SWEEP = 2048, 8192  # keys in one step of a pass
@@ -27,6 +28,7 @@ def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -
     return starts
 
 
+@Kernel
 @triton.jit(do_not_specialize=["min_len", "max_len", "num_requests", "width"])
 def _allot_nodes(
     trees: Trees,

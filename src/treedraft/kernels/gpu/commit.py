@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import MAX_PATH, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import ONE_OUTPUT
 from treedraft.kernels.tables import Accepted, Committed, Rows, Sampling, Sequences
 from treedraft.limits import MAX_NODES
@@ -32,6 +33,7 @@ def move_keys(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
     _move_keys[len(accepted.counts), layers](cache, heads, num_addresses, accepted, rows, width, block_size(width))
 
 
+@Kernel
 @triton.jit
 def _accept(tokens: Pointer, parents: Pointer, starts: Pointer, draws: Pointer, accepted: Accepted) -> None:
     request, nodes, steps = tl.program_id(0), tl.arange(0, _MAX_NODES), tl.arange(0, MAX_PATH)
@@ -50,6 +52,7 @@ def _accept(tokens: Pointer, parents: Pointer, starts: Pointer, draws: Pointer, 
     tl.store(accepted.counts + request, count)
 
 
+@Kernel
 @triton.jit
 def _commit(
     draws: Pointer, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling, committed: Committed
@@ -80,6 +83,7 @@ def _commit(
     tl.store(report + 2 + 2 * MAX_PATH + steps, tl.sum((depths[None, :] == steps[:, None]).to(tl.int32), 1))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads"])
 def _move_keys(
     cache: Pointer,

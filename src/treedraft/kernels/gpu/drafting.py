@@ -17,6 +17,7 @@ from treedraft.kernels.gpu.common import (
     key_score,
     sort_key,
 )
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import CHUNK, adjusted_scores, with_noise
 from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences
 from treedraft.limits import MAX_CHILDREN
@@ -93,6 +94,7 @@ def _highest(keys: Block, count: Scalar) -> Block:
     return found
 
 
+@Kernel
 @triton.jit(do_not_specialize=["count"])
 def _best_of_chunk(
     logits: Pointer,
@@ -118,6 +120,7 @@ def _best_of_chunk(
     tl.store(masses + cell, tl.sum(tl.where(x > -math.inf, tl.exp(x - key_score(tl.max(best))), 0.0)))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["num_chunks", "num_candidates", "first", "count"])
 def _best_of_row(
     keys: Pointer,
@@ -149,6 +152,7 @@ def _best_of_row(
     tl.store(candidates.chances + children, tl.where(possible, tl.exp(scores - peak) / mass, 0.0), ranks < count)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["num_candidates", "first", "count", "width", "offset"])
 def _next_frontier(
     above: Rows,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from treedraft.kernels.gpu import tilings
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, key_score, sort_key
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, let_next_start, overlapping, prefetch
 from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Experts, Weight
@@ -82,6 +83,7 @@ def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: in
     return out
 
 
+@Kernel
 @triton.jit(do_not_specialize=["num_rows"])
 def _router_logits(
     x: Pointer,
@@ -111,6 +113,7 @@ def _router_logits(
     tl.store(logits + (rows[:, None] * tl.num_programs(1) + split) * R.routed + columns[None, :], y, live[:, None])
 
 
+@Kernel
 @triton.jit(do_not_specialize_on_alignment=["num_live"])
 def _choose(
     logits: Pointer,
@@ -168,6 +171,7 @@ def _is_kept(keys: Block, R: tl.constexpr) -> Block:
     return tl.sum((merits[None, :] > merits[:, None]).to(tl.int32), 1, keep_dims=True) < R.kept_groups
 
 
+@Kernel
 @triton.jit(do_not_specialize=["num_rows", "ahead"])
 def _expert_linear(
     x: Pointer,
@@ -213,6 +217,7 @@ def _expert_linear(
     tl.store(out + pairs[:, None] * num_outputs + outputs, y, live[:, None] & (outputs < num_outputs))
 
 
+@Kernel
 @triton.jit(do_not_specialize_on_alignment=["num_live"])
 def _add_up(
     parts: Pointer,

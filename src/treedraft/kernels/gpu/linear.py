@@ -1,17 +1,12 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from treedraft.kernels.ahead import compilers
 from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
 from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
 from treedraft.kernels.tables import Weight
@@ -27,29 +22,8 @@ def linear(
     num_columns = len(weight.matrix)
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)
     tiling = tilings.dense(len(x), num_columns, weight.scales is not None)
-    with _compiling_for_fewer_rows(x, weight, residual, out, gated, tiling):
-        _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
+    _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
     return out
-
-
-@contextmanager
-def _compiling_for_fewer_rows(
-    x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, gated: bool, tiling: Tiling
-) -> Iterator[None]:
-    """Around a launch. During start-up it waits if that variant is under way, and afterwards sets off the smaller."""
-    if (spare := compilers.get()) is None:
-        yield
-        return
-    assert isinstance(weight.matrix, Tensor)
-    num_rows, is_fp8 = len(x), weight.scales is not None
-    kind = is_fp8, weight.bias is None, None if residual is None else residual.dtype, out.dtype, gated
-    spare.wait_for((replace(tiling, early=False), kind))  # `early` is not compiled in
-    yield
-    x, out = x.new_empty(1, x.shape[1]), out.new_empty(1, out.shape[1])  # waiting jobs must not hold a pass's memory
-    residual = None if residual is None else residual.new_empty(out.shape)
-    for smaller in tilings.dense_below(num_rows, len(weight.matrix), is_fp8):
-        job = partial(_launch, x, weight, residual, out, 1, gated, smaller, only_compile=True)
-        spare.submit_once((replace(smaller, early=False), kind), job)
 
 
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
@@ -57,14 +31,7 @@ def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
 
 
 def _launch(
-    x: Tensor,
-    weight: Weight,
-    residual: Tensor | None,
-    out: Tensor,
-    heads: int,
-    gated: bool,
-    tiling: Tiling,
-    only_compile: bool = False,
+    x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, heads: int, gated: bool, tiling: Tiling
 ) -> None:
     assert isinstance(weight.matrix, Tensor)
     num_columns, depth = len(weight.matrix) // heads, x.shape[-1]
@@ -80,14 +47,15 @@ def _launch(
         del arguments["scales"]
         inputs = TensorDescriptor.from_tensor(x, [loop.rows, loop.depth])
         grid = (min(num_tiles, common.processors(x.device)),)
-        _persistent_linear.run(inputs, *common_arguments, gated, grid=grid, warmup=only_compile, **arguments)
+        _persistent_linear[grid](inputs, *common_arguments, gated, **arguments)
         return
     ahead = bytes_ahead(weight.matrix, len(weight.matrix)) if len(x) <= _MEMORY_BOUND_ROWS else 0
     strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
     sizes = *strides, weight.matrix.shape[1], ahead, int(tiling.early)
-    _linear.run(x, *common_arguments, *sizes, gated, grid=(num_tiles, heads), warmup=only_compile, **arguments)
+    _linear[num_tiles, heads](x, *common_arguments, *sizes, gated, **arguments)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["num_rows", "ahead", "early"])
 def _linear(
     x: Pointer,
@@ -126,6 +94,7 @@ def _linear(
     _finish(y, bias, residual, out, out_stride, rows, num_rows, column_tile, num_outputs, GATED)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["num_rows"])
 def _persistent_linear(
     x: tl.tensor_descriptor,

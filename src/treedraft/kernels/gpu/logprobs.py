@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, key_index, key_score, sort_key
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.limits import MAX_LOGPROBS
 
 _SWEEP = tl.constexpr(4096)
@@ -19,6 +20,7 @@ def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor
     return ids, values
 
 
+@Kernel
 @triton.jit(do_not_specialize_on_alignment=["tokens", "wanted"])
 def _top_logprobs(
     logits: Pointer, size: Scalar, tokens: Pointer, wanted: Pointer, ids: Pointer, values: Pointer

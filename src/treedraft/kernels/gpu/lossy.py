@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import NO_KEY, Pointer, Scalar, block_size, key_index, midpoint, sort_key
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.sampling import Scored, best_of_chunks, floors_but_top_p, masses_above, score_rows
 from treedraft.kernels.gpu.scores import uniform, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
@@ -31,6 +32,7 @@ def relax_draws(
         )
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first", "num_requests"])
 def _relax(
     draws: Pointer,

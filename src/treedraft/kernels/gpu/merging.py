@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import mix
 from treedraft.kernels.plain import merging as plain
 from treedraft.kernels.tables import Merged, Trees
@@ -37,6 +38,7 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
     return cells
 
 
+@Kernel
 @triton.jit(do_not_specialize=["stride"])
 def _merge_trees(
     shortlists: Trees,

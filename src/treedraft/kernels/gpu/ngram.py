@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.plain import ngram as plain
 from treedraft.kernels.tables import Candidates, Predictions, Sequences
 from treedraft.limits import MAX_CHILDREN
@@ -21,6 +22,7 @@ def match_ngrams(
     return candidates
 
 
+@Kernel
 @triton.jit(do_not_specialize=["depth", "count"])
 def _match_ngrams(
     slots: Pointer, sequences: Sequences, predictions: Predictions, candidates: Candidates, depth: Scalar, count: Scalar

@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
 
 
@@ -14,6 +15,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
+@Kernel
 @triton.jit
 def _rms_norm(
     x: Pointer, stride: Scalar, weight: Pointer, out: Pointer, eps: Scalar, SIZE: tl.constexpr, BLOCK: tl.constexpr

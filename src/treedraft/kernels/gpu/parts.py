@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Pointer, Scalar
+from treedraft.kernels.gpu.launching import Kernel
 
 _BLOCK = 1024
 
@@ -15,6 +16,7 @@ def add_parts(parts: Tensor) -> Tensor:
     return out
 
 
+@Kernel
 @triton.jit
 def _add_parts(parts: Pointer, out: Pointer, size: Scalar, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> None:
     cells = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

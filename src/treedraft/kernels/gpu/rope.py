@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
 from treedraft.kernels.plain.rope import RotateAndStore, RotateAndStoreLatent
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
@@ -47,6 +48,7 @@ def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndS
     return rotate_and_store
 
 
+@Kernel
 @triton.jit
 def _rotate_and_store(
     projected: Pointer,
@@ -97,6 +99,7 @@ def _rotate_and_store(
     tl.store(target + HALF, high, inside & ~is_query)
 
 
+@Kernel
 @triton.jit
 def _rotate_and_store_latent(
     x: Pointer,

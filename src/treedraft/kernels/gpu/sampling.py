@@ -23,6 +23,7 @@ from treedraft.kernels.gpu.common import (
     midpoint,
     sort_key,
 )
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import CHUNK, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
@@ -64,6 +65,7 @@ def _is_filtered(slot: Scalar, sampling: Sampling) -> Scalar:
     return (filters | (tl.load(sampling.log_min_p + slot) > -math.inf)) & (tl.load(sampling.temperature + slot) > 0)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first"])
 def _score(
     logits: Pointer,
@@ -86,6 +88,7 @@ def _score(
         tl.store(scored.peaks + cell, tl.max(x))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first"])
 def _draw(draws: Pointer, first: Scalar, rows: Rows, sampling: Sampling, scored: Scored, CHUNKS: tl.constexpr) -> None:
     index, size = tl.program_id(0), sampling.vocab_size

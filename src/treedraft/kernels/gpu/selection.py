@@ -13,6 +13,7 @@ from treedraft.kernels.gpu.common import (
     key_score,
     sort_key,
 )
+from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
 
 _INDICES = tl.constexpr(2**23)  # the range of a draft key's lowest field
@@ -44,6 +45,7 @@ def _draft_key(survival: Block, depth: Block, index: Block) -> Block:
     return sort_key(survival, depth * _INDICES + index)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["count", "width", "max_depth", "max_nodes", "vocab_size"])
 def _rank_candidates(
     candidates: Candidates,
@@ -83,6 +85,7 @@ def _rank_candidates(
     tl.store(trees.chances + cells, _clamped(tl.load(candidates.chances + before + sources, drafts, 0.0)), inside)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["width"])
 def _lay_out(
     trees: Trees, slots: Pointer, sequences: Sequences, rows: Rows, width: Scalar, NODES: tl.constexpr

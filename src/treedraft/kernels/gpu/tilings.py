@@ -59,12 +59,6 @@ def dense(num_rows: int, num_columns: int, is_fp8: bool) -> Tiling:
     return _look_up(DENSE_FP8 if is_fp8 else DENSE_16_BITS, num_rows, bisect.bisect_left(WIDTHS, num_columns))
 
 
-def dense_below(num_rows: int, num_columns: int, is_fp8: bool) -> list[Tiling]:
-    """Those for fewer rows, the largest first."""
-    sizes = reversed(DENSE_FP8 if is_fp8 else DENSE_16_BITS)
-    return [dense(size, num_columns, is_fp8) for size in sizes if size < num_rows]
-
-
 def grouped(rows_each: float, gated: bool, is_fp8: bool) -> Tiling:
     return _look_up(GROUPED_FP8 if is_fp8 else GROUPED_16_BITS, rows_each, gated)
 
