@@ -395,11 +395,11 @@ def planner_with_costs(sources, limits, free_rows, level, tree="auto"):
     return planner
 
 
-def chain_evidence(depth, chances, count):
+def chain_evidence(depth, chances, count, seed=0):
     """Of `count` requests, at each of whose levels the best node got children with these chances."""
     depths = np.tile(np.arange(1, depth + 1).repeat(len(chances)), count)
     each = np.resize(chances, len(depths))
-    evidence = evidence_of(each, each, np.random.default_rng(0), depths, masks=[1] * count)
+    evidence = evidence_of(each, each, np.random.default_rng(seed), depths, masks=[1] * count)
     return replace(evidence, survivals=each * chances[0] ** (depths - 1)) if depth else None
 
 
@@ -424,11 +424,22 @@ def padded_plans(seed, tree, rule, budget=None):
     return planner, plans
 
 
+@pytest.mark.parametrize("is_honest", [True, False])
+def test_a_sure_drafter_is_held_to_its_hits_before_calibration_doubts_it(is_honest):
+    planner, depths = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.1), []
+    for seed in range(80):
+        plan = planner.plan(Load(1, 1))
+        depths.append(plan.shapes[0].depth if plan.shapes[0] else 0)
+        evidence = chain_evidence(depths[-1], [0.6], 1, seed)
+        planner.observe(plan, Timing(0.1, 1, 16), evidence and replace(evidence, hit=evidence.hit & is_honest))
+    assert min(depths[16:]) >= 2 if is_honest else np.count_nonzero(depths[16:]) <= 3
+
+
 def test_a_backlog_outweighs_a_small_gain():
     planner = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.2)
-    for _ in range(40):
+    for seed in range(40):
         plan = planner.plan(Load(1, 1))
-        planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(plan.depth, [0.4], 1))
+        planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(plan.depth, [0.4], 1, seed))
     assert [planner.plan(Load(1, 1, backlog=each)).depth > 0 for each in (0, 1, 12)] == [True, True, False]
 
 

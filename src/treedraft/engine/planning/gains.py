@@ -6,6 +6,7 @@ from treedraft.engine.planning.evidence import Evidence
 
 _BINS = 32  # of survival, four to each halving
 _MEMORY = 16  # rounds of one request; a larger sample is forgotten sooner
+_RECORD = 32  # rounds of one request, over which first guesses are held against their chances
 _ENOUGH = 6  # rounds of one request, to judge a source by
 
 
@@ -21,6 +22,7 @@ class Gains:
         self._cells = np.zeros((3, max_depth + 1, _BINS))  # nodes, their survivals, and those weighted by worth
         self._reach = np.ones(max_depth + 1)  # the survival of all that neural sources find at each depth
         self._last_rounds, self._samples = [0, 0], [0, 0]  # when level 0, and the others, were last seen; how often
+        self._record = np.zeros(2)  # of the neural sources' first guesses: the sum of their chances, and the hits
 
     def is_settled(self, neural: bool) -> bool:
         return self._samples[neural] >= _ENOUGH
@@ -49,17 +51,26 @@ class Gains:
                 self._reach[rows] += weight * (reach / sample - self._reach[rows])
                 drift = max((now - last) / (_MEMORY * sample**0.5), evidence.novelty, sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
+                first = found & evidence.tried & (evidence.depths == 1)
+                self._record *= (1 - 1 / _RECORD) ** sample
+                self._record += survivals[first].sum(), evidence.hit[first].sum()
 
     def expected(self, levels: list[range], drafts: np.ndarray) -> np.ndarray:
         """For each range of levels, the worth of what is accepted when a request verifies its best `drafts`."""
         counts, survivals, worths = self._cells.reshape(3, -1)
         order = (-survivals / counts.clip(min=1e-30)).argsort()
         cell_levels = order // _BINS
+        worths = worths[order] * np.where(cell_levels > 0, self._credit(), 1)
         bounds = np.array([(each.start, each.stop) for each in levels])
         used = (cell_levels >= bounds[:, :1]) & (cell_levels < bounds[:, 1:])
         totals = np.zeros((2, len(levels), len(order) + 1))
-        totals[:, :, 1:] = (used * counts[order]).cumsum(1), (used * worths[order]).cumsum(1)
+        totals[:, :, 1:] = (used * counts[order]).cumsum(1), (used * worths).cumsum(1)
         return np.array([np.interp(drafts, *curve) for curve in totals.swapaxes(0, 1)])
+
+    def _credit(self) -> float:
+        """Below 1 only while hits fall clearly short: calibration takes dozens of rounds to doubt a sure drafter."""
+        promised, hits = self._record
+        return min((hits + 2 * hits**0.5 + 1) / max(promised, 1e-30), 1)
 
     def _extrapolate(self, depth: int, change: float, drift: float) -> None:
         """This depth's reach has just moved by the factor `change`. The more it did, the less the past counts."""
