@@ -208,7 +208,7 @@ def _assemble(
         progress.info("Compiling kernels and measuring memory")
         warm_up = WarmUp(prefill, round_, slots, planner.all_plans, max_batch_tokens, max_len, max_requests)
         if (threads := member.least(compiler_threads()) if member else compiler_threads()) > 1:
-            warm_up.compile(threads)
+            warm_up.compile(stacks, threads)
         taken += warm_up.measure_scratch()
     use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
     sizes = size_cache(options, device, use, max_requests, max_len)

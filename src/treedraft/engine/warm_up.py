@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ from treedraft.engine.round import Round
 from treedraft.engine.slots import Slots
 from treedraft.kernels.rows import Run
 from treedraft.limits import SCRATCH_SLOT
+from treedraft.models.layers import Stack
 
 _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
@@ -33,7 +35,7 @@ class WarmUp:
     max_len: int
     max_requests: int
 
-    def compile(self, num_threads: int) -> None:
+    def compile(self, stacks: Sequence[Stack], num_threads: int) -> None:
         """For every plan, and for prompts of any length. Otherwise each kernel is compiled when it is first needed."""
         from treedraft.kernels.gpu.launching import compile_ahead  # a CPU installation has no Triton
 
@@ -43,7 +45,10 @@ class WarmUp:
             for function, *sizes in dict.fromkeys(part for plan in self.plans for part in self.round.parts(plan)):
                 function(*sizes)
 
-        compile_ahead(every_pass, self.slots.device, num_threads)
+        with ExitStack() as abridging:
+            for stack in stacks:
+                abridging.enter_context(stack.abridged())
+            compile_ahead(every_pass, self.slots.device, num_threads)
 
     def measure_scratch(self) -> int:
         """Runs the largest steps, and returns the bytes to keep for them."""

@@ -1,6 +1,7 @@
 """Transformer layers, and the paged cache that a stack of them shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -62,6 +63,7 @@ class Stack:
             config.attention_spec(index, first_key, self._ranks.count) for index in range(len(layers))
         ]
         self._rope = Rope(config.rope.frequencies.to(page_table.device), config.rope.gain)
+        self._skipped: set[int] = set()
         self.allocate(0)
 
     def allocate(self, num_pages: int) -> None:
@@ -81,6 +83,19 @@ class Stack:
         layers, heads, _, width = self.cache.shape
         return layers * heads * PAGE_SIZE * width * self.cache.itemsize
 
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """For a dry run: `forward` skips each layer that would launch the same kernels as an earlier one."""
+        kinds = [
+            (spec, type(layer.mlp), layer.input_norm is None)
+            for spec, layer in zip(self._specs, self._layers, strict=True)
+        ]
+        self._skipped = {index for index, kind in enumerate(kinds) if kinds.index(kind) < index}
+        try:
+            yield
+        finally:
+            self._skipped = set()
+
     def forward(
         self, rows: Rows, hidden: Tensor, first_input: Tensor | None = None, keep: Sequence[int] = ()
     ) -> dict[int, Tensor]:
@@ -98,6 +113,8 @@ class Stack:
         for index, (layer, kind, cache) in enumerate(zip(self._layers, kinds, self.cache, strict=True)):
             if index in keep:
                 streams[index] = hidden
+            if index in self._skipped:
+                continue
             x = first_input if layer.input_norm is None else kernels.rms_norm(hidden, layer.input_norm, self._eps)
             assert x is not None
             hidden = total(layer.attention(x, cache, rotate, attend[kind], hidden if is_first else None))
