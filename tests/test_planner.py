@@ -424,15 +424,31 @@ def padded_plans(seed, tree, rule, budget=None):
     return planner, plans
 
 
-@pytest.mark.parametrize("is_honest", [True, False])
-def test_a_sure_drafter_is_held_to_its_hits_before_calibration_doubts_it(is_honest):
+def depths_of_a_drafter(is_right, num_rounds):
+    """It says 60% whatever calibration finds. `is_right` tells by the round's number whether its guesses hit."""
     planner, depths = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.1), []
-    for seed in range(80):
+    for number in range(num_rounds):
         plan = planner.plan(Load(1, 1))
         depths.append(plan.shapes[0].depth if plan.shapes[0] else 0)
-        evidence = chain_evidence(depths[-1], [0.6], 1, seed)
-        planner.observe(plan, Timing(0.1, 1, 16), evidence and replace(evidence, hit=evidence.hit & is_honest))
-    assert min(depths[16:]) >= 2 if is_honest else np.count_nonzero(depths[16:]) <= 3
+        if evidence := chain_evidence(depths[-1], [0.6], 1):
+            evidence = replace(evidence, hit=np.full(depths[-1], is_right(number)))
+        planner.observe(plan, Timing(0.1, 1, 16), evidence)
+    return depths
+
+
+def test_a_sure_drafter_that_never_hits_is_dropped_without_calibration():
+    assert np.count_nonzero(depths_of_a_drafter(lambda number: False, 80)[16:]) <= 3
+
+
+def test_a_little_bad_luck_changes_no_plan():
+    assert depths_of_a_drafter(lambda number: number % 5 > 2, 20) == depths_of_a_drafter(lambda number: True, 20)
+
+
+def test_one_good_probe_clears_a_bad_record():
+    depths = depths_of_a_drafter(lambda number: not 60 <= number < 260, 320)
+    probe = next(number for number in range(260, 320) if depths[number])
+    assert np.count_nonzero(depths[230:260]) <= 2
+    assert min(depths[probe + 2 :]) == depths_of_a_drafter(lambda number: True, 20)[-1]
 
 
 def test_a_backlog_outweighs_a_small_gain():

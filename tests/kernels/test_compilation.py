@@ -3,12 +3,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 from threading import current_thread
+from unittest import mock
 
 import pytest
 import torch
+from compile_for import TARGETS
 from twins import DEVICE, HALF, random_weight, twin
 
 from faults.harness import acceptance, prompt_of, sampled
@@ -42,19 +45,39 @@ def test_a_dry_run_launches_nothing_and_its_results_are_zeros():
     assert twin(kernels.linear)(x, weight).all()
 
 
-@pytest.mark.gpu
-def test_a_failed_compilation_is_raised_and_harms_no_later_one():
-    out = torch.zeros(4, device=DEVICE)
-    with pytest.raises(triton.CompilationError, match="power of 2"):
-        compile_ahead(lambda: _fill[(1,)](out, 3), DEVICE, 2)
-    _fill[(1,)](out, 4)
-    assert out.tolist() == [1] * 4
+def _fill(out, VALUE: tl.constexpr):
+    tl.store(out, VALUE)
 
 
-@Kernel
-@triton.jit
-def _fill(out, SIZE: tl.constexpr):
-    tl.store(out + tl.arange(0, SIZE), 1)
+@pytest.mark.parametrize("failing", ["compiler", "work"])
+def test_a_dry_run_that_fails_ends_at_once_and_harms_no_later_launch(failing, monkeypatch):
+    def compile_slowly(source, **options):
+        compiled.append(source.constants[1,])
+        if is_first_try:
+            time.sleep(0.2)
+            if failing == "compiler" and source.constants[1,] == 0:
+                raise OSError("failed")
+        kernel = mock.MagicMock(run=lambda *args: launched.append(args[-1]))
+        del kernel.result  # by which Triton 3.6 knows a promise
+        return kernel
+
+    def work():
+        for value in range(40):
+            fill[(1,)](torch.zeros(1), value)
+        if is_first_try and failing == "work":
+            raise OSError("failed")
+
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: TARGETS["sm_90"][0])
+    monkeypatch.setattr("triton.runtime.jit.driver", mock.Mock(active=driver))
+    monkeypatch.setattr("triton.compiler.compile", compile_slowly)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    fill, compiled, launched, is_first_try = Kernel(triton.JITFunction(_fill)), [], [], True
+    with pytest.raises(OSError, match="failed"):
+        compile_ahead(work, DEVICE, 2)
+    assert len(compiled) < 40
+    is_first_try = False
+    work()
+    assert launched == list(range(40))
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from treedraft.models.layers import Stack
 
 _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
-_PROMPT_RATIO = 0.7  # between the sizes compiled for; fine enough to meet every tiling
+_PROMPT_RATIO = 0.75  # between the sizes compiled for; fine enough to meet every tiling
 
 
 def compiler_threads() -> int:

@@ -52,8 +52,9 @@ class Gains:
                 drift = max((now - last) / (_MEMORY * sample**0.5), evidence.novelty, sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
                 first = found & evidence.tried & (evidence.depths == 1)
-                self._record *= (1 - 1 / _RECORD) ** sample
-                self._record += survivals[first].sum(), evidence.hit[first].sum()
+                promised, hits = survivals[first].sum(), evidence.hit[first].sum()
+                age = max(sample, now - last) if hits >= promised else sample  # a pause forgives only if it ends well
+                self._record = self._record * (1 - 1 / _RECORD) ** age + (promised, hits)
 
     def expected(self, levels: list[range], drafts: np.ndarray) -> np.ndarray:
         """For each range of levels, the worth of what is accepted when a request verifies its best `drafts`."""

@@ -17,7 +17,8 @@ _ZEROED: dict[object, Callable[..., Tensor]] = {
     torch.empty_like: torch.zeros_like,
     Tensor.new_empty: Tensor.new_zeros,
 }
-_dry_launches: ContextVar[set[Hashable] | None] = ContextVar("dry_launches", default=None)
+_Launches = dict[Hashable, Any]  # each one's kernel, or the promise of it
+_dry_launches: ContextVar[_Launches | None] = ContextVar("dry_launches", default=None)
 
 
 class Kernel:
@@ -31,26 +32,34 @@ class Kernel:
         launch = self.jitted[grid] if seen is None else partial(self._compile, seen, grid)
         return partial(launch, enable_fp_fusion=True)  # Triton's default until 3.10
 
-    def _compile(self, seen: set[Hashable], grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    def _compile(self, seen: _Launches, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         # Triton is slow to recognise a compilation that is under way, and every layer would ask for it again.
         if (launch := (self, _outline((*args, *options.values())))) not in seen:
-            seen.add(launch)
-            self.jitted.run(*args, grid=grid, warmup=True, **options)
+            seen[launch] = self.jitted.run(*args, grid=grid, warmup=True, **options)
 
 
 def compile_ahead(work: Callable[[], None], device: torch.device, num_threads: int) -> None:
     """Runs `work` without its kernels, whose results read as zeros. PyTorch's own operations do run."""
 
     def dry_run() -> None:
-        _dry_launches.set(set())
-        with triton.AsyncCompileMode(compilers), _Zeroing():
+        _dry_launches.set(launches)
+        triton.AsyncCompileMode(compilers).__enter__()  # ends with the context; its own exit would hold up Ctrl-C
+        with _Zeroing():
             work()
 
+    def collect(*, ignore_errors: bool) -> None:
+        for each in launches.values():
+            if isinstance(each, triton.FutureKernel):
+                each.result(ignore_errors)
+
+    launches: _Launches = {}
     compilers = _Compilers(num_threads, "treedraft-compiler", torch.cuda.set_device, (device,))
     try:
-        copy_context().run(dry_run)  # the mode would outlive a failed compilation
+        copy_context().run(dry_run)
+        collect(ignore_errors=False)
     finally:
         compilers.shutdown(cancel_futures=True)
+        collect(ignore_errors=True)  # or Triton would answer later launches with the cancelled ones
 
 
 class _Compilers(ThreadPoolExecutor):
