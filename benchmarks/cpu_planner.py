@@ -74,7 +74,7 @@ def edits():
 
 def calibration():
     """The expected calibration error, over ten bins, of chances that were given before their outcomes were known."""
-    llm = start(draft=DRAFT)
+    llm = start(draft=DRAFT, max_requests=1)  # a batch would hardly draft
     planner = llm._engine.planner
     for temperature in (0, 1):
         params = SamplingParams(temperature=temperature, max_tokens=64, seed=0)

@@ -451,6 +451,26 @@ def test_one_good_probe_clears_a_bad_record():
     assert min(depths[probe + 2 :]) == depths_of_a_drafter(lambda number: True, 20)[-1]
 
 
+@pytest.mark.parametrize(
+    ("count", "chance", "believed"),
+    [(1, 0.06, {1: 1.7, 2: 1.7, 4: 1.7, 8: 3.4}), (4, 0.5, {1: 1, 2: 1.15, 4: 1.45, 8: 2})],
+    ids=["a slow start-up", "one slow size"],
+)
+def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(count, chance, believed):
+    """Its drafts cost more than they gain, but plain decoding was timed at a bad moment."""
+    planner = planner_with_costs([BLOCK, MATCHER], Limits(8, 64, False, BudgetRule(), None), 1, 0.09)
+    true, drafted = Curve({1: 1, 4: 1, 8: 2}), []
+    planner.costs = Costs(**vars(planner.costs) | {"rows": Curve(believed)})
+    for seed in range(100):
+        plan = planner.plan(Load(count, count))
+        depth = plan.shapes[0].depth if plan.shapes[0] else 0
+        rows = count * (1 + bool(depth))
+        evidence = chain_evidence(depth, [chance], count, seed)
+        planner.observe(plan, Timing(0.09 * depth, true(rows), rows), evidence)
+        drafted.append(depth > 0)
+    assert np.mean(drafted[15:]) < 0.15
+
+
 def test_a_backlog_outweighs_a_small_gain():
     planner = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.2)
     for seed in range(40):

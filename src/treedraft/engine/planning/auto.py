@@ -18,6 +18,7 @@ from treedraft.engine.planning.plan import Limits, Load, Plan, Planner, Timing
 from treedraft.engine.planning.probes import Probes
 
 _MARGIN = 0.005  # by which another choice must beat the present one, and drafting must beat plain decoding
+_DOUBTFUL = 1.3  # a speed-up that a CPU's stale time for plain decoding could have made up
 _MOST_READING = 0.5  # of plain decoding's time; a draft model that needs more to catch up is not even probed
 
 
@@ -40,6 +41,7 @@ class AutoPlanner(Planner):
         self._deepens &= limits.rule.min_len <= 1 and not (limits.is_padded or limits.has_ranks)
         self._trust = Trust()
         self._probes = {is_neural: Probes() for is_neural in (True, False)}
+        self._plain_probes = Probes()
         self._present = range(0)  # the levels of the latest best choice
         self._num_rounds = 0
 
@@ -70,7 +72,10 @@ class AutoPlanner(Planner):
         self._present = choices[best].levels
         chosen = self._best_or_probe(load, choices, best, (drafting - drafting[best]) / seconds[best].min())
         if not choices[chosen].levels:
+            self._plain_probes.note_use(size)
             return self.plain(load)
+        if chosen == best and not choices[0].levels and self._is_plain_due(load, scores[best] / plain_rate):
+            return replace(self.plain(load), is_probe=True)
 
         budget = int(rows[rates[chosen].argmax()]) - self.limits.least_rows(load)
         plan = replace(self._with_budget(load, choices[chosen].shapes, budget), is_probe=chosen != best)
@@ -118,6 +123,12 @@ class AutoPlanner(Planner):
             plan.num_requests, plan.load.num_speculating, verifying + one, two - one, self._trust.ratio
         )
         return replace(plan, shapes=shapes(goes_on=deepening), deepening=deepening)
+
+    def _is_plain_due(self, load: Load, speed_up: float) -> bool:
+        """A CPU's times drift, and while drafting goes on, nothing else would time what it has to beat."""
+        if self.limits.is_padded or speed_up > _DOUBTFUL:
+            return False
+        return self._plain_probes.is_due(1 - 1 / speed_up, True, load.num_requests)
 
     def _best_or_probe(self, load: Load, choices: Sequence[Choice], best: int, costs: np.ndarray) -> int:
         """`costs` is what each choice would add to the round's time, as a share of it."""

@@ -11,6 +11,7 @@ from treedraft.drafters.shape import Shape
 from treedraft.engine.planning.plan import Load, Plan, Timing
 
 _PACE_RATE, _CURVE_RATE = 0.25, 0.1
+_PROBE_RATE = 0.5  # of a plain round that was run only to be timed
 _LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
 _LONG_TEXT = 1024
 
@@ -30,6 +31,11 @@ class Curve:
         """Raises the curve at this size by about this share."""
         place = np.interp(size, self._sizes, np.arange(len(self._sizes)))
         self._seconds *= 1 + error * (1 - np.abs(np.arange(len(self._sizes)) - place)).clip(min=0)
+
+    def rise_through(self, size: float) -> None:
+        """Makes no smaller size slower than this one, and no larger one quicker."""
+        at_size = self(size)
+        self._seconds = np.where(self._sizes < size, self._seconds.clip(max=at_size), self._seconds.clip(min=at_size))
 
 
 def without_stalls(seconds: Mapping[int, float], convex_from: float) -> Curve:
@@ -78,17 +84,20 @@ class Costs:
         phases = [(self._verify_work(plan.load, timing.num_rows), timing.verify_seconds)]
         if plan.depth:
             phases.append((self._draft_work(plan.num_requests, plan.shapes), timing.draft_seconds))
+        rate = _PROBE_RATE if plan.is_probe and not plan.depth else _CURVE_RATE
         totals, errors = [], []
         for work, seconds in phases:
             total = self._total(work)
             error = float(np.clip(seconds / total - 1, -_LARGEST_ERROR, _LARGEST_ERROR))
             # Nothing makes work much quicker than it is, so then it was the measurement at start-up that stalled.
-            correction = seconds / total - 1 if seconds < total / 2 else _CURVE_RATE * error
+            correction = seconds / total - 1 if seconds < total / 2 else rate * error
             for curve, size, multiple in work:
                 curve.correct(size, correction * self.pace * multiple * curve(size) / total)
             totals.append(total)
             errors.append(error)
         self.pace *= 1 + _PACE_RATE * float(np.average(errors, weights=totals))
+        if plan.num_rows is None:  # a CPU, whose drift could make drafts that are never right look like a saving
+            self.rows.rise_through(timing.num_rows)
 
     def _draft_work(self, num_requests: int, shapes: Sequence[Shape | None]) -> _Work:
         work: _Work = [(self.select, num_requests, 1)] if any(shapes) else []

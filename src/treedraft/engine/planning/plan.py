@@ -35,7 +35,7 @@ class Plan:
     shapes: tuple[Shape | None, ...]  # for each source; None proposes nothing
     budget: int  # drafts to verify, over the whole batch
     num_rows: int | None  # with padding; None for as many as there are nodes
-    is_probe: bool = False  # drafts only to find out whether drafting would pay
+    is_probe: bool = False  # drafts, or does not, only to find out whether that would pay
     seconds: np.ndarray | None = None  # the round's time for each budget up to `budget`, if that is still to be chosen
     deepening: Deepening | None = None  # if a draft model's depth is still to be chosen; its shape has the ceiling
 
