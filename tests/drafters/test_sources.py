@@ -219,8 +219,8 @@ def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, 
         with start(draft, "dynamic:4,2,12", max_requests=8) as llm:
             drafter, target = llm._engine.planner.sources[0], llm._engine.target
             head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
-            weights = drafter.stacks[0]._layers[0].mlp._down, head.weight
-            weights += target.stack._layers[0].mlp._down, target.head.weight
+            weights = drafter.stacks[0]._layers[0].mlp.down, head.weight
+            weights += target.stack._layers[0].mlp.down, target.head.weight
             completions = llm.generate(PROMPTS, sampled(32, seed=0, n=8, logprobs=1))
             return completions, [weight.scales is not None for weight in weights]
 

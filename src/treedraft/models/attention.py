@@ -30,22 +30,22 @@ class GroupedAttention:
         if separate_kv:
             first = queries.stop - queries.start
             self._kv = checkpoint.weight(*_last_rows(matrix, bias, first))
-        self._qkv = checkpoint.weight(matrix, bias)
-        self._norms = None
+        self.qkv = checkpoint.weight(matrix, bias)
+        self.norms = None
         if config.head_norms:
             query_norm, key_norm = (checkpoint.norm(f"{module}.{name}", head) for name in ("q_norm", "k_norm"))
-            self._norms = HeadNorms(query_norm, key_norm, config.eps)
-        self._output = checkpoint.linear({f"{module}.o_proj": config.hidden_size}, queries, config.output_bias)
+            self.norms = HeadNorms(query_norm, key_norm, config.eps)
+        self.output = checkpoint.linear({f"{module}.o_proj": config.hidden_size}, queries, config.output_bias)
 
     def prepare(self, rows: Rows, rope: Rope) -> Rotate:
         return kernels.prepare_rope(rows, rope)
 
     def __call__(self, x: Tensor, cache: Tensor, rotate: Rotate, attend: Attend, residual: Tensor | None) -> Tensor:
-        queries = rotate(kernels.linear(x, self._qkv), cache, self._norms)
-        return kernels.linear(attend(queries, cache), self._output, residual=residual)
+        queries = rotate(kernels.linear(x, self.qkv), cache, self.norms)
+        return kernels.linear(attend(queries, cache), self.output, residual=residual)
 
     def store(self, x: Tensor, cache: Tensor, rotate: Rotate) -> None:
-        rotate(kernels.linear(x, self._kv), cache, self._norms)
+        rotate(kernels.linear(x, self._kv), cache, self.norms)
 
 
 class LatentAttention:
@@ -77,7 +77,7 @@ class LatentAttention:
             for part in _keys_and_values(checkpoint.matrix(f"{module}.kv_b_proj", outputs, latent.rank), latent)
         )
         values = checkpoint.share(config.num_heads, latent.value_size)
-        self._output = checkpoint.linear({f"{module}.o_proj": hidden}, values, config.output_bias)
+        self.output = checkpoint.linear({f"{module}.o_proj": hidden}, values, config.output_bias)
 
     def prepare(self, rows: Rows, rope: Rope) -> Rotate:
         return kernels.prepare_latent_rope(rows, rope, self._latent.interleaved)
@@ -93,7 +93,7 @@ class LatentAttention:
         kernels.linear_by_head(heads[..., :plain_size], self._absorb, queries[..., :rank])
         values = heads.new_empty(*heads.shape[:2], self._latent.value_size)
         kernels.linear_by_head(attend(queries, cache).unflatten(1, (-1, rank)), self._expand, values)
-        return kernels.linear(values.flatten(1), self._output, residual=residual)
+        return kernels.linear(values.flatten(1), self.output, residual=residual)
 
     def store(self, x: Tensor, cache: Tensor, rotate: Rotate) -> None:
         rotate(kernels.linear(x, self._kv), cache, self._norm, None, None)

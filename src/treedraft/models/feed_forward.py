@@ -15,11 +15,11 @@ from treedraft.models.matrix import Matrix, stack_alike
 class Mlp:
     def __init__(self, checkpoint: Checkpoint, module: str, config: ModelConfig) -> None:
         hidden, inner = config.hidden_size, checkpoint.share(config.intermediate_size)
-        self._gate_up = checkpoint.linear(_gate_and_up(module, inner), hidden, config.mlp_bias)
-        self._down = checkpoint.linear({f"{module}.down_proj": hidden}, inner, config.mlp_bias)
+        self.gate_up = checkpoint.linear(_gate_and_up(module, inner), hidden, config.mlp_bias)
+        self.down = checkpoint.linear({f"{module}.down_proj": hidden}, inner, config.mlp_bias)
 
     def __call__(self, x: Tensor, rows: Rows, residual: Tensor | None) -> Tensor:
-        return kernels.linear(kernels.linear(x, self._gate_up, gated=True), self._down, residual=residual)
+        return kernels.linear(kernels.linear(x, self.gate_up, gated=True), self.down, residual=residual)
 
 
 class Mixture:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.tables import AttentionSpec, Rope, Rows
+from treedraft.kernels.cpu.layers import DenseLayers, DenseWeights
+from treedraft.kernels.tables import AttentionSpec, Packed, Rope, Rows
 from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
 from treedraft.models.attention import GroupedAttention, LatentAttention
 from treedraft.models.checkpoint import Checkpoint
@@ -39,6 +40,17 @@ class Layer:
         experts = config.experts_of(index)
         self.mlp = Mixture(checkpoint, mlp, hidden, experts) if experts else Mlp(checkpoint, mlp, config)
 
+    def dense_weights(self) -> DenseWeights | None:
+        """If the CPU's own kernels can do all of this layer."""
+        attention, mlp = self.attention, self.mlp
+        if not (isinstance(attention, GroupedAttention) and isinstance(mlp, Mlp)):
+            return None
+        if not isinstance(mlp.down.matrix, Packed) or self.input_norm is None or self.ranks.count > 1:
+            return None
+        head_norms = attention.norms[:2] if attention.norms else (None, None)
+        matrices = attention.qkv, attention.output, mlp.gate_up, mlp.down
+        return DenseWeights(matrices, (self.input_norm, self.mlp_norm, *head_norms))
+
 
 def _as_they_are(rows: Rows) -> Rows:
     return rows
@@ -64,6 +76,8 @@ class Stack:
         ]
         self._rope = Rope(config.rope.frequencies.to(page_table.device), config.rope.gain)
         self._skipped: set[int] = set()
+        dense = [weights for layer in layers if (weights := layer.dense_weights())]
+        self._in_c = DenseLayers(dense, config.eps) if len(dense) == len(layers) else None
         self.allocate(0)
 
     def allocate(self, num_pages: int) -> None:
@@ -109,6 +123,8 @@ class Stack:
         attend = {
             (spec, view): kernels.prepare_attention(view(rows), self._page_table, spec) for spec, view in set(kinds)
         }
+        if self._in_c:
+            return self._in_c(hidden, self.cache, rotate, [attend[kind] for kind in kinds], keep)
         streams, total, is_first = {}, self._ranks.sum, self._ranks.index == 0  # one rank adds the residual
         for index, (layer, kind, cache) in enumerate(zip(self._layers, kinds, self.cache, strict=True)):
             if index in keep:

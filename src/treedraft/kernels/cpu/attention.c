@@ -1,4 +1,5 @@
 // Each row folds its keys in blocks that follow from their places in its own text, whatever else the pass holds.
+#pragma once
 #include "common.h"
 
 #define TOGETHER 32  // queries that take turns at each block of keys, while it is in the cache
@@ -145,7 +146,10 @@ static void attend_heads(int64_t first, int64_t stop, void *job) {
     }
 }
 
-void attend(const Pass *p, const float *queries, const float *cache, float *y, int64_t num_addresses) {
+// `rows` counts the padding too, which gets zeros.
+void attend(const Pass *p, const float *queries, const float *cache, float *y, int64_t rows, int64_t num_addresses) {
+    int64_t size = p->kv_heads * p->group * p->value_size;
+    if (rows > p->rows) memset(y + p->rows * size, 0, (rows - p->rows) * size * sizeof *y);
     Attention a = {p, queries, cache, y, num_addresses};
     in_parallel(attend_heads, &a, p->kv_heads * p->rows * p->group, PAGE_SIZE * p->width);
 }

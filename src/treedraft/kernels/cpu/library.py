@@ -21,11 +21,12 @@ logger = logging.getLogger(__name__)
 
 _FOLDER = Path(__file__).parent
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
-_SIGNATURES = {  # pointers, integers and floats; only `multiply` has a result
-    "multiply": "ppppppiiiii",
+_SIGNATURES = {  # pointers, integers and floats; a result says that memory ran out
+    "multiply": "ppppii",
     "rms_norm": "pppiif",
     "rotate_and_store": "pppppppiiiiif",
-    "attend": "ppppi",
+    "attend": "ppppii",
+    "run_layers": "ppppppiiif",
 }
 
 

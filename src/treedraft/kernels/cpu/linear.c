@@ -1,4 +1,5 @@
 // Products with packed weights. Each output is one chain of multiply-adds, in the order of the inputs.
+#pragma once
 #include <stdlib.h>
 
 #include "common.h"
@@ -21,12 +22,19 @@ typedef enum { FLOAT32, FLOAT16, PAIRS } Kind;
 typedef uint32_t Words __attribute__((vector_size(4 * CYCLE), aligned(4), may_alias));
 typedef float Cycle __attribute__((vector_size(4 * CYCLE), aligned(4)));
 
+// As in linear.py.
 typedef struct {
-    const float *x;                         // [rows, inputs]
-    const char *panels;                     // [STREAMS, panels, cycles, TURN, PANEL]
-    const float *scales, *bias, *residual;  // or null; `scales` [outputs] goes with PAIRS
-    float *y;                               // [rows, outputs]
-    int64_t rows, inputs, outputs;
+    const char *panels;          // [STREAMS, panels, cycles, TURN, PANEL]
+    const float *scales, *bias;  // [outputs], or null; `scales` goes with PAIRS
+    int64_t inputs, outputs, itemsize;
+} Matrix;
+
+typedef struct {
+    Matrix m;
+    const float *x;         // [rows, inputs]
+    const float *residual;  // [rows, outputs], or null
+    float *y;               // [rows, outputs]; it may be the residual
+    int64_t rows;
     Kind kind;
     int64_t cycles, tiles, panel_bytes, stream_bytes;  // `panel_bytes` is within one stream
     Words *words;                                      // x, tile after tile, as [cycles, rows of the tile]
@@ -53,16 +61,16 @@ static void arrange_tiles(int64_t first, int64_t stop, void *job) {
     const Product *p = job;
     for (int64_t tile = first; tile < stop; tile++)
         for (int64_t top = first_row(p, tile), rows = first_row(p, tile + 1) - top, r = 0; r < rows; r++) {
-            const float *x = p->x + (top + r) * p->inputs;
+            const float *x = p->x + (top + r) * p->m.inputs;
             Words *words = p->words + top * p->cycles + r;
             if (p->kind == PAIRS) {
-                float factor = 1 / (p->row_scales[top + r] = scale_of(x, p->inputs));
+                float factor = 1 / (p->row_scales[top + r] = scale_of(x, p->m.inputs));
                 const Cycle *two = (const Cycle *)x;
                 for (int64_t cycle = 0; cycle < p->cycles; cycle++, two += 2, words += rows)
                     *words = ((Words)(two[0] * factor + ROUNDER) & 0xFFFF) | (Words)(two[1] * factor + ROUNDER) << 16;
                 continue;
             }
-            int64_t left = p->inputs;
+            int64_t left = p->m.inputs;
             for (; left >= CYCLE; left -= CYCLE, x += CYCLE, words += rows) memcpy(words, x, sizeof *words);
             if (left) memcpy(memset(words, 0, sizeof *words), x, left * sizeof *x);
         }
@@ -80,13 +88,13 @@ INLINE Floats add_product(const void *word, Floats weights, Floats sums, Kind ki
 
 static void finish(const Product *p, int64_t panel, int64_t top, int rows, Floats sums[][2]) {
     for (int index = 0; index < 2 * rows; index++) {
-        int64_t row = top + index / 2, column = panel * PANEL + index % 2 * LANES, count = p->outputs - column;
+        int64_t row = top + index / 2, column = panel * PANEL + index % 2 * LANES, count = p->m.outputs - column;
         Floats y = sums[index / 2][index % 2];
         if (p->kind == PAIRS)
-            y = __builtin_convertvector((Ints)y, Floats) * load(p->scales + column, count) * p->row_scales[row];
-        if (p->bias) y += load(p->bias + column, count);
-        if (p->residual) y += load(p->residual + row * p->outputs + column, count);
-        store(p->y + row * p->outputs + column, y, count);
+            y = __builtin_convertvector((Ints)y, Floats) * load(p->m.scales + column, count) * p->row_scales[row];
+        if (p->m.bias) y += load(p->m.bias + column, count);
+        if (p->residual) y += load(p->residual + row * p->m.outputs + column, count);
+        store(p->y + row * p->m.outputs + column, y, count);
     }
 }
 
@@ -94,7 +102,7 @@ static void finish(const Product *p, int64_t panel, int64_t top, int rows, Float
 INLINE void multiply_tile(const Product *p, int64_t panel, int64_t top, int rows, Kind kind, const char *early,
                           int step) {
     const int64_t line = PANEL * WEIGHT_BYTES(kind), apart = p->stream_bytes;
-    const char *weights = p->panels + panel * p->panel_bytes, *end = weights + p->panel_bytes;
+    const char *weights = p->m.panels + panel * p->panel_bytes, *end = weights + p->panel_bytes;
     const int32_t *words = (const int32_t *)(p->words + top * p->cycles);
     Floats sums[TILE][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
@@ -128,7 +136,7 @@ INLINE void multiply_tile(const Product *p, int64_t panel, int64_t top, int rows
 static void multiply_band(const Product *p, int64_t panel, int64_t tile, int64_t stop) {
     // A lone tile fetches just ahead of itself. Several share the next panel, so that memory is never idle.
     int64_t count = stop - tile, step = (TURN * PANEL * WEIGHT_BYTES(p->kind) + count - 1) / count;
-    const char *early = p->panels + panel * p->panel_bytes + (count == 1 ? AHEAD : p->panel_bytes);
+    const char *early = p->m.panels + panel * p->panel_bytes + (count == 1 ? AHEAD : p->panel_bytes);
     for (; tile < stop; tile++, early += p->cycles * step) {
         int64_t top = first_row(p, tile);
         switch (first_row(p, tile + 1) - top) {
@@ -164,16 +172,16 @@ static void gate_rows(int64_t first, int64_t stop, void *job) {
 }
 
 // If it is `gated`, y gets the SwiGLU of the outputs. Returns whether memory ran out.
-int multiply(const float *x, const char *panels, const float *scales, const float *bias, const float *residual,
-             float *y, int64_t rows, int64_t inputs, int64_t outputs, int64_t itemsize, int64_t gated) {
-    Kind kind = scales ? PAIRS : itemsize == 2 ? FLOAT16 : FLOAT32;
+int multiply(const Matrix *m, const float *x, const float *residual, float *y, int64_t rows, int64_t gated) {
+    Kind kind = m->scales ? PAIRS : m->itemsize == 2 ? FLOAT16 : FLOAT32;
+    int64_t inputs = m->inputs, outputs = m->outputs;
     int64_t count = (outputs + PANEL - 1) / PANEL, cycles = (inputs / (kind == PAIRS ? 2 : 1) + CYCLE - 1) / CYCLE;
-    int64_t tiles = (rows + TILE - 1) / TILE, bytes = cycles * TURN * PANEL * itemsize;
+    int64_t tiles = (rows + TILE - 1) / TILE, bytes = cycles * TURN * PANEL * m->itemsize;
     float *scratch = malloc(sizeof(float) * (1 + rows * (cycles * CYCLE + 1 + gated * outputs)));
     if (!scratch) return 1;
     float *row_scales = scratch + rows * cycles * CYCLE, *ungated = gated ? row_scales + rows : y;
-    Product p = {x,    panels, scales, bias,  residual,      ungated,          rows,      inputs, outputs,
-                 kind, cycles, tiles,  bytes, count * bytes, (Words *)scratch, row_scales};
+    Words *words = (Words *)scratch;
+    Product p = {*m, x, residual, ungated, rows, kind, cycles, tiles, bytes, count * bytes, words, row_scales};
     in_parallel(arrange_tiles, &p, tiles, inputs);
     in_parallel(multiply_panels, &p, count, inputs * PANEL);
     if (gated) in_parallel(gate_rows, &(Gating){ungated, y, outputs / 2}, rows, outputs / 2);

@@ -1,0 +1,53 @@
+import ctypes
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treedraft.kernels.cpu.library import address, library
+from treedraft.kernels.cpu.linear import Matrix
+from treedraft.kernels.tables import Weight
+
+_MOST_WORK = 256  # rows times layers in one call, since Ctrl-C waits for it to return
+
+
+class DenseWeights(NamedTuple):
+    """Of a layer with grouped attention and an MLP."""
+
+    matrices: tuple[Weight, ...]  # packed: QKV, attention's output, gate and up, down
+    norms: tuple[Tensor | None, ...]  # before attention, before the MLP, and any of queries and of keys
+
+
+class _Layer(ctypes.Structure):
+    """As `Layer` in layers.c."""
+
+    _fields_ = (("matrices", Matrix * 4), ("norms", ctypes.c_void_p * 4))
+
+
+class DenseLayers:
+    """Runs several layers in each call of C."""
+
+    def __init__(self, layers: Sequence[DenseWeights], eps: float) -> None:
+        structs = [_Layer(tuple(map(Matrix, matrices)), tuple(map(address, norms))) for matrices, norms in layers]
+        self._layers, self._alive, self._eps = (_Layer * len(layers))(*structs), layers, eps
+        self._size = structs[0].matrices[0].inputs
+
+    def __call__(
+        self, hidden: Tensor, cache: Tensor, rotation: Any, passes: Sequence[Any], keep: Sequence[int]
+    ) -> dict[int, Tensor]:
+        """As `Stack.forward`. `rotation` is from `prepare_rope`, and each layer's pass from `prepare_attention`."""
+        rows, count = len(rotation.turns), len(self._layers)
+        assert (hidden.dtype, hidden.shape) == (torch.float32, (rows, self._size))
+        pointers, streams = (ctypes.c_void_p * count)(*map(ctypes.addressof, passes)), {}
+        at_once = max(_MOST_WORK // max(rows, 1), 1)
+        for first, stop in pairwise(sorted({*range(0, count, at_once), *keep, count})):
+            if first in keep:
+                streams[first] = hidden
+            hidden = hidden.clone(memory_format=torch.contiguous_format)
+            arrays = (ctypes.byref(array, first * ctypes.sizeof(array._type_)) for array in (self._layers, pointers))
+            tensors = map(address, (cache[first], rotation.turns, rotation.addresses, hidden))
+            if library().run_layers(*arrays, *tensors, stop - first, rows, cache.shape[2], self._eps):
+                raise MemoryError
+        return streams | {count: hidden}
