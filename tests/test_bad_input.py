@@ -229,6 +229,12 @@ def test_impossible_options(options, cause):
     assert_refused(cause, **options)
 
 
+def test_memory_that_others_free_during_loading_does_not_stretch_the_fraction(monkeypatch):
+    readings = iter([2**33, 2**34])
+    monkeypatch.setattr(startup, "free_memory", lambda device: next(readings))
+    assert_refused("Too little memory.*raise memory_fraction", memory_fraction=1e-12, draft="none", device="cpu")
+
+
 def test_a_misspelt_option_gets_a_suggestion():
     with pytest.raises(TypeError, match=r"no option 'max_model_length'\. Try max_model_len"):
         make_llm(SMALL, max_model_length=64)

@@ -200,7 +200,7 @@ def _assemble(
     stacks = [target.stack, *(stack for source in sources for stack in source.stacks)]
     if member:
         member.least(0)  # loading may take one rank far longer than a collective would wait
-    taken = free_at_start - free_memory(device)
+    taken = max(free_at_start - free_memory(device), 0)  # other processes may have freed some
     if on_gpu:
         for stack in stacks:
             stack.allocate(1)
