@@ -358,6 +358,16 @@ def test_help_imports_nothing_slow(line, flag):
     assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
 
 
+def test_ctrl_c_before_a_command_has_begun_prints_no_traceback():
+    code = """if True:
+        import runpy, signal, sys
+        sys.addaudithook(lambda event, args: (event, *args[:1]) == ("import", "typer") and signal.raise_signal(2))
+        runpy.run_module("treedraft", run_name="__main__")
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8")
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
+
+
 @pytest.mark.parametrize(
     ("line", "unwanted"), [("-h", r"\.\.\.$"), ("chat -h", "--n "), ("explain -h", "--n |logprobs|speculate")]
 )

@@ -79,8 +79,3 @@ _add(_on_rank_0(chat), "Hold a conversation.", hidden=["n"])
 _add(_on_rank_0(serve), "Serve a model through OpenAI's API.", cls=LaunchCommand)
 _add(bench, "Measure plain and speculative decoding side by side.")  # it adapts its options before ranks follow
 _add(_on_rank_0(explain), "Write a page that shows what limits the speed-up.", hidden=REFUSED_PARAMS)
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Always ends in `SystemExit`."""
-    app(arguments, prog_name="treedraft")
