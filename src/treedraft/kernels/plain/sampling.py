@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.scores import best_first, target_scores, with_noise
+from treedraft.kernels.plain.scores import best_first, best_of, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 
@@ -17,7 +17,7 @@ def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling)
     draws = []
     for row, slot in enumerate(rows.slots.tolist()):
         scores = target_scores(logits[row], row, rows, sequences, sampling)
-        token = int(scores.argmax())
+        token = best_of(scores)
         if scores[token] == -math.inf:
             token = -1
         elif sampling.temperature[slot] > 0:
@@ -39,7 +39,7 @@ def _draw(scores: Tensor, noisy: Tensor, slot: int, sampling: Sampling) -> int:
     """The highest noisy score among the tokens that top-k, then top-p, then min-p keep."""
     masses, allowed = filter_but_top_p(scores, slot, sampling)
     top_p = float(sampling.top_p[slot])
-    token = int(noisy.where(allowed, -math.inf).argmax())
+    token = best_of(noisy.where(allowed, -math.inf))
     if top_p == 1:
         return token
 
@@ -49,4 +49,4 @@ def _draw(scores: Tensor, noisy: Tensor, slot: int, sampling: Sampling) -> int:
         ahead[:token] |= scores[:token] == scores[token]
         if not (ahead.any() and masses @ ahead.double() >= top_p * masses.sum()):
             return token
-        token = int(noisy.where(ahead, -math.inf).argmax())
+        token = best_of(noisy.where(ahead, -math.inf))

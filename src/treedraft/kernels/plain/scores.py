@@ -75,9 +75,13 @@ def _mix(state: np.ndarray, counter: np.ndarray | int) -> np.ndarray:
     return z ^ (z >> 31)
 
 
+def best_of(scores: Tensor) -> int:
+    """The first index of the highest of scores [V]. On a CPU, NumPy searches several times as fast as PyTorch."""
+    return int(scores.numpy(force=True).argmax())
+
+
 def best_first(scores: Tensor, count: int) -> Tensor:
     """Indices of the `count` highest of scores [V]; ties go to the lowest index."""
-    if count == 1:
-        return scores.argmax(0, keepdim=True)
-    contenders = (scores >= scores.topk(count).values[-1]).nonzero()[:, 0]
-    return contenders[scores[contenders].argsort(descending=True, stable=True)[:count]]
+    values = scores.numpy(force=True)
+    contenders = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return torch.as_tensor(contenders[np.argsort(-values[contenders], kind="stable")[:count]], device=scores.device)
