@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from twins import DEVICE, HALF, copied, filled_slots, tree_rows, twin
+from twins import CPU, DEVICE, HALF, copied, filled_slots, tree_rows, twin
 
 from support import ON_GPU
 from treedraft import kernels
@@ -84,21 +84,28 @@ def test_attention_matches_the_formula(name, kind, dtype):
         assert errors.max() < (1e-4 if dtype == torch.float32 else 1e-2)
 
 
-def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same):
+def assert_equal(actual, expected):
+    assert torch.equal(actual, expected)
+
+
+def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=assert_equal, in_c=False):
     """Each node of a ragged batch, again as a decoding step and as the last row of a prefill chunk."""
     rng = random.Random(2)
     sizes = [rng.randint(num_nodes // 2, num_nodes) for _ in lengths]
     tables, slots, rows, queries, cache = scene(spec, lengths, dtype, lambda *args: tree_rows(rng, *args, sizes))
-    sequences, slots, queries, cache = copied((tables.sequences, slots, queries, cache))
+    device = CPU if in_c else DEVICE
+    sequences, slots, queries, cache = copied((tables.sequences, slots, queries, cache), device)
 
     def attend(rows, queries, cache):
+        if in_c:
+            return twin(kernels.prepare_attention, "cpu")(rows, sequences.pages, spec)(queries, cache)
         out = torch.full(
             (len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE
         )  # rounding would hide differences
         attend_into(out, queries, cache, rows, sequences.pages, spec)
         return out
 
-    expected = attend(copied(rows), queries, cache)
+    expected = attend(copied(rows, device), queries, cache)
     for row in range(len(expected)):
         slot, prefix, depth, start = int(rows.slots[row]), int(rows.prefixes[row]), int(rows.depths[row]), row
         while rows.parents[start] >= 0:
@@ -126,8 +133,11 @@ def test_nodes_that_straddle_a_change_of_span_width():
     ("name", "dtype"), [*((name, HALF) for name in SPECS), ("llama", torch.float16), ("llama", torch.float32)]
 )
 def test_a_node_has_the_bits_of_decoding_and_of_prefill(name, dtype):
-    def same(actual, expected):
-        assert torch.equal(actual, expected)
-
     lengths = [1, 50, 63, 64, 65, 120, 128, 250, 1020, 2040, 2048, 3065, 8185, 32760]
-    assert_nodes_decode_and_prefill_alike(SPECS[name], lengths, 40, dtype, same)
+    assert_nodes_decode_and_prefill_alike(SPECS[name], lengths, 40, dtype)
+
+
+@pytest.mark.parametrize("spec", [*SPECS.values(), AttentionSpec(3, 1, 20, 20, 20, 0.2)], ids=[*SPECS, "part vectors"])
+def test_in_c_a_node_has_the_bits_of_decoding_and_of_prefill(spec):
+    spec = replace(spec, group=min(spec.group, 7))
+    assert_nodes_decode_and_prefill_alike(spec, [1, 50, 63, 64, 65, 128, 250], 14, torch.float32, in_c=True)

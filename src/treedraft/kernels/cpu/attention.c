@@ -4,7 +4,7 @@
 
 #define TOGETHER 32  // queries that take turns at each block of keys, while it is in the cache
 #define SHARING 4    // queries that use a key or value while it is in registers
-#define SUMS 8       // vectors that are summed at once
+#define SUMS (LANES == 8 ? 8 : 16)  // vectors of values that are summed at once, in half of the registers
 
 // As `_Pass` in attention.py.
 typedef struct {
@@ -30,85 +30,133 @@ typedef struct {
     float *y, top, sum;          // the weighted values, the highest score, and the sum of the weights
 } Query;
 
-// The cells of a query's next keys, if they are one whole page in order.
-INLINE const float *whole_page(const Pass *p, const Query *q) {
-    if (q->next % PAGE_SIZE || q->next + PAGE_SIZE > (p->paths ? p->prefixes[q->row] : q->stop)) return 0;
-    return q->cache + (int64_t)p->pages[p->slots[q->row] * p->pages_each + q->next / PAGE_SIZE] * PAGE_SIZE * p->width;
+// The cells of a query's keys from `place` on, if they are one whole page in order.
+INLINE const float *whole_page(const Pass *p, const Query *q, int64_t place) {
+    if (place % PAGE_SIZE || place + PAGE_SIZE > (p->paths ? p->prefixes[q->row] : q->stop)) return 0;
+    return q->cache + (int64_t)p->pages[p->slots[q->row] * p->pages_each + place / PAGE_SIZE] * PAGE_SIZE * p->width;
 }
 
-INLINE const float *cell_at(const Pass *p, const Query *q, int64_t place) {
-    int64_t prefix = p->prefixes[q->row];
-    uint64_t at = p->paths && place >= prefix ? prefix + p->paths[q->row * MAX_PATH + place - prefix] : place;
-    int64_t page = p->pages[p->slots[q->row] * p->pages_each + at / PAGE_SIZE];
-    return q->cache + (page * PAGE_SIZE + at % PAGE_SIZE) * p->width;
-}
+// The next keys of some queries, at most a page's worth.
+typedef struct {
+    const float *cells[PAGE_SIZE];  // the last key's is repeated to fill a vector
+    int num_keys;
+    const char *early;  // what is fetched meanwhile, for later
+    int64_t step;       // bytes of that, for each key that a query scores
+} Block;
 
-// Adds `count` floats of a key, from `at` on, to the scores of `n` queries.
-INLINE void add_products(Floats *sums, const Query *q, int n, const float *cell, int64_t at, int64_t count) {
-    Floats key = load(cell + at, count);
-    UNROLLED for (int i = 0; i < n; i++) sums[i] = madd(load(q[i].query + at, count), key, sums[i]);
-}
-
-// Turns a query's scores into weights. Returns the factor by which its earlier sums shrink.
-INLINE float weigh(Query *q, float *weights, int num_keys, float top) {
-    for (int key = num_keys; key % LANES; key++) weights[key] = -INFINITY;
-    float kept = decay(splat(q->top - top))[0];
-    Floats sums = {0};
-    for (int key = 0; key < num_keys; key += LANES) {
-        Floats some = decay(load(weights + key, LANES) - top);
-        store(weights + key, some, LANES);
-        sums += some;
+static void find_keys(const Pass *p, const Query *q, Block *b) {
+    const int32_t *pages = p->pages + p->slots[q->row] * p->pages_each;
+    int64_t prefix = p->prefixes[q->row], in_order = p->paths ? prefix : q->stop;
+    int key = 0, num_keys = b->num_keys = MIN(PAGE_SIZE, q->stop - q->next);
+    while (key < num_keys) {
+        int64_t place = q->next + key;
+        int64_t at = place < in_order ? place : prefix + p->paths[q->row * MAX_PATH + place - prefix];
+        const float *cell = q->cache + ((int64_t)pages[at / PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE) * p->width;
+        int64_t adjacent = MAX(MIN(in_order - place, PAGE_SIZE - at % PAGE_SIZE), 1);
+        for (int stop = MIN(num_keys, key + adjacent); key < stop; key++, cell += p->width) b->cells[key] = cell;
     }
-    q->next += num_keys, q->top = top, q->sum = q->sum * kept + total(sums);
-    return kept;
+    // Clang 23 vectorises this wrongly if each cell is copied from the one before.
+    for (const float *last = b->cells[key - 1]; key % LANES; key++) b->cells[key] = last;
+}
+
+// Adds `count` floats of `each` keys, from `at` on, to the scores of `n` queries.
+INLINE void add_products(Floats *sums, const Query *q, int n, const float *const *cells, int each, int64_t at,
+                         int64_t count) {
+    Floats queries[SHARING];
+    UNROLLED for (int i = 0; i < n; i++) queries[i] = held(load(q[i].query + at, count));
+    UNROLLED for (int key = 0; key < each; key++) {
+        Floats some = held(load(cells[key] + at, count));
+        UNROLLED for (int i = 0; i < n; i++) sums[i * each + key] = madd(queries[i], some, sums[i * each + key]);
+    }
+}
+
+// Fills scores [n, keys]. `n` is at most SHARING.
+INLINE void score(const Pass *p, const Query *q, int n, Block *b, float scores[][PAGE_SIZE]) {
+    const int each = LANES / (n == 3 ? 4 : n);  // keys at a time, so that their scores fill one vector
+    const int abreast = n == 1 ? 1 : each;      // a lone query waits on memory, which is faster read in order
+    const int64_t size = p->key_size, step = n * each * b->step;
+    const float scale = p->scale;
+    const char *early = b->early;
+    for (int key = 0; key < b->num_keys; key += each) {
+        for (const char *stop = early + step; early < stop; early += 64) __builtin_prefetch(early, 0, 2);
+        Floats sums[LANES];
+        UNROLLED for (int s = 0; s < LANES; s++) sums[s] = splat(0);
+        UNROLLED for (int first = 0; first < each; first += abreast) {
+            const float **cells = b->cells + key + first;
+            int64_t at = 0;
+            for (; at + LANES <= size; at += LANES) add_products(sums + first, q, n, cells, abreast, at, LANES);
+            if (at < size) add_products(sums + first, q, n, cells, abreast, at, size - at);
+        }
+        Floats found = totals(sums) * scale;
+        UNROLLED for (int i = 0; i < n; i++) memcpy(scores[i] + key, (float *)&found + i * each, each * sizeof(float));
+    }
+    b->early = early;
+}
+
+// Turns `n` queries' scores into weights, and finds the factors by which their earlier sums shrink.
+INLINE void weigh(Query *q, int n, float weights[][PAGE_SIZE], int num_keys, float *kept) {
+    Floats tops[SHARING], sums[SHARING];
+    UNROLLED for (int i = 0; i < n; i++) {
+        for (int key = num_keys; key % LANES; key++) weights[i][key] = -INFINITY;
+        tops[i] = splat(q[i].top), sums[i] = splat(0);
+    }
+    for (int key = 0; key < num_keys; key += LANES)
+        UNROLLED for (int i = 0; i < n; i++) tops[i] = larger(load(weights[i] + key, LANES), tops[i]);
+    UNROLLED for (int i = 0; i < n; i++) tops[i] = splat(highest(tops[i])), kept[i] = decay(q[i].top - tops[i])[0];
+    for (int key = 0; key < num_keys; key += LANES)
+        UNROLLED for (int i = 0; i < n; i++) {
+            Floats some = decay(load(weights[i] + key, LANES) - tops[i]);
+            store(weights[i] + key, some, LANES);
+            sums[i] += some;
+        }
+    UNROLLED for (int i = 0; i < n; i++)
+        q[i].next += num_keys, q[i].top = tops[i][0], q[i].sum = q[i].sum * kept[i] + total(sums[i]);
 }
 
 // For `n` queries, adds `vectors` vectors of the weighted values, each of `count` floats, from `at` on.
-INLINE void add_values(const Pass *p, Query *q, int n, const float *kept, float weights[][PAGE_SIZE],
-                       const float **cells, int num_keys, int64_t at, int vectors, int64_t count) {
+INLINE void add_values(const Pass *p, Query *q, int n, const float *kept, float weights[][PAGE_SIZE], const Block *b,
+                       int64_t at, int vectors, int64_t count) {
     Floats sums[SUMS];
     UNROLLED for (int s = 0; s < n * vectors; s++) sums[s] = load(q[s % n].y + at + s / n * LANES, count) * kept[s % n];
-    for (int key = 0; key < num_keys; key++) {
-        const float *value = cells[key] + p->value_offset + at;
-        UNROLLED for (int s = 0; s < n * vectors; s++)
-            sums[s] = madd(splat(weights[s % n][key]), load(value + s / n * LANES, count), sums[s]);
+    for (int key = 0; key < b->num_keys; key++) {
+        const float *value = b->cells[key] + p->value_offset + at;
+        UNROLLED for (int v = 0; v < vectors; v++) {
+            Floats some = held(load(value + v * LANES, count));
+            UNROLLED for (int i = 0; i < n; i++) sums[v * n + i] = madd(splat(weights[i][key]), some, sums[v * n + i]);
+        }
     }
     UNROLLED for (int s = 0; s < n * vectors; s++) store(q[s % n].y + at + s / n * LANES, sums[s], count);
 }
 
-// Folds the next keys, at most a page's worth, into the sums of `n` queries that all have the same ones.
-INLINE void fold(const Pass *p, Query *q, int n, int64_t key_size) {
-    int num_keys = MIN(PAGE_SIZE, q->stop - q->next);
-    const float *cells[PAGE_SIZE], *page = whole_page(p, q);
-    for (int key = 0; key < num_keys; key++) cells[key] = page ? page + key * p->width : cell_at(p, q, q->next + key);
-
-    float weights[SHARING][PAGE_SIZE], tops[SHARING], kept[SHARING], scale = p->scale;
-    UNROLLED for (int i = 0; i < n; i++) tops[i] = q[i].top;
-    for (int key = 0; key < num_keys; key++) {
-        Floats sums[SHARING] = {0};
-        int64_t at = 0;
-        UNROLLED for (; at + LANES <= key_size; at += LANES) add_products(sums, q, n, cells[key], at, LANES);
-        if (at < key_size) add_products(sums, q, n, cells[key], at, key_size - at);
-        UNROLLED for (int i = 0; i < n; i++) {
-            weights[i][key] = total(sums[i]) * scale;
-            tops[i] = MAX(tops[i], weights[i][key]);
-        }
-    }
-    UNROLLED for (int i = 0; i < n; i++) kept[i] = weigh(q + i, weights[i], num_keys, tops[i]);
-
-    int64_t at = 0, size = p->value_size, vectors = n == 1 ? 4 : SUMS / n;
+// Folds a block into the sums of `n` queries. `n` is a constant in each copy.
+INLINE void fold(const Pass *p, Query *q, int n, Block *b) {
+    float weights[SHARING][PAGE_SIZE], kept[SHARING];
+    score(p, q, n, b, weights);
+    weigh(q, n, weights, b->num_keys, kept);
+    int64_t at = 0, size = p->value_size, vectors = MIN(SUMS / (n == 3 ? 4 : n), 64 / LANES);
     for (; at + vectors * LANES <= size; at += vectors * LANES)
-        add_values(p, q, n, kept, weights, cells, num_keys, at, vectors, LANES);
-    for (; at < size; at += LANES) add_values(p, q, n, kept, weights, cells, num_keys, at, 1, size - at);
+        add_values(p, q, n, kept, weights, b, at, vectors, LANES);
+    for (; at < size; at += LANES) add_values(p, q, n, kept, weights, b, at, 1, size - at);
 }
 
-// Takes one step for this query, and for its neighbours if they share a page with it. Returns how many that was.
-INLINE int step(const Pass *p, Query *q, const Query *end, int64_t key_size) {
-    const float *page = q + SHARING <= end ? whole_page(p, q) : 0;
-    for (int i = 1; page && i < SHARING; i++) page = whole_page(p, q + i) == page ? page : 0;
-    if (page) fold(p, q, SHARING, key_size);
-    else fold(p, q, 1, key_size);
-    return page ? SHARING : 1;
+// Folds one block for this query, and for those after it that have the same one next. Returns how many that was.
+static int step(const Pass *p, Query *q, const Query *end) {
+    const float *page = whole_page(p, q, q->next), *following = whole_page(p, q, q->next + PAGE_SIZE);
+    int count = 1;
+    for (const Query *other = q + 1; other < end; other++, count++) {
+        int is_twin = other->row == q->row && other->cache == q->cache && other->next == q->next;
+        if (!is_twin && !(page && whole_page(p, other, other->next) == page)) break;
+    }
+    Block b;
+    find_keys(p, q, &b);
+    // A lone query reads as fast as memory allows anyway. Several share the fetching of the next page.
+    b.early = (const char *)following, b.step = following && count > 1 ? p->width * sizeof(float) / count : 0;
+    int left = count;
+    for (; left >= SHARING; left -= SHARING, q += SHARING) fold(p, q, SHARING, &b);
+    if (left == 3) fold(p, q, 3, &b);
+    else if (left == 2) fold(p, q, 2, &b);
+    else if (left) fold(p, q, 1, &b);
+    return count;
 }
 
 // A task is one query head of one row. Those that read the same keys are neighbours.
@@ -135,10 +183,7 @@ static void attend_heads(int64_t first, int64_t stop, void *job) {
         for (int is_going = 1; is_going--;)
             for (Query *q = queries; q < end;) {
                 is_going |= q->next < q->stop;
-                if (q->next >= q->stop) q++;
-                else if (p->key_size == 64) q += step(p, q, end, 64);  // the usual sizes get unrolled copies
-                else if (p->key_size == 128) q += step(p, q, end, 128);
-                else q += step(p, q, end, p->key_size);
+                q += q->next < q->stop ? step(p, q, end) : 1;
             }
         for (Query *q = queries; q < end; q++)
             for (int64_t at = 0, size = p->value_size; at < size; at += LANES)

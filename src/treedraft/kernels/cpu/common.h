@@ -5,7 +5,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__  // given a count, Clang 14 leaves the sums in memory, which takes three times as long
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUNDER 0x1.8p23f  // a sum with it has the nearest integer in its low bits
@@ -24,9 +28,14 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 // `madd` is a * b + c. The compiler is told to fuse nothing itself, since it might do so in only some copies of a loop.
 // `widen` loads float16. `madd_pairs` is `madd` for integers: a repeats one pair of int16, b is what `widen_pairs` made
 // of LANES pairs of int8, and each lane of c gains both products.
+// `add_neighbours` gives a0 + a1, a2 + a3 and so on, and then the same of b.
 #if LANES == 16
 #include <immintrin.h>
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats add_neighbours(Floats a, Floats b) {
+    Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
 INLINE Floats widen(const void *halves) { return _mm512_cvtph_ps(_mm256_loadu_si256(halves)); }
 INLINE Ints widen_pairs(const void *pairs) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(pairs)); }
 INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
@@ -39,6 +48,10 @@ INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 #elif LANES == 8
 #include <immintrin.h>
 INLINE Floats madd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats add_neighbours(Floats a, Floats b) {
+    Floats sums = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);  // within each half
+    return (Floats)_mm256_permute4x64_pd((__m256d)sums, 0xD8);
+}
 INLINE Floats widen(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
 INLINE Ints widen_pairs(const void *pairs) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(pairs)); }
 INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
@@ -49,6 +62,7 @@ INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats add_neighbours(Floats a, Floats b) { return vpaddq_f32(a, b); }
 INLINE Floats widen(const void *halves) { return vcvt_f32_f16(vld1_f16(halves)); }
 INLINE Ints widen_pairs(const void *pairs) {
     return (Ints)vmovl_s8(vtbl1_s8(vld1_s8(pairs), (int8x8_t){0, 2, 4, 6, 1, 3, 5, 7}));
@@ -71,6 +85,14 @@ INLINE Floats load(const float *from, int64_t count) {
     return x;
 }
 
+// For a vector with several uses, which the compiler would otherwise load again for each.
+INLINE Floats held(Floats x) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 INLINE void store(float *to, Floats x, int64_t count) {
     if (count >= LANES) memcpy(to, &x, sizeof x);
     else for (int lane = 0; lane < count; lane++) to[lane] = x[lane];
@@ -78,11 +100,28 @@ INLINE void store(float *to, Floats x, int64_t count) {
 
 INLINE Floats where(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 
+INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
+
 INLINE float total(Floats x) {
     float __attribute__((vector_size(16))) quads[LANES / 4];
     memcpy(quads, &x, sizeof x);
     for (int index = 1; index < LANES / 4; index++) quads[0] += quads[index];
     return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+// The totals of LANES vectors. Each is summed in the same order, whichever lane it ends in.
+INLINE Floats totals(const Floats *x) {
+    Floats tree[2 * LANES];
+    UNROLLED for (int leaf = 0; leaf < LANES; leaf++) tree[LANES + leaf] = x[leaf];
+    UNROLLED for (int node = LANES - 1; node; node--) tree[node] = add_neighbours(tree[2 * node], tree[2 * node + 1]);
+    return tree[1];
+}
+
+INLINE float highest(Floats x) {
+    float tree[2 * LANES];
+    UNROLLED for (int leaf = 0; leaf < LANES; leaf++) tree[LANES + leaf] = x[leaf];
+    UNROLLED for (int node = LANES - 1; node; node--) tree[node] = MAX(tree[2 * node], tree[2 * node + 1]);
+    return tree[1];
 }
 
 // e^x for x <= 0, as 2^n e^r with r within ln(2) / 2 of 0. It is 0 before it would be denormal, which is slow.

@@ -49,11 +49,10 @@ static float scale_of(const float *x, int64_t size) {
     Floats sums = {0}, tops = {0};
     for (int64_t at = 0; at < size; at += LANES) {
         Floats magnitudes = (Floats)((Ints)load(x + at, size - at) & INT32_MAX);
-        sums += magnitudes, tops = where(magnitudes > tops, magnitudes, tops);
+        sums += magnitudes, tops = larger(magnitudes, tops);
     }
     float scale = MAX(total(sums) / (INT32_MAX / 128 - size), 1e-30f);
-    for (int lane = 0; lane < LANES; lane++) scale = MAX(scale, tops[lane] / INT16_MAX);
-    return scale;
+    return MAX(scale, highest(tops) / INT16_MAX);
 }
 
 // Fills `words`, so that a tile reads its rows as one stream.
