@@ -1,6 +1,7 @@
 """What is particular to the C kernels. Their norm, RoPE and attention are also tested beside Triton's."""
 
 import ctypes
+import functools
 import os
 import subprocess
 import sys
@@ -31,6 +32,18 @@ def test_a_product_is_right_and_has_the_same_bits_in_every_batch(stored, inputs,
     assert relative_error(whole, product(slice(None), Weight(matrix.double(), bias.double()), torch.float64)) < 1e-6
     for count in range(51):
         assert torch.equal(product(slice(5, 5 + count), weight), whole[5 : 5 + count])
+
+
+@pytest.mark.parametrize("num_threads", [2, 3, 7])
+def test_threads_share_a_product_without_changing_its_bits(num_threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    for outputs in 40, 333, 4100:
+        x, weight = torch.randn(7, 1024), make_weight(torch.randn(outputs, 1024).half(), None, torch.float32)
+        torch.set_num_threads(num_threads)
+        shared = [kernels.linear(x, weight) for _ in range(10)]  # all kept, so that none is written over the last
+        torch.set_num_threads(1)
+        alone = kernels.linear(x, weight)
+        assert all(torch.equal(each, alone) for each in shared)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])

@@ -152,3 +152,25 @@ int32_t (*parallel_for)(int64_t first, int64_t stop, int64_t grain, Tasks *tasks
 INLINE void in_parallel(Tasks *tasks, void *job, int64_t count, int64_t size) {
     parallel_for(0, count, 1 + 16384 / MAX(size, 1), tasks, job);
 }
+
+typedef struct {
+    Tasks *tasks;
+    void *job;
+    int64_t count, taken;
+} Queue;
+
+// Each take is half of this thread's even share of what is left, so the takes are few and the threads end together.
+static void take_tasks(int64_t share_first, int64_t share_stop, void *queue) {
+    Queue *q = queue;
+    for (int64_t first = __atomic_load_n(&q->taken, __ATOMIC_RELAXED); first < q->count;) {
+        int64_t stop = first + 1 + (q->count - first) * (share_stop - share_first) / q->count / 2;
+        if (!__atomic_compare_exchange_n(&q->taken, &first, stop, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+        q->tasks(first, stop, q->job);
+        first = stop;
+    }
+}
+
+// As `in_parallel`, but a quicker core runs more of the tasks. It suits tasks that gain little from their neighbours.
+INLINE void in_parallel_unevenly(Tasks *tasks, void *job, int64_t count, int64_t size) {
+    in_parallel(take_tasks, &(Queue){tasks, job, count, 0}, count, size);
+}

@@ -182,7 +182,7 @@ int multiply(const Matrix *m, const float *x, const float *residual, float *y, i
     Words *words = (Words *)scratch;
     Product p = {*m, x, residual, ungated, rows, kind, cycles, tiles, bytes, count * bytes, words, row_scales};
     in_parallel(arrange_tiles, &p, tiles, inputs);
-    in_parallel(multiply_panels, &p, count, inputs * PANEL);
+    in_parallel_unevenly(multiply_panels, &p, count, inputs * PANEL);
     if (gated) in_parallel(gate_rows, &(Gating){ungated, y, outputs / 2}, rows, outputs / 2);
     free(scratch);
     return 0;
