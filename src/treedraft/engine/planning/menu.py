@@ -81,7 +81,7 @@ class Menu:
     def _choice(self, size: int, depth: int, has_predictions: bool) -> Choice:
         limits, nodes = self._limits, self.largest.nodes
         # A level is as wide as the drafter's pass can be at no extra cost.
-        free_rows = 64 if limits.is_padded and not limits.has_experts else 2
+        free_rows = 32 if limits.is_padded and not limits.has_experts else 2
         width = min(max(free_rows // size, 1), _WIDEST, limits.max_topk)
         topk = min(_LEAST_TOPK, limits.max_topk)
         neural, matching = Shape(depth, max(width, topk), nodes, width), Shape(_MATCH_DEPTH, topk, nodes, topk)
