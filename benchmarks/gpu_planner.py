@@ -6,7 +6,6 @@ Each request has a cached 128-token prompt and samples 160 tokens. Every run's o
 import argparse
 import collections
 import functools
-import gc
 import operator
 import time
 from unittest import mock
@@ -16,6 +15,7 @@ from scripted import EASY, HARD, NEVER, TYPICAL, Script
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.shapes import folder, random_prompt
+from treedraft.collector import short_collections
 
 LOADS = (1, 8, 32, 128, 256)
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:4,2,8", "dynamic:6,4,16", "dynamic:6,8,32")
@@ -52,10 +52,10 @@ def run(llm, batch):
     return texts, end_tokens - start_tokens, end_time - start_time, seconds, plans
 
 
+@short_collections()
 def measure(label, llm, loads, expected=None, show_plans=False):
     """Prints tokens a second at each load, and returns the texts of the largest."""
     llm.generate(PROMPTS[:8], [SamplingParams(max_tokens=64, seed=index) for index in range(8)])  # warm-up
-    gc.freeze()  # as the server does; a full collection would fall in a run of about a second
     cells = []
     for load in loads:
         runs = [run(llm, slice(first, first + load)) for first in range(0, max(load, 3), load)]
@@ -66,7 +66,6 @@ def measure(label, llm, loads, expected=None, show_plans=False):
         cells.append(f"{load}: {tokens / loaded_seconds:.0f} ({len(texts) * NUM_TOKENS / seconds:.0f})")
         if show_plans:
             cells[-1] += f" {collections.Counter(plans).most_common(3)}"
-    gc.unfreeze()
     print(f"{label:34}", *cells, sep=" | ", flush=True)
     return texts
 

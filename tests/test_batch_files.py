@@ -1,6 +1,7 @@
 import codecs
 import contextlib
 import dataclasses
+import gc
 import json
 import math
 import os
@@ -441,3 +442,11 @@ def test_a_batch_that_cannot_start_gets_one_message(batch, output, content, argu
 @pytest.mark.parametrize("flag", ["--input=in", "--output=out", "--resume"])
 def test_a_batch_needs_both_files(command, flag):
     assert command(flag) == (1, "Error: A batch needs both --input FILE and --output FILE.\n")
+
+
+def test_the_collector_skips_old_objects_only_while_a_batch_runs(batch, monkeypatch):
+    step, skipped = Pool.step, []
+    monkeypatch.setattr(Pool, "step", lambda pool: skipped.append(gc.get_freeze_count()) or step(pool))
+    assert batch(jsonl({"prompt": "Hi"})).code == 0
+    assert min(skipped) > 10_000
+    assert gc.get_freeze_count() == 0

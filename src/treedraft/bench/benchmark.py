@@ -19,6 +19,7 @@ from treedraft.bench.identity import differences
 from treedraft.bench.peer import Peer, check_settings
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.report import Ours, Report, Result, Theirs
+from treedraft.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.engine.engine import Engine
 from treedraft.jobs import open_model
@@ -101,7 +102,7 @@ def open_peer(model: Name, options: Options, measured: Measured) -> Peer:
 
 def _measure(model: Name, options: Options, workload: Workload) -> Measured:
     start = time.perf_counter()
-    with LLM(model, **vars(options)) as llm:
+    with LLM(model, **vars(options)) as llm, short_collections():
         start_up_seconds, engines = time.perf_counter() - start, Engines(llm)
         tasks = [engines.task(prompt) for prompt in workload.prompts]
         schedule = [workload.waves(tasks, concurrency) for concurrency in workload.concurrencies]

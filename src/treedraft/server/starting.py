@@ -1,10 +1,10 @@
 """From settings to a listening server."""
 
 import contextlib
-import gc
 import logging
 import socket
 
+from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.server.logs import log_to_stderr
@@ -34,8 +34,8 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
             listener.listen()  # only now, so that a probe is refused while the model loads, and not left waiting
         except OSError as error:
             raise _cannot_listen(settings, error) from None
-        gc.freeze()  # a full collection over PyTorch's objects would pause every stream
-        server.run([listener])
+        with short_collections():
+            server.run([listener])
     return server.exit_code
 
 

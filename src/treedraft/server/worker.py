@@ -1,7 +1,6 @@
 """The engine's process. It adds requests, aborts them and steps; text is left to the HTTP process."""
 
 import contextlib
-import gc
 import logging
 import multiprocessing
 import os
@@ -13,6 +12,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from treedraft.collector import short_collections
 from treedraft.engine.request import Request
 from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options
@@ -45,11 +45,11 @@ def work(model: str, options: Options, channel: socket.socket) -> None:
         channel.sendall(wire.pack(wire.Refused(str(error))))
         return
     engine.vocabulary.warm_up()
-    gc.freeze()  # a full collection over PyTorch's objects would pause every stream
     channel.sendall(wire.pack(wire.Ready(engine.max_model_len, engine.scheduler.pool.size)))
     if engine.leader:
         threading.Thread(target=_end_with_ranks, args=(engine.leader,)).start()
-    with contextlib.closing(engine), contextlib.suppress(ConnectionError, RankError):  # the parent or a rank has gone
+    # Either error means that the parent or a rank has gone.
+    with contextlib.closing(engine), contextlib.suppress(ConnectionError, RankError), short_collections():
         _Worker(engine, channel).run()
 
 

@@ -10,6 +10,7 @@ from treedraft.cli.batch.result_file import ResultFile
 from treedraft.cli.batch.results import Results, failure
 from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.cli.status import Status
+from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.models.files import ModelFiles
@@ -36,7 +37,7 @@ class Run:
         model.attach(llm.max_model_len)
         lines = (line for line in self.prompts if not self.output.has(line))
         try:
-            with Pool(llm) as pool, self.status.working(self._progress()):
+            with Pool(llm) as pool, short_collections(), self.status.working(self._progress()):
                 self._drain(lines, pool, Results(model), window)
         finally:
             self.status.note(self._progress())
