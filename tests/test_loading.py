@@ -100,6 +100,8 @@ def test_the_dtype_is_overridden_in_either_spelling(saved, given):
         ({"rope_scaling": {"rope_type": "yarn", "facter": 4.0}}, "config_overrides sets 'facter'"),
         ({"rope_parameters": {"rope_tpye": "linear", "factor": 4.0}}, "config_overrides sets 'rope_tpye'"),
         ({"rope_scaling": {"factor": 4.0}}, "config_overrides sets 'factor'.*rope_type"),
+        ({"sliding_window": 128}, "'sliding_window' has no effect"),
+        ({"rope_interleave": True}, "'rope_interleave' has no effect"),
     ],
 )
 def test_an_override_that_would_do_nothing_is_refused(overrides, cause):

@@ -57,7 +57,7 @@ class Job(NamedTuple):
 
 class JobMaker:
     def __init__(self, files: ModelFiles, max_model_len: int) -> None:
-        self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids(), files.tokenizer, max_model_len
+        self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids, files.tokenizer, max_model_len
         self._vocab_size, self._special_markers = files.config.vocab_size, special_markers(self._tokenizer)
         self.encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, max_model_len)
         self.grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)

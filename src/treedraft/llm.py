@@ -34,7 +34,7 @@ class LLM:
     """A model, loaded and ready to generate. Calls from several threads, and open streams, are batched together.
 
     `model` is a hub name or a folder. The options are listed in docs/usage.md; the main ones are `draft` ("ngram",
-    "none", a drafter's hub name or folder, or a list of drafters) and `tree` ("auto", "chain:K",
+    "none", "mtp", a drafter's hub name or folder, or a list of drafters) and `tree` ("auto", "chain:K",
     "dynamic:DEPTH,TOPK,NODES", or a list of child-rank paths).
 
     Under torchrun, with `tensor_parallel`, it returns on rank 0 alone. The others exit when it is closed.
@@ -45,7 +45,7 @@ class LLM:
         if is_follower(settings.tensor_parallel):
             follow_torchrun(model, settings)
         files = open_model(model, settings)
-        files.eos_token_ids()  # a bad tokenizer or id is refused before the weights are read
+        _ = files.eos_token_ids  # a bad tokenizer or id is refused before the weights are read
         self._engine: Engine | None = start_engine(files, settings)
         self.max_model_len: int = self._engine.max_model_len
         self._vocabulary = self._engine.vocabulary

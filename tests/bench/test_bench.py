@@ -143,14 +143,15 @@ def test_only_a_near_tie_is_excused_and_only_where_bits_may_differ(monkeypatch, 
         assert again.replies[0].token_ids[0] == reply.token_ids[3]
 
 
-@on_cpu
-def test_the_peer_gives_our_tokens_in_its_best_mode(command):
+def test_the_peer_gives_our_tokens_in_its_best_mode(command, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "disable", True)  # compiling would take most of a minute
     path = write_prompts("rows.jsonl", [{"messages": case["messages"]} for case in CASES[:2]])
     flags = ["--prompts", path, "--concurrency=1,2", "--max-tokens=8", "--draft", DATA / "llama-small"]
-    code, out, err = command("bench", TARGET, *flags, "--peer=transformers", "--json")
+    code, out, err = command("bench", TARGET, *flags, "--peer=transformers", "--json", "--dtype=float32")
     assert code == 0, err
     alone, together = (result["transformers"] for result in json.loads(out)["results"])
-    assert (list(alone["modes"]), list(together["modes"])) == (["plain", "assisted", "prompt lookup"], ["plain"])
+    base = "static cache, compiled" if ON_GPU else "plain"
+    assert (list(alone["modes"]), list(together["modes"])) == ([base, "assisted", "prompt lookup"], [base])
     assert alone["speed"] == alone["modes"][alone["mode"]]
     assert {speed["tokens"] for each in (alone, together) for speed in each["modes"].values()} == {16}
     assert (alone["same_replies"], together["same_replies"]) == (2, 2)

@@ -17,6 +17,7 @@ from treedraft.bench.identity import Difference, differences
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.rendering import render
 from treedraft.bench.story import Story
+from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.options import Options
@@ -38,6 +39,7 @@ class Explanation(NamedTuple):
     differences: list[Difference]
 
 
+@short_collections()
 def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanation:
     engines = Engines(llm)
     task = engines.task(prompt)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treedraft.bench.engines import Task
 from treedraft.bench.figures import Reply, Wave
+from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.models.config import architecture_of
 from treedraft.models.files import ModelFiles
@@ -39,14 +40,16 @@ def check_settings(all_params: Sequence[SamplingParams]) -> None:
 
 class Peer:
     def __init__(self, target: ModelFiles, draft: ModelFiles | None, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._eos_ids = device, sorted(target.eos_token_ids())
+        self._device, self._eos_ids = device, sorted(target.eos_token_ids)
         self._target = _load(target, device, dtype)
         self._modes: dict[str, dict[str, Any]] = {
             COMPILED: {"cache_implementation": "static"},  # on a GPU, this has `generate` compile the decoding step
             PLAIN: {},
             LOOKUP: {"prompt_lookup_num_tokens": _LOOKUP_TOKENS},
         }
-        if draft is not None and device.type == "cpu":
+        self._base = COMPILED if device.type == "cuda" else PLAIN
+        self._speculates = not target.random_weights  # whose text loops, which would flatter prompt lookup
+        if draft is not None and self._speculates:
             assistant = _load(draft, device, dtype)
             # It would take another padding of the vocabulary for another tokenizer.
             assistant.resize_token_embeddings(target.config.vocab_size, mean_resizing=False)
@@ -54,9 +57,8 @@ class Peer:
 
     def modes(self, concurrency: int) -> list[str]:
         """Those that may be its best. It speculates only for a batch of one."""
-        if self._device.type == "cuda":
-            return [COMPILED]
-        return [mode for mode in (PLAIN, ASSISTED, LOOKUP) if mode in self._modes] if concurrency == 1 else [PLAIN]
+        others = (ASSISTED, LOOKUP) if concurrency == 1 and self._speculates else ()
+        return [self._base, *(mode for mode in others if mode in self._modes)]
 
     def measure(self, mode: str, waves: Sequence[Sequence[Task]]) -> list[Wave]:
         """After a warm-up."""
@@ -69,7 +71,8 @@ class Peer:
             warm_ups = [[waves[0][0].cut(4)]]
         for tasks in warm_ups:
             self._run(mode, tasks)
-        return [self._run(mode, tasks) for tasks in waves]
+        with short_collections():  # as our own engines are timed
+            return [self._run(mode, tasks) for tasks in waves]
 
     def _run(self, mode: str, tasks: Sequence[Task]) -> Wave:
         params, width = tasks[0].params, max(len(task.tokens) for task in tasks)

@@ -236,7 +236,7 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, leader: Leader | N
     if rehearsal and isinstance(planner, AutoPlanner):
         planner.costs = rehearsal.measure()
     scheduler = Scheduler(num_pages, planner.limits.max_requests, max_batch_tokens, options.prefix_cache)
-    vocabulary = Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids())
+    vocabulary = Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids)
     overlap = slots.device.type == "cuda"
     engine = Engine(
         target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, overlap, leader

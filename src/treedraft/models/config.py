@@ -59,6 +59,21 @@ def with_overrides(
     return merged | {"rope_parameters": rope}
 
 
+def check_switched_on(config: ModelConfig, overrides: Mapping[str, Any], name: str) -> None:
+    """Refuses an override that asks for a feature which the model then lacks, as only some families have each."""
+    features = {
+        "attention_bias": config.qkv_bias,
+        "mlp_bias": config.mlp_bias,
+        "rope_interleave": config.latent,
+        "sliding_window": any(config.windows),
+        "use_sliding_window": any(config.windows),
+    }
+    for key, is_present in features.items():
+        if overrides.get(key) and not is_present:
+            remedy = " Only Mistral has windows, and Qwen with use_sliding_window." if "window" in key else ""
+            raise TreedraftError(f"The override of {key!r} has no effect on {name}. Leave it out.{remedy}")
+
+
 def architecture_of(raw: Mapping[str, Any]) -> str | None:
     names = raw.get("architectures")
     return str(names[0]) if isinstance(names, list) and names else None

@@ -7,7 +7,7 @@ import torch
 
 from treedraft import checks
 from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from treedraft.models.config import fp8_block, parse_decoder, with_overrides
+from treedraft.models.config import check_switched_on, fp8_block, parse_decoder, with_overrides
 from treedraft.models.geometry import ModelConfig
 from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
@@ -36,7 +36,9 @@ class ModelFiles:
     @cached_property
     def config(self) -> ModelConfig:
         """Of a whole language model."""
-        return parse_decoder(self.raw, self.name)
+        config = parse_decoder(self.raw, self.name)
+        check_switched_on(config, self.overrides, self.name)
+        return config
 
     @cached_property
     def tokenizer(self) -> Any | None:
@@ -52,6 +54,7 @@ class ModelFiles:
     def tensor_names(self) -> list[str] | None:
         return None if self.random_weights else stored_names(self.source)
 
+    @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the config, the generation config or the tokenizer names, unless overridden."""
         generation = self.source.read_json("generation_config.json") or {}

@@ -26,7 +26,7 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
 
         files = open_model(model, options)
         served = ServedModel(files, settings, generation_defaults(files))
-        Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids()).warm_up()
+        Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids).warm_up()
         ready = engine.wait_until_ready()
         served.attach(ready.max_model_len)
         server = Server(served, settings, engine.channel, ready.num_pages)
