@@ -359,8 +359,8 @@ def test_rows_run_together_in_a_window_and_are_written_as_they_finish(batch, ask
     ahead = []
     monkeypatch.setattr(Engine, "step", watched)
     rows = [{"prompt": "Hi", "max_tokens": 24, "ignore_eos": True}, *[{"prompt": "Hi", "max_tokens": 2}] * 20]
-    code, results, err = batch(jsonl(*rows), "--max-requests=3")
-    assert (code, max(ahead), list(results)[-1]) == (0, 6, 1)
+    code, results, err = batch(jsonl(*rows))
+    assert (code, max(ahead), list(results)[-1]) == (0, 2 * 8, 1)  # twice what the engine can run
     assert len(ahead) < 24 + 20  # one at a time, they would take 24 + 40 steps
     assert err.splitlines()[-1].startswith("21 of 21 rows done")
 

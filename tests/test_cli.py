@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 import typer
@@ -22,6 +23,7 @@ from treedraft import LLM, SamplingParams
 from treedraft.cli import flags, main, output, status
 from treedraft.cli.app import app
 from treedraft.engine.engine import Engine
+from treedraft.errors import RankError
 from treedraft.models.source import Source
 from treedraft.options import Options
 
@@ -259,6 +261,13 @@ def test_chat_goes_on_after_a_refused_turn(cli, prompts):
     assert (code, prompts[1:]) == (0, [[user("Hi")]])
     assert "leaves no room" in err
     assert "tokens/s" in err.splitlines()[-1]
+
+
+def test_chat_ends_when_a_rank_dies(cli, prompts, monkeypatch):
+    monkeypatch.setattr(Engine, "_launch", mock.Mock(side_effect=RankError("Rank 1 has died.")))
+    code, _, err = cli("chat", *SHORT, stdin=b"Hi\nMore")
+    assert (code, prompts) == (1, [[user("Hi")]])
+    assert "Rank 1 has died" in err
 
 
 @pytest.mark.usefixtures("ctrl_c_in_first_reply")

@@ -12,44 +12,51 @@ from treedraft.limits import MAX_NODES, MAX_ROUND_ROWS, MAX_SOURCES, PAGE_SIZE
 Name = str | os.PathLike[str]
 
 
-def _option(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+def described(default: Any, description: str, *, is_secret: bool = False) -> Any:
+    """A field with the help text of its flag."""
+    return field(default=default, repr=not is_secret, metadata={"help": description})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    draft: Name | Sequence[Name] = _option(
+    draft: Name | Sequence[Name] = described(
         "ngram", "The drafter: ngram, mtp (the model's own), none, or a hub name or folder."
     )
-    tree: str | Sequence[Sequence[int]] = _option(
+    tree: str | Sequence[Sequence[int]] = described(
         "auto", "The trees' shape: auto, chain:K, dynamic:DEPTH,TOPK,NODES, or paths such as [[0],[1],[0,0]]."
     )
-    dtype: str = _option("auto", "Arithmetic: auto, bfloat16, float16 or float32.")
-    device: str = _option("auto", "auto, cpu, cuda or cuda:N.")
-    max_model_len: int | None = _option(None, "Most tokens in a prompt and its output. Default: the model's limit.")
-    max_requests: int | None = _option(None, "Most requests running at once. Default: 256 on a GPU, 32 on a CPU.")
-    max_batch_tokens: int | None = _option(None, "Most tokens in one pass. Default: 4096 on a GPU, 512 on a CPU.")
-    memory_fraction: float | None = _option(None, "Share of free memory to use. Default on a GPU: 0.9.")
-    kv_cache_tokens: int | None = _option(None, "Size of the KV cache, instead of a memory fraction.")
-    prefix_cache: bool = _option(True, "Reuse the keys and values of text seen before.")
-    cuda_graphs: bool | None = _option(None, "Replay rounds from CUDA graphs. Default: on, with a GPU.")
-    tensor_parallel: int = _option(1, "Processes that share the weights, each with a GPU of its own if there are GPUs.")
-    config_overrides: Mapping[str, Any] | None = _option(None, "Values that replace those in the model's config.json.")
-    load_format: str = _option("auto", "auto, or dummy for random weights.")
-    draft_window: int | None = _option(None, "Recent tokens that a neural drafter sees. Default: its own window.")
-    draft_config_overrides: Mapping[str, Any] | None = _option(
+    dtype: str = described("auto", "Arithmetic: auto, bfloat16, float16 or float32.")
+    device: str = described("auto", "auto, cpu, cuda or cuda:N.")
+    max_model_len: int | None = described(None, "Most tokens in a prompt and its output. Default: the model's limit.")
+    max_requests: int | None = described(None, "Most requests running at once. Default: 256 on a GPU, 32 on a CPU.")
+    max_batch_tokens: int | None = described(None, "Most tokens in one pass. Default: 4096 on a GPU, 512 on a CPU.")
+    memory_fraction: float | None = described(None, "Share of free memory to use. Default on a GPU: 0.9.")
+    kv_cache_tokens: int | None = described(None, "Size of the KV cache, instead of a memory fraction.")
+    prefix_cache: bool = described(True, "Reuse the keys and values of text seen before.")
+    cuda_graphs: bool | None = described(None, "Replay rounds from CUDA graphs. Default: on, with a GPU.")
+    tensor_parallel: int = described(
+        1, "Processes that share the weights, each with a GPU of its own if there are GPUs."
+    )
+    config_overrides: Mapping[str, Any] | None = described(
+        None, "Values that replace those in the model's config.json."
+    )
+    load_format: str = described("auto", "auto, or dummy for random weights.")
+    draft_window: int | None = described(None, "Recent tokens that a neural drafter sees. Default: its own window.")
+    draft_config_overrides: Mapping[str, Any] | None = described(
         None, "Values that replace those in the drafter's config."
     )
-    verify_budget: int | None = _option(None, "Drafts to verify in each round, over the whole batch. Default: planned.")
-    max_draft_depth: int | None = _option(None, "Deepest tree that the planner may draft.")
-    max_draft_topk: int | None = _option(None, "Most children that the planner may give a node; 1 means chains.")
-    min_verify_len: int = _option(1, "Fewest nodes to verify for a request, with its root.")
-    max_verify_len: int | None = _option(None, "Most nodes to verify for a request, with its root.")
-    survival_eps: float | None = _option(
+    verify_budget: int | None = described(
+        None, "Drafts to verify in each round, over the whole batch. Default: planned."
+    )
+    max_draft_depth: int | None = described(None, "Deepest tree that the planner may draft.")
+    max_draft_topk: int | None = described(None, "Most children that the planner may give a node; 1 means chains.")
+    min_verify_len: int = described(1, "Fewest nodes to verify for a request, with its root.")
+    max_verify_len: int | None = described(None, "Most nodes to verify for a request, with its root.")
+    survival_eps: float | None = described(
         None, "Drafts less likely than this win no budget. Default: 1e-6; 0 if pinned."
     )
-    accept_threshold_single: float = _option(1.0, "Below 1, accept a draft this likely. Changes sampled output.")
-    accept_threshold_acc: float = _option(1.0, "Below 1, divides the chance of accepting. Changes sampled output.")
+    accept_threshold_single: float = described(1.0, "Below 1, accept a draft this likely. Changes sampled output.")
+    accept_threshold_acc: float = described(1.0, "Below 1, divides the chance of accepting. Changes sampled output.")
 
     @property
     def drafters(self) -> list[Name]:

@@ -12,8 +12,7 @@ from treedraft.bench.prompts import BUILT_IN, Prompt
 from treedraft.bench.table import as_text
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.flags import Raw
-from treedraft.cli.generate import is_raw
-from treedraft.cli.loading import follow_unless_rank_0, open_for_text
+from treedraft.cli.loading import follow_unless_rank_0, is_raw, open_for_text
 from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
 from treedraft.cli.replies import json_line

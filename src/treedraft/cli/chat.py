@@ -5,7 +5,7 @@ from treedraft.cli.flags import AsJson, Model, System
 from treedraft.cli.loading import has_chat_template, load, open_for_text
 from treedraft.cli.replies import Messages, Printer, opening
 from treedraft.cli.status import Status
-from treedraft.errors import TreedraftError
+from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
 
@@ -48,6 +48,8 @@ def _converse(printer: Printer, start: Messages, status: Status) -> None:
             case _:
                 try:
                     history = _turn(printer, history, line.removesuffix("\n"), status)
+                except RankError:  # no later turn could work
+                    raise
                 except TreedraftError as error:
                     status.error(f"{error} /clear forgets the earlier turns." if history != start else error)
                 except KeyboardInterrupt:  # just before or after the reply

@@ -6,12 +6,12 @@ import typer
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.units import figure
 from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, System
-from treedraft.cli.generate import is_raw, the_prompt
-from treedraft.cli.loading import load, open_for_text
+from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
 from treedraft.cli.replies import opening
 from treedraft.cli.status import Status
+from treedraft.cli.stdin import the_prompt
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams

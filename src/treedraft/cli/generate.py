@@ -1,21 +1,18 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from treedraft.cli import stdin
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.result_file import open_results
 from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, System
-from treedraft.cli.loading import has_chat_template, load, open_for_text
+from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.replies import Printer, opening
 from treedraft.cli.status import Status
+from treedraft.cli.stdin import the_prompt
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
-
-if TYPE_CHECKING:
-    from treedraft.jobs import OpenedModel
 
 
 def generate(
@@ -80,8 +77,7 @@ def _batch(
         run = Run(prompts, results, reader, status)
         with load(opened, options, status) as llm:
             try:
-                # Twice what can run, so that a place that falls free is filled in the same step.
-                run.to_end(llm, opened.files, window=2 * (options.max_requests or 256))
+                run.to_end(llm, opened.files)
             except KeyboardInterrupt:
                 status.note("Add --resume to go on from here.")
                 raise
@@ -89,29 +85,3 @@ def _batch(
         raise TreedraftError(
             f"{run.num_failed:,} of {prompts.num_rows:,} rows failed. Correct them in place, and add --resume."
         )
-
-
-def is_raw(opened: "OpenedModel", raw: bool, system: str | None, status: Status) -> bool:
-    """Whether the prompt is continued as plain text: on request, or for lack of a template."""
-    if raw and system is not None:
-        raise TreedraftError("--system needs the chat template, which --raw turns off. Leave one of them out.")
-    if raw:
-        return True
-    if has_chat_template(opened):
-        return False
-    model = opened.files.name
-    if system is not None:
-        raise TreedraftError(f"{model} has no chat template, so it has no place for --system. Leave it out.")
-    status.note(f"{model} has no chat template, so the prompt is continued as plain text.")
-    return True
-
-
-def the_prompt(argument: str | None, flag: str | None) -> str:
-    if argument is not None and flag is not None:
-        raise TreedraftError("The prompt is given twice, as an argument and as --prompt. Give one, in quotes.")
-    text = flag if argument is None else argument
-    if text is None and not stdin.is_terminal():
-        text = "".join(stdin.piped_lines()).removesuffix("\n")  # `echo` and editors add one
-    if not text:
-        raise TreedraftError("The prompt is empty. Give it after the model, with --prompt, or through a pipe.")
-    return text

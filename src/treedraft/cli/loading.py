@@ -37,6 +37,21 @@ def has_chat_template(model: "OpenedModel") -> bool:
     return getattr(model.files.tokenizer, "chat_template", None) is not None
 
 
+def is_raw(opened: "OpenedModel", raw: bool, system: str | None, status: Status) -> bool:
+    """Whether the prompt is continued as plain text: on request, or for lack of a template."""
+    if raw and system is not None:
+        raise TreedraftError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+    if raw:
+        return True
+    if has_chat_template(opened):
+        return False
+    model = opened.files.name
+    if system is not None:
+        raise TreedraftError(f"{model} has no chat template, so it has no place for --system. Leave it out.")
+    status.note(f"{model} has no chat template, so the prompt is continued as plain text.")
+    return True
+
+
 def load(model: Name, options: Options, status: Status) -> "LLM":
     with status.working("Importing PyTorch"):
         from treedraft.llm import LLM

@@ -64,3 +64,14 @@ def encoding_of(start: bytes) -> str:
             return encoding
     # Without a mark, UTF-16 shows by the zero byte in a Latin character.
     return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
+
+
+def the_prompt(argument: str | None, flag: str | None) -> str:
+    if argument is not None and flag is not None:
+        raise TreedraftError("The prompt is given twice, as an argument and as --prompt. Give one, in quotes.")
+    text = flag if argument is None else argument
+    if text is None and not is_terminal():
+        text = "".join(piped_lines()).removesuffix("\n")  # `echo` and editors add one
+    if not text:
+        raise TreedraftError("The prompt is empty. Give it after the model, with --prompt, or through a pipe.")
+    return text

@@ -74,13 +74,13 @@ class Rehearsal:
         return Costs(rows, Curve({size: requests}), *by_context, select, sources)
 
     def _measure_rows(self) -> Curve:
-        counts = self._limits.row_buckets if self._is_padded else [*_CPU_ROWS, *self._limits.row_buckets]
+        counts = self._limits.row_buckets if self._is_padded else _CPU_ROWS
         times: dict[int, float] = {}
-        for count in self._limits.row_buckets if self._is_padded else _CPU_ROWS:
+        for count in counts:
             if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(Curve(times)(count))):
                 times[count] = min(self._verify(plan, self._short), times.get(count, math.inf))
         measured = without_stalls(times, math.inf if self._is_padded or self._limits.has_experts else _CPU_CONVEX_FROM)
-        return Curve({count: measured(count) for count in counts})
+        return Curve({count: measured(count) for count in (*counts, *self._limits.row_buckets)})
 
     def _measure_drafting(self) -> tuple[Curve, list[SourceCosts]]:
         drafting = self._round.drafting

@@ -1,4 +1,4 @@
-"""Rows under way. The one place that reaches inside `LLM`, whose public calls return only when all have finished."""
+"""Rows under way. It reaches inside `LLM`, whose public calls return only when all have finished."""
 
 from typing import NamedTuple, Self
 
@@ -24,6 +24,12 @@ class Pool:
         self._llm = llm
         self._running: list[Task] = []
         self.num_samples = 0
+        self._max_requests = llm._open_engine().planner.limits.max_requests
+
+    @property
+    def has_room(self) -> bool:
+        """It holds twice what can run, so that a place that falls free is filled in the same step."""
+        return self.num_samples < 2 * self._max_requests
 
     def add(self, task: Task) -> None:
         self._running.append(task)

@@ -30,21 +30,20 @@ class Run:
     _num_cut: int = 0
     _start: float = field(default_factory=time.perf_counter)
 
-    def to_end(self, llm: LLM, files: ModelFiles, window: int) -> None:
-        """Reads ahead only while fewer than `window` samples are under way."""
+    def to_end(self, llm: LLM, files: ModelFiles) -> None:
         self.num_done, self._start = self.output.num_finished, time.perf_counter()
         model = ServedModel(files, ServerSettings(), self.reader.defaults)
         model.attach(llm.max_model_len)
         lines = (line for line in self.prompts if not self.output.has(line))
         try:
             with Pool(llm) as pool, short_collections(), self.status.working(self._progress()):
-                self._drain(lines, pool, Results(model), window)
+                self._drain(lines, pool, Results(model))
         finally:
             self.status.note(self._progress())
 
-    def _drain(self, lines: Iterator[Line], pool: Pool, results: Results, window: int) -> None:
+    def _drain(self, lines: Iterator[Line], pool: Pool, results: Results) -> None:
         while True:
-            while pool.num_samples < window and (line := next(lines, None)):
+            while pool.has_room and (line := next(lines, None)):
                 row = Row(line)
                 try:
                     pool.add(results.prepare(row, self.reader.read(row)))

@@ -38,7 +38,8 @@ def is_available() -> bool:
         lines = (getattr(error, "stderr", None) or str(error)).splitlines()
         logger.warning(
             "The CPU's kernels could not be compiled (%s). PyTorch's are used instead: they are slower, hold weights "
-            "in float32, and may break a near-tie differently in each batch. Install GCC or Clang, or name one in CC.",
+            "in float32, and may break a near-tie differently in each batch. They need AVX2 or 64-bit Arm, and "
+            "GCC or Clang, which CC may name.",
             next((line for line in lines if "error" in line), lines[-1]).strip(),
         )
         return False

@@ -1,1 +1,1 @@
-"""The operations in PyTorch: their definitions, the CPU path, and the oracle for the Triton kernels."""
+"""The operations in PyTorch: their definitions, the oracle for Triton and C, and what runs where neither does."""
