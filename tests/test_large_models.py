@@ -125,7 +125,7 @@ def test_an_fp8_model_drafts_with_its_fp8_mtp_layer(tmp_path):
     quantise(folder, [32, 32])
     with make_llm(folder, draft="none") as plain, make_llm(folder, draft="mtp", tree="chain:3") as llm:
         completions = llm.generate(PROMPTS, PARAMS)
-        assert_same(completions, plain.generate(PROMPTS, PARAMS))
+        assert_same(completions, plain.generate(PROMPTS, PARAMS), exact=ON_GPU)
     assert tokens_per_round(completions) > 2.5
 
 
