@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 from workloads import DRAFT, conversations, greedy, race, run_parts, start
 
-from treedraft import SamplingParams
+from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
 from treedraft.bench.prompts import EDITS, HARD, MIXED
 
@@ -72,6 +72,13 @@ def edits():
     compare("code edits", llms, [[prompt] for prompt in EDITS], greedy(160))
 
 
+def small():
+    """The draft model as a target, whose step is so short that planning shows."""
+    llms = {draft: warmed(LLM(DRAFT, device="cpu", draft=draft)) for draft in ("none", "ngram")}
+    for label, prompts in {"prose": HARD[:4], "code edits": EDITS}.items():
+        compare(f"135M, {label}", llms, [[prompt] for prompt in prompts], greedy(96, ignore_eos=True))
+
+
 def calibration():
     """The expected calibration error, over ten bins, of chances that were given before their outcomes were known."""
     llm = start(draft=DRAFT, max_requests=1)  # a batch would hardly draft
@@ -94,4 +101,4 @@ def calibration():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, costs, sweep, batches, edits, calibration)
+    run_parts(__doc__, costs, sweep, batches, edits, small, calibration)

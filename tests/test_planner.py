@@ -348,6 +348,15 @@ def test_calibration_corrects_an_overconfident_source(truth, depth):
     assert (calibration.curves != untouched).any(-1).sum() == 1  # other sources and temperatures have their own
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_curve_gives_one_size_what_it_gives_an_array(seed):
+    rng = random.Random(seed)
+    curve = Curve({size: rng.random() for size in rng.sample(range(1, 30), seed + 1)})
+    curve.correct(rng.uniform(0, 40), 0.2)
+    sizes = np.arange(0, 40, 0.5)
+    assert [curve(size) for size in sizes.tolist()] == pytest.approx(curve(sizes))
+
+
 def test_costs_correct_a_wrong_table():
     def table(rows, level):
         nothing, drafter = Curve({1: 0}), SourceCosts(Curve({1: level}), Curve({1: level}))
@@ -469,6 +478,13 @@ def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(c
         planner.observe(plan, Timing(0.09 * depth, true(rows), rows), evidence)
         drafted.append(depth > 0)
     assert np.mean(drafted[15:]) < 0.15
+
+
+def test_a_cpu_never_tries_ngrams_where_nothing_matches():
+    planner = planner_with_costs([MATCHER, MATCHER], Limits(8, 64, False, BudgetRule(), None), 16, 0.1)
+    assert not any(planner.plan(Load(1, 1, matching=0)).depth for _ in range(200))
+    assert planner.plan(Load(1, 1, matching=1)).depth
+    assert planner.plan(Load(1, 1, has_predictions=True)).depth
 
 
 def test_a_backlog_outweighs_a_small_gain():

@@ -1,6 +1,7 @@
 """The first half of a round: every source proposes, and their candidates become one ranked tree for each request."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -60,8 +61,9 @@ class Drafting:
         """`Load.matching`, by how sure the sources that match text are of the next tokens. It waits for the device."""
         slots = upload([seat.residence.slot for seat in seats], self._inputs.slots.device)
         sources = self.sources if any(seat.request.prediction for seat in seats) else self.sources[:-1]
-        chances = [source.propose(slots, Shape(1, 1, 2, 1), 1).chances for source in sources if not source.is_neural]
-        chance = float(torch.cat(chances, 1).amax(1).mean()) if chances else 0
+        guesses = [source.propose(slots, Shape(1, 1, 2, 1), 1) for source in sources if not source.is_neural]
+        by_request = zip(*(each.chances.tolist() for each in guesses), strict=True)
+        chance = sum(max(chain(*chances), default=0) for chances in by_request) / len(seats)
         return (chance > 0) + (chance >= _COPYING)
 
     def refresh_curves(self) -> None:

@@ -52,7 +52,9 @@ class AutoPlanner(Planner):
         reading = load.backlog * sum(self.costs.reading(i) for i, each in enumerate(self.sources) if each.reads_text)
         if reading * plain_rate > _MOST_READING:
             choices = [choice for choice in choices if not choice.depth] or choices
-        if not choices[-1].levels:
+        is_unmatched = self.wants_matching and not load.matching and not choices[-1].depth  # no source has a guess
+        if not choices[-1].levels or (is_unmatched and not choices[0].levels):
+            self._plain_probes.note_use(size)
             return self.plain(load)
         gains, rows = self._gains[load.matching], self.menu.row_counts(load)
         # tokens, seconds and rates are [choices, row counts].

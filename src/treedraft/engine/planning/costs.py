@@ -1,5 +1,6 @@
 """The time of a round, as a sum of curves that are measured at start-up and corrected while running."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -17,25 +18,36 @@ _LONG_TEXT = 1024
 
 
 class Curve:
-    """Seconds at some sizes: straight between them and from 0, and in proportion beyond the last."""
+    """Seconds at some sizes: straight between them and from 0, and in proportion beyond the last.
+
+    Every round reads and corrects several at single sizes, where a call of NumPy costs more than the arithmetic.
+    """
 
     def __init__(self, seconds: Mapping[int, float]) -> None:
-        self._sizes = np.array([0, *sorted(seconds)])
-        self._seconds = np.array([0, *(max(seconds[size], 1e-15) for size in sorted(seconds))])
+        self._sizes = [0, *sorted(seconds)]
+        self._seconds = [0.0, *(max(seconds[size], 1e-15) for size in sorted(seconds))]
 
     def __call__(self, size: Any) -> Any:
         """Of one size, or of an array of them."""
-        return np.interp(size, self._sizes, self._seconds) * np.maximum(size / self._sizes[-1], 1)
+        if isinstance(size, np.ndarray):
+            return np.interp(size, self._sizes, self._seconds) * np.maximum(size / self._sizes[-1], 1)
+        return sum(self._seconds[index] * share for index, share in self._around(size)) * max(size / self._sizes[-1], 1)
 
     def correct(self, size: float, error: float) -> None:
         """Raises the curve at this size by about this share."""
-        place = np.interp(size, self._sizes, np.arange(len(self._sizes)))
-        self._seconds *= 1 + error * (1 - np.abs(np.arange(len(self._sizes)) - place)).clip(min=0)
+        for index, share in self._around(size):
+            self._seconds[index] *= 1 + error * share
 
     def rise_through(self, size: float) -> None:
         """Makes no smaller size slower than this one, and no larger one quicker."""
-        at_size = self(size)
-        self._seconds = np.where(self._sizes < size, self._seconds.clip(max=at_size), self._seconds.clip(min=at_size))
+        at_size, points = self(size), zip(self._sizes, self._seconds, strict=True)
+        self._seconds = [min(time, at_size) if each < size else max(time, at_size) for each, time in points]
+
+    def _around(self, size: float) -> list[tuple[int, float]]:
+        """The index of the point on each side, and its share in the value between them."""
+        above = bisect_left(self._sizes, size, 1, len(self._sizes) - 1)
+        share = min((size - self._sizes[above - 1]) / (self._sizes[above] - self._sizes[above - 1]), 1)
+        return [(above - 1, 1 - share), (above, share)]
 
 
 def without_stalls(seconds: Mapping[int, float], convex_from: float) -> Curve:
@@ -85,17 +97,16 @@ class Costs:
         if plan.depth:
             phases.append((self._draft_work(plan.num_requests, plan.shapes), timing.draft_seconds))
         rate = _PROBE_RATE if plan.is_probe and not plan.depth else _CURVE_RATE
-        totals, errors = [], []
+        expected = excess = 0.0
         for work, seconds in phases:
             total = self._total(work)
-            error = float(np.clip(seconds / total - 1, -_LARGEST_ERROR, _LARGEST_ERROR))
+            error = min(max(seconds / total - 1, -_LARGEST_ERROR), _LARGEST_ERROR)
             # Nothing makes work much quicker than it is, so then it was the measurement at start-up that stalled.
             correction = seconds / total - 1 if seconds < total / 2 else rate * error
             for curve, size, multiple in work:
                 curve.correct(size, correction * self.pace * multiple * curve(size) / total)
-            totals.append(total)
-            errors.append(error)
-        self.pace *= 1 + _PACE_RATE * float(np.average(errors, weights=totals))
+            expected, excess = expected + total, excess + total * error
+        self.pace *= 1 + _PACE_RATE * excess / expected
         if plan.num_rows is None:  # a CPU, whose drift could make drafts that are never right look like a saving
             self.rows.rise_through(timing.num_rows)
 

@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -
     The highest survivals of at least `rule.min_survival` win; ties go to the shallower node, then the earlier
     request. No request has more than `rooms` [B] nodes, which is 0 for padding.
     """
+    if int(budget) == 0 and rule.min_len <= 1:  # a plain round, which is spared the sorting
+        return rooms.new_tensor([0, *accumulate(room > 0 for room in rooms.tolist())])
     nodes = torch.arange(trees.tokens.shape[1], device=rooms.device)
     fits = (nodes < rooms[:, None]) & (trees.survivals >= 0)
     entered = fits & (nodes > 0) & (nodes <= rule.max_len) & (trees.survivals >= rule.min_survival)

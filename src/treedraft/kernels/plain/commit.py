@@ -63,6 +63,8 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
 @operation
 def move_keys(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
     """Moves each accepted path down to follow its prefix, in cache [layers, heads, addresses, width]."""
+    if max(accepted.counts.tolist()) <= 1:  # roots stay where they are
+        return
     steps = torch.arange(MAX_PATH, device=cache.device)
     moved = (steps < accepted.counts[:, None]) & (accepted.nodes != steps)
     sources = rows.addresses[(rows.starts[:-1, None] + accepted.nodes)[moved]]

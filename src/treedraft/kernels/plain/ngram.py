@@ -1,5 +1,4 @@
-import heapq
-
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,11 +21,12 @@ def match_ngrams(
     with a weight that doubles with each matched token.
     """
     cells = []
+    texts, lengths = sequences.tokens.numpy(force=True), sequences.lengths.numpy(force=True)
     for slot in slots.tolist():
-        text = source = sequences.tokens[slot, : int(sequences.lengths[slot]) + 1]
+        text = source = texts[slot, : lengths[slot] + 1]
         expected = len(text) - 1
         if predictions is not None:
-            source = predictions.tokens[slot, : int(predictions.lengths[slot])]
+            source = predictions.tokens[slot, : int(predictions.lengths[slot])].numpy(force=True)
             expected -= int(predictions.shifts[slot])
         matches = []
         for length, end in _best_matches(text, source, expected, count):
@@ -34,17 +34,20 @@ def match_ngrams(
             # Text that runs into its own root is taken to repeat. A prediction just ends.
             matches.append((length, (following * depth if predictions is None else following + [-1] * depth)[:depth]))
         cells.append(_trie(matches, depth, count))
-    tokens, parents, chances = torch.tensor(cells, dtype=torch.float64, device=slots.device).unbind(2)
-    return Candidates(tokens.int(), parents.int(), chances.float())
+    tokens, parents, chances = np.moveaxis(np.array(cells), 2, 0)
+    tables = tokens.astype(np.int32), parents.astype(np.int32), chances.astype(np.float32)
+    return Candidates(*(torch.as_tensor(table, device=slots.device) for table in tables))
 
 
-def _best_matches(text: Tensor, source: Tensor, expected: int, count: int) -> list[tuple[int, int]]:
+def _best_matches(text: np.ndarray, source: np.ndarray, expected: int, count: int) -> list[tuple[int, int]]:
     """The length of each, and where in the source it ends."""
-    ends = (source[:-1] == text[-1]).nonzero()
-    back = torch.arange(min(LONGEST_MATCH, len(text)), device=text.device)
-    lengths = ((ends >= back) & (source[(ends - back).clamp(min=0)] == text[-1 - back])).cumprod(1).sum(1)
-    matches = zip(lengths.tolist(), ends[:, 0].tolist(), strict=True)
-    return heapq.nlargest(count, matches, key=lambda match: (match[0], -abs(match[1] - expected), match[1]))
+    [ends] = (source[:-1] == text[-1]).nonzero()
+    if not len(ends):
+        return []
+    places = ends[:, None] - np.arange(min(LONGEST_MATCH, len(text)))
+    lengths = ((places >= 0) & (source.take(places, mode="clip") == text[: -LONGEST_MATCH - 1 : -1])).cumprod(1).sum(1)
+    best = np.lexsort((-ends, abs(ends - expected), -lengths))[:count]
+    return list(zip(lengths[best].tolist(), ends[best].tolist(), strict=True))
 
 
 def _trie(matches: list[tuple[int, list[int]]], depth: int, width: int) -> list[tuple[int, int, float]]:
