@@ -487,6 +487,17 @@ def test_a_cpu_never_tries_ngrams_where_nothing_matches():
     assert planner.plan(Load(1, 1, has_predictions=True)).depth
 
 
+def test_rounds_without_a_match_bring_the_next_probe_nearer():
+    planner = planner_with_costs([MATCHER, MATCHER], Limits(8, 64, False, BudgetRule(), None), 2, 0.1)
+    planner.costs.select, load = Curve({1: 0.2}), Load(1, 1, matching=1)
+    for seed in range(6):
+        planner.observe(planner.plan(load), Timing(0.2, 1, 2), chain_evidence(1, [0.001], 1, seed))
+    assert not planner.plan(load).depth
+    for _ in range(100):
+        planner.plan(Load(1, 1, matching=0))
+    assert planner.plan(load).is_probe
+
+
 def test_a_backlog_outweighs_a_small_gain():
     planner = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.2)
     for seed in range(40):

@@ -52,8 +52,10 @@ class AutoPlanner(Planner):
         reading = load.backlog * sum(self.costs.reading(i) for i, each in enumerate(self.sources) if each.reads_text)
         if reading * plain_rate > _MOST_READING:
             choices = [choice for choice in choices if not choice.depth] or choices
-        is_unmatched = self.wants_matching and not load.matching and not choices[-1].depth  # no source has a guess
-        if not choices[-1].levels or (is_unmatched and not choices[0].levels):
+        if not choices[-1].levels:
+            return self.plain(load)
+        if self.wants_matching and not (load.matching or choices[-1].depth or choices[0].levels):  # nobody has a guess
+            self._probes[False].note_wait()
             self._plain_probes.note_use(size)
             return self.plain(load)
         gains, rows = self._gains[load.matching], self.menu.row_counts(load)

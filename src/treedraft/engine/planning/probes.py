@@ -17,6 +17,10 @@ class Probes:
     def note_use(self, num_requests: int) -> None:
         self._idle_rounds, self._did_well, self._fewest_requests = 0, False, num_requests
 
+    def note_wait(self) -> None:
+        """A round in which there was nothing to try still brings the next probe nearer."""
+        self._idle_rounds += 1
+
     def is_due(self, cost: float, is_known: bool, num_requests: int) -> bool:
         """Asked once in each idle round. `cost` is what a probe adds to a round's time, as a share of it."""
         self._idle_rounds += 1
