@@ -200,6 +200,7 @@ def test_the_peer_loads_once_our_cache_is_freed_and_may_fail(command, monkeypatc
         (["--prompts=missing.jsonl"], "missing.jsonl cannot be read"),
         (["--prompts=samples.jsonl"], "samples.jsonl, line 2: n is above 1"),
         (["--prompts=echo.jsonl"], "line 1: echo is not supported in a benchmark"),
+        (["--prompts=strict.jsonl"], "line 1: A strict tool is not supported"),
         (["--prompts=rows.jsonl", "--peer=transformers"], "sets top_k"),
         (["--prompts=rows.jsonl", "--concurrency=1"], "rows.jsonl, line 2: A prompt's token id"),
         (["--context=2000"], "max_model_len is 2,048"),
@@ -211,6 +212,7 @@ def test_refusals(command, flags, cause):
     write_prompts("rows.jsonl", [{"prompt": "Hi", "top_k": 2}, {"prompt": [9999]}])
     write_prompts("samples.jsonl", [{"prompt": "Hi"}, {"prompt": "Hi", "n": 2}])
     write_prompts("echo.jsonl", [{"body": {"prompt": "Hi", "echo": True}}])
+    write_prompts("strict.jsonl", [{"messages": CASES[0]["messages"], "tools": [{"name": "f", "strict": True}]}])
     code, out, err = command("bench", TARGET, *flags)
     assert (code, out) == (1, "")
     assert cause in err

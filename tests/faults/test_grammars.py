@@ -373,6 +373,40 @@ def test_tool_calls(markers):
         assert {text for text in texts if accepts(grammars, grammar, text)} == expected
 
 
+@pytest.mark.parametrize("markers", ["text", "added", "special"])
+def test_free_text_holds_only_valid_calls_to_strict_tools(markers):
+    grammars = grammars_with(markers)
+    tools = [
+        {"name": "add", "parameters": PERSON, "strict": True},
+        {"name": "any", "parameters": {"uniqueItems": True}},  # could not be enforced
+    ]
+    add, loose, wrong, unknown = (
+        f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+        for name, arguments in (("add", ANN), ("any", '{"a": [1]}'), ("add", "{}"), ("sub", "{}"))
+    )
+    bare, bare_wrong = (f'{{"name": "add", "parameters": {arguments}}}' for arguments in (ANN, "{}"))
+    prose, thought = {"", "Is 1 < 2? <tool_ é\n", f"Try {bare_wrong}"}, "<think>Hm.</think>\n\n"
+    hermes = prose | {add, loose, f"Sure.\n{add}", bare_wrong}
+    llama3 = prose | {bare, f"<|python_tag|>{bare}", f"Sure. <|python_tag|>{bare}"}
+    several = {f"{add}\n{loose}", f"{add} And {add} Done."}
+    for style, parallel, allowed, refused in [
+        ("hermes", True, hermes | several, {wrong, unknown, f"Sure.{wrong}", f"{add}\n{wrong}", "So <tool_call>"}),
+        ("hermes", False, hermes, several),
+        ("llama3", True, llama3, {bare_wrong, f"\n {bare_wrong}", f"So <|python_tag|>{bare_wrong}", ANN}),
+    ]:
+        for reasoning, start in ("none", ""), ("optional", ""), ("optional", thought), ("open", thought[7:]):
+            grammar = grammars.for_strict_tools(tools, style, parallel, reasoning)
+            assert {text for text in allowed | refused if accepts(grammars, grammar, start + text)} == allowed
+
+
+def test_a_call_cannot_avoid_its_schema_by_spelling_out_its_marker():
+    grammars = grammars_with("added")
+    grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], "hermes", True, "none")
+    cursor = Cursor(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
+    taken = [cursor.take(token) for token in grammars._tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
+    assert taken == [True] * 10 + [False]
+
+
 def test_whitespace_is_one_optional_space_after_a_separator():
     grammars = grammars_with()
     grammar = grammars.for_params(person(0))

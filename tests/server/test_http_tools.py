@@ -7,7 +7,23 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from http_support import CITY, HI, NO_THOUGHT, TOOLS, chat, chat_chunks, complete, dictated, joined, pieces, tool_turns
+from http_support import (
+    CITY,
+    HI,
+    KEY,
+    NO_THOUGHT,
+    TOOLS,
+    chat,
+    chat_chunks,
+    complete,
+    connect,
+    dictated,
+    joined,
+    pieces,
+    template,
+    tool_turns,
+)
+from serving import Server
 from transformers import AutoTokenizer
 
 from support import DEAD_END
@@ -17,6 +33,11 @@ CALLS = [("weather", '{"city": "東京"}'), ("time", "{}"), ("weather", '{"city"
 WRITTEN = "Sure.\n" + "\n".join(f'<tool_call>\n{{"name": "{n}", "arguments": {a}}}\n</tool_call>' for n, a in CALLS)
 FORMAT = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
 NO_MARKUP = {"27": -100}  # the token "<"
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    is_old: bool
 
 
 def calls_of(message):
@@ -31,10 +52,6 @@ def test_a_schema_equals_the_python_api(client, llm):
 
 
 def test_the_clients_own_parsing(client):
-    class Pet(pydantic.BaseModel):
-        kind: Literal["cat", "dog"]
-        is_old: bool
-
     reply = client.chat.completions.parse(model="model", messages=HI, response_format=Pet, logit_bias=NO_MARKUP, seed=0)
     assert isinstance(reply.choices[0].message.parsed, Pet)
 
@@ -94,9 +111,21 @@ def test_allowed_tools_narrow_the_list(client):
     assert calls_of(ours.message) == [("time", "{}")]
 
 
-def test_a_strict_tool_that_is_not_enforced_is_logged(server, client):
-    chat(client, tools=[{"type": "function", "function": {"name": "time", "strict": True}}], max_tokens=1)
-    assert "A tool is strict" in server.log
+def test_a_strict_tool_leaves_text_free_and_gives_calls_that_the_client_can_parse(model):
+    tools, fields = [openai.pydantic_function_tool(Pet)], {"model": "model", "messages": HI, "temperature": 0}
+    brace = {AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("{"): 100}  # how Llama 3 starts a call
+    with Server(model, "--chat-template", template("llama3"), "--tree", "chain:2", key=KEY) as server:
+        client = connect(server.ready())
+        [called] = client.chat.completions.parse(tools=tools, logit_bias=brace, **fields).choices
+        assert called.finish_reason == "tool_calls"
+        assert isinstance(called.message.tool_calls[0].function.parsed_arguments, Pet)
+
+        prose = {"logit_bias": dict.fromkeys(brace, -100), "max_tokens": 12, "temperature": 0}
+        [ours] = chat(client, tools=tools, return_token_ids=True, **prose).choices
+        [free] = complete(client, ours.prompt_token_ids, **prose).choices
+        assert ours.message.content == free.text != ""
+        with pytest.raises(openai.BadRequestError, match="ignore_eos cannot go with a strict tool"):
+            chat(client, tools=tools, ignore_eos=True)
 
 
 def test_with_tools_and_a_format_the_reply_is_either(client):

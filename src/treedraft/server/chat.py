@@ -11,6 +11,7 @@ from treedraft.server.bodies import ChatBody
 from treedraft.server.choices import Choice
 from treedraft.server.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
+from treedraft.text.grammars import is_strict
 from treedraft.text.message import MessageParser, markers_for
 from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after, template_source
 
@@ -35,10 +36,12 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
             reasoning=reasoning,
             otherwise=None if must_call else params,
         )
-    elif any(tool.get("function", tool).get("strict") for tool in tools):
-        checks.warn_once(
-            'A tool is strict, but its arguments are enforced only if tool_choice is "required" or a function'
-        )
+    elif any(map(is_strict, tools)):
+        if style is None:
+            checks.warn_once("A tool is strict, but calls are not parsed, so its arguments are not enforced")
+        else:
+            params.check_beside_grammar("a strict tool")
+            grammar = grammars.for_strict_tools(tools, style, body.parallel_tool_calls, reasoning)
     if model.reasons and reasoning == "none":  # a model may think though its prompt says not to
         reasoning = "optional"
     max_calls = None if body.parallel_tool_calls else 1

@@ -9,7 +9,7 @@ from treedraft.engine.grammar import Vocabulary, error_of
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.text.schemas import check_size, checked_schema
-from treedraft.text.style import CALL, END_CALL, END_THINK, THINK, ReasoningMode, ToolStyle
+from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle
 
 MAX_REGEX_CHARS = 20_000
 
@@ -17,6 +17,7 @@ MAX_REGEX_CHARS = 20_000
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Forcing would spell out all the text that must follow, however long, for every mask.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+_TEXT = "/(?s:.*)/"
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -46,16 +47,7 @@ class Grammars:
         `parallel` allows more than one where no function is named, except in Llama 3's style, which has only one.
         The reply may instead fit the schema or regex of `otherwise`.
         """
-        key = "arguments" if style == "hermes" else "parameters"
-        functions = [tool.get("function", tool) for tool in tools]
-        calls, size = [], 0
-        for function in (each for each in functions if name in (None, each["name"])):
-            # Each schema is a document of its own, so that its $refs keep their meaning.
-            head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{key}": '
-            calls.append(f'{_literal(head)} {_json(_arguments(function))} "}}"')
-            size += len(calls[-1])
-            check_size("tools", size)
-        rules = "call: " + "\n    | ".join(calls)
+        rules = _call_rule([tool for tool in tools if name in (None, _function(tool)["name"])], style)
         instead = f" | {answer}" if otherwise and (answer := _answer(otherwise)) else ""
         if style == "llama3":
             return self._grammar("tools", f"call{instead}\n{rules}", reasoning)
@@ -63,15 +55,30 @@ class Grammars:
         blocks = r'block ("\n" block)*' if parallel and name is None else "block"
         return self._grammar("tools", f"{blocks}{instead}\n{block}\n{rules}", reasoning)
 
+    def for_strict_tools(
+        self, tools: Sequence[Mapping[str, Any]], style: ToolStyle, parallel: bool, reasoning: ReasoningMode
+    ) -> str:
+        """Free text, in which any call names one of `tools` and, if that one is strict, fits its schema."""
+        marker = CALL if style == "hermes" else PYTHON_TAG
+        prose = f"PROSE: /(?s:.+)/ & ~({_TEXT} {_literal(marker)} {_TEXT})"
+        if style == "hermes":
+            answer = "block* PROSE?" if parallel else "block | PROSE?"
+            block = rf'block: opening "\n" call "\n" {self._marker(END_CALL)}'
+        else:  # a call may start the answer without a marker, and so prose must not look like one or hide a thought
+            answer, block = "call | block | PROSE?", "block: opening call"
+            prose += rf" & ~(/\s*(\{{|{THINK})/ {_TEXT})" if reasoning == "optional" else rf" & ~(/\s*\{{/ {_TEXT})"
+        loosened = [tool if is_strict(tool) else {"name": _function(tool)["name"], "parameters": {}} for tool in tools]
+        rules = answer, block, self._up_to("opening", "PROSE?", marker), prose, _call_rule(loosened, style)
+        return self._grammar("tools", "\n".join(rules), reasoning)
+
     def _grammar(self, what: str, answer: str, reasoning: ReasoningMode) -> str:
         """`answer` is the body of a rule, followed by any rules that it uses."""
         if reasoning == "none":
             grammar = f"start: {answer}"
         else:
             start = "thought gap?" if reasoning == "open" else f"({self._marker(THINK)} thought gap?)?"
-            end = self._marker(END_THINK)
-            thought = f"thought[lazy]: TEXT {end}" if end == _literal(END_THINK) else f"thought: TEXT {end}"
-            rules = f"start: {start} answer", thought, "TEXT: /(?s:.*)/", r"gap: /[ \n]{1,2}/", f"answer: {answer}"
+            thought = self._up_to("thought", _TEXT, END_THINK)
+            rules = f"start: {start} answer", thought, r"gap: /[ \n]{1,2}/", f"answer: {answer}"
             grammar = "\n".join(rules)
         grammar = _OPTIONS + grammar
         try:
@@ -82,11 +89,36 @@ class Grammars:
             raise TreedraftError(f"{what} cannot be enforced: {error}")
         return grammar
 
+    def _up_to(self, rule: str, text: str, marker: str) -> str:
+        """A rule for `text` and then the marker. If that is text too, the rule must end where it first can."""
+        end = self._marker(marker)
+        return f"{rule}{'[lazy]' if end == _literal(marker) else ''}: {text} {end}"
+
     def _marker(self, text: str) -> str:
         """llguidance gives most added tokens no text, so they can only be named by id."""
         trie = self._vocabulary.trie
         token = self._tokenizer.get_added_vocab().get(text)  # type: ignore[union-attr]  # `trie` has checked
         return f"<[{token}]>" if token is not None and trie.is_special_token(token) else _literal(text)
+
+
+def is_strict(tool: Mapping[str, Any]) -> bool:
+    return isinstance(function := _function(tool), Mapping) and bool(function.get("strict"))
+
+
+def _function(tool: Mapping[str, Any]) -> Any:
+    return tool.get("function", tool)  # transformers allows both forms
+
+
+def _call_rule(tools: Sequence[Mapping[str, Any]], style: ToolStyle) -> str:
+    key = "arguments" if style == "hermes" else "parameters"
+    calls, size = [], 0
+    for function in map(_function, tools):
+        # Each schema is a document of its own, so that its $refs keep their meaning.
+        head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{key}": '
+        calls.append(f'{_literal(head)} {_json(_arguments(function))} "}}"')
+        size += len(calls[-1])
+        check_size("tools", size)
+    return "call: " + "\n    | ".join(calls)
 
 
 def _compile_error(vocabulary: Vocabulary, grammar: str) -> str:

@@ -9,6 +9,7 @@ from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.server.bodies import Body, ChatBody, CompletionBody
+from treedraft.text.grammars import is_strict
 
 # What the server builds around the engine's request. A benchmark times that request alone.
 _AROUND = {"tool_choice": "auto", "parallel_tool_calls": True, "echo": False}
@@ -36,4 +37,6 @@ def _prompt(body: Body, defaults: dict[str, Any]) -> Prompt:
             raise TreedraftError("There are several prompts, and each row is one request. Give each a row.")
         return Prompt(body.params(defaults), body.prompts[0])
     assert isinstance(body, ChatBody)
+    if any(map(is_strict, body.tools)):
+        raise TreedraftError("A strict tool is not supported in a benchmark. Leave strict out.")
     return Prompt(body.params(defaults), None, body.messages, body.tools or None, body.template_kwargs)
