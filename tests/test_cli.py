@@ -251,14 +251,14 @@ def test_chat_keeps_and_clears_history(cli, llm, prompts):
         [system, user("Hi"), assistant(replies[0]), user("More")],
         [system, user("Again")],
     ]
-    assert (code, out) == (0, "\n".join(replies) + "\n")
+    assert (code, out) == (1, "\n".join(replies) + "\n")
     assert "no command /typo" in err
     assert (err.count("Error: "), err.count("/clear forgets")) == (1, 2)
 
 
 def test_chat_goes_on_after_a_refused_turn(cli, prompts):
     code, _, err = cli("chat", "--max-model-len=64", *SHORT, stdin=f"{STORY * 9}\nHi".encode())
-    assert (code, prompts[1:]) == (0, [[user("Hi")]])
+    assert (code, prompts[1:]) == (1, [[user("Hi")]])
     assert "leaves no room" in err
     assert "tokens/s" in err.splitlines()[-1]
 

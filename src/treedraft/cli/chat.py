@@ -1,5 +1,7 @@
 import re
 
+import typer
+
 from treedraft.cli import stdin
 from treedraft.cli.flags import AsJson, Model, System
 from treedraft.cli.loading import has_chat_template, load, open_for_text
@@ -29,7 +31,7 @@ def chat(
 
 
 def _converse(printer: Printer, start: Messages, status: Status) -> None:
-    is_typed, history = stdin.is_terminal(), start
+    is_typed, history, has_failed = stdin.is_terminal(), start, False
     if is_typed:
         status.note(_COMMANDS)
     for line in stdin.typed_lines(">>> ") if is_typed else stdin.piped_lines():
@@ -37,7 +39,7 @@ def _converse(printer: Printer, start: Messages, status: Status) -> None:
             case "":
                 pass
             case "/exit":
-                return
+                break
             case "/clear":
                 history = start
                 status.note("The conversation is cleared.")
@@ -45,6 +47,7 @@ def _converse(printer: Printer, start: Messages, status: Status) -> None:
                 status.note(_COMMANDS)
             case word if re.fullmatch("/[a-z]+", word):
                 status.error(f"There is no command {word}. {_COMMANDS}")
+                has_failed = True
             case _:
                 try:
                     history = _turn(printer, history, line.removesuffix("\n"), status)
@@ -52,8 +55,11 @@ def _converse(printer: Printer, start: Messages, status: Status) -> None:
                     raise
                 except TreedraftError as error:
                     status.error(f"{error} /clear forgets the earlier turns." if history != start else error)
+                    has_failed = True
                 except KeyboardInterrupt:  # just before or after the reply
                     status.note("Stopped.")
+    if has_failed and not is_typed:  # a script may read nothing but the exit code
+        raise typer.Exit(1)
 
 
 def _turn(printer: Printer, history: Messages, text: str, status: Status) -> Messages:
