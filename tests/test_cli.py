@@ -202,6 +202,20 @@ def test_piped_prompt(cli, prompts, mark, encoding):
     assert prompts == [[user("Zoë\n森林")]]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a pipe's content cannot be counted there")
+@pytest.mark.parametrize("piped", [b"A document", b""])
+def test_piped_text_beside_a_prompt_is_left_unread_with_a_warning(capsys, monkeypatch, prompts, piped):
+    reader, writer = os.pipe()
+    os.write(writer, piped)
+    with open(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        with pytest.raises(SystemExit, match="0"):
+            main(["generate", str(TARGET), "Hi", *SMALL, "--max-tokens=1"])
+        os.close(writer)
+        assert (prompts, pipe.read()) == ([[user("Hi")]], piped.decode())
+    assert ("piped text is not read" in capsys.readouterr().err) == bool(piped)
+
+
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [

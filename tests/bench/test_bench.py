@@ -16,7 +16,7 @@ from support import DATA, ON_GPU, TARGET, make_llm, reference
 from treedraft import SamplingParams
 from treedraft.bench import peer, shapes
 from treedraft.bench.engines import Engines, Task
-from treedraft.bench.figures import Reply, Speed, Wave
+from treedraft.bench.figures import Phases, Reply, Speed, Wave
 from treedraft.bench.identity import differences
 from treedraft.jobs import open_model
 from treedraft.options import Options
@@ -44,7 +44,8 @@ def test_json_and_plot_from_a_file_as_windows_saves_it(command):
     code, out, err = command("bench", TARGET, *flags, "--json", "--plot=speeds.svg")
     assert code == 0, err
     report = json.loads(out)
-    assert (report["identical"], report["random_weights"], report["notes"]) == (True, False, [])
+    assert (report["identical"], report["random_weights"]) == (True, False)
+    assert not any(note.startswith(("The weights", "An accept", "A wave")) for note in report["notes"])
     assert [(each["concurrency"], each["requests"]) for each in report["results"]] == [(1, 3), (2, 4)]
     for result in report["results"]:
         plain, speculative = result["plain"], result["speculative"]
@@ -59,6 +60,15 @@ def test_json_and_plot_from_a_file_as_windows_saves_it(command):
     picture = ElementTree.parse("speeds.svg").getroot()
     assert len(picture.findall("{*}rect[@class='speculative']")) == 4
     assert "Prompts from <a&b>.jsonl; greedy; up to 12 tokens each\n" in "".join(picture.itertext())
+
+
+@pytest.mark.parametrize(("plain_seconds", "bandwidth", "is_doubted"), [(2, 1, True), (1, 1e15, False)])
+def test_figures_that_cannot_be_true_get_a_note(command, monkeypatch, plain_seconds, bandwidth, is_doubted):
+    times = iter([plain_seconds, 1])
+    monkeypatch.setattr(Phases, "of", lambda waves: Phases(next(times), 0, 0, 1, 0, 1))
+    monkeypatch.setattr("treedraft.bench.machine.read_bandwidth", lambda device: bandwidth)
+    notes = " ".join(json.loads(command("bench", TARGET, *QUICK, "--json").out)["notes"])
+    assert ("slowed plain decoding" in notes, "beat the memory floor" in notes) == (is_doubted, is_doubted)
 
 
 def test_the_heading_admits_that_rows_have_their_own_settings(command):

@@ -12,6 +12,7 @@ import pytest
 
 from support import DATA, TARGET, make_llm, reference
 from treedraft import SamplingParams
+from treedraft.bench.engines import Engines
 
 STORY = reference("qwen3")["cases"][0]["messages"]
 HOSTILE = "\"'></a></style><script>alert(1)</script><img src=x onerror=alert(1)>&amp;{{7*7}}"
@@ -81,8 +82,15 @@ def test_the_page_shows_the_reply_and_its_acceptance(command):
 
 def test_without_drafts_it_says_so(command):
     page = explained(command, "Hi", "--draft=none", "--max-tokens=4", "--ignore-eos")
-    assert "The main limit is a lack of drafts. None of the 3 rounds" in page.text("body")
+    assert "The main limit is a lack of drafts. 3 of 3 rounds verified no draft" in page.text("body")
     assert len(page.find("a", "target")) == 4
+
+
+def test_no_file_exists_until_the_page_is_ready(command, monkeypatch):
+    listings, run = [], Engines.run
+    monkeypatch.setattr(Engines, "run", lambda *args, **more: listings.append(os.listdir()) or run(*args, **more))
+    explained(command, "Hi", "--max-tokens=4", "--ignore-eos")
+    assert listings[-1] == []  # so even a killed run leaves nothing in the way of the next
 
 
 def hostile_page(command):

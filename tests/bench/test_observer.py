@@ -82,6 +82,10 @@ def test_endings_and_levels():
     assert story.origins[:4] == [(0, 0), (1, 1), (1, 0), (2, 1)]
 
 
+def diagnosed(story, plain, speculative, is_planned=True, is_neural=False):
+    return diagnose(story, plain, speculative, is_planned=is_planned, is_neural=is_neural)
+
+
 RIGHT, WRONG, NONE = ([1, 2, 3], 3, [1, 2, 3, 4]), ([1, 2, 3], 3, [9]), ([], 0, [9])
 
 
@@ -98,18 +102,33 @@ RIGHT, WRONG, NONE = ([1, 2, 3], 3, [1, 2, 3, 4]), ([1, 2, 3], 3, [9]), ([], 0, 
 )
 def test_diagnosis_names_the_obstacle(rounds, drafting, verifying, between, limit, lifted):
     speculative = Phases(drafting + verifying + between, 0, drafting, verifying, between, 4)
-    worst = diagnose(told(*rounds), Phases(1, 0, 0, 1, 0, 1), speculative).obstacles[0]
+    worst = diagnosed(told(*rounds), Phases(1, 0, 0, 1, 0, 1), speculative).obstacles[0]
     assert (worst.name, worst.speed_up) == (limit, pytest.approx(lifted))
+
+
+def test_a_pinned_tree_that_most_rounds_outgrow_is_the_limit():
+    plain, speculative = Phases(1, 0, 0, 1, 0, 1), Phases(1.5, 0, 0, 1.5, 0, 4)
+    worst = diagnosed(told(*[RIGHT] * 4), plain, speculative, is_planned=False).obstacles[0]
+    assert (worst.name, worst.speed_up) == ("the size of the trees", pytest.approx(16 / 1.5))  # all in one round
+    for story, is_planned in (told(*[RIGHT] * 4), True), (told(WRONG, WRONG, RIGHT, RIGHT), False):
+        assert worst.name not in [each.name for each in diagnosed(story, plain, speculative, is_planned).obstacles]
+
+
+@pytest.mark.parametrize("rounds", [[NONE] * 3, [NONE, NONE, RIGHT]])
+@pytest.mark.parametrize(("is_neural", "cause"), [(True, "the drafter too slow"), (False, "none was found")])
+def test_a_resting_drafter_is_told_from_a_missing_match(rounds, is_neural, cause):
+    phases = Phases(1, 0, 0, 1, 0, 1)
+    assert cause in diagnosed(told(*rounds), phases, phases, is_neural=is_neural).obstacles[0].evidence
 
 
 def test_drafts_past_the_end_of_the_reply_were_not_missed():
     phases = Phases(1, 0, 0, 1, 0, 4)
-    worst = diagnose(told(WRONG, ([1, 2, 3], 3, [1, 9])), phases, phases).obstacles[0]
+    worst = diagnosed(told(WRONG, ([1, 2, 3], 3, [1, 9])), phases, phases).obstacles[0]
     assert worst.evidence == "The trees were deep enough for 4 drafts to be accepted, and 1 were."
     assert worst.speed_up == (4 + 2) / 2
 
 
 @pytest.mark.parametrize(("seconds", "was_disturbed"), [(0.5, True), (1.0, False)])
 def test_a_round_cheaper_than_a_plain_step_is_distrusted(seconds, was_disturbed):
-    diagnosis = diagnose(told(RIGHT), Phases(1, 0, 0, 1, 0, 1), Phases(seconds, 0, 0, seconds, 0, 4))
+    diagnosis = diagnosed(told(RIGHT), Phases(1, 0, 0, 1, 0, 1), Phases(seconds, 0, 0, seconds, 0, 4))
     assert diagnosis.was_disturbed == was_disturbed

@@ -14,7 +14,7 @@ import torch
 from treedraft import __version__
 from treedraft.bench import machine
 from treedraft.bench.engines import Engines, Task
-from treedraft.bench.figures import Phases, Speed, Wave, ratio, tokens_per_round
+from treedraft.bench.figures import Phases, Speed, Wave, ratio, tokens_per_round, was_disturbed
 from treedraft.bench.identity import differences
 from treedraft.bench.peer import Peer, check_settings
 from treedraft.bench.prompts import Prompt
@@ -70,9 +70,12 @@ def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool
     report = measured.report
     progress.info("Measuring the memory's bandwidth")
     report.read_bytes_per_second = machine.read_bandwidth(measured.device)
-    for ours in (each for result in report.results for each in (result.plain, result.speculative)):
+    runs = [each for result in report.results for each in (result.plain, result.speculative)]
+    for ours in runs:
         ours.floor_seconds = ours.floor_bytes / report.read_bytes_per_second
         ours.times_floor = ratio(ours.phases.round_seconds, ours.floor_seconds)
+    if any(ours.times_floor < 1 for ours in runs):
+        report.notes.append("A round beat the memory floor: caches served it, or the bandwidth was measured too low.")
     if with_peer:
         try:
             peer = open_peer(model, options, measured)
@@ -171,4 +174,6 @@ def _notes(options: Options, workload: Workload, results: Sequence[Result]) -> l
         notes.append("An accept threshold is below 1, so sampled output is expected to differ.")
     if max(result.concurrency for result in results) > len(workload.prompts):
         notes.append("A wave has more requests than there are prompts, so some repeat, and may share cached pages.")
+    if any(was_disturbed(result.plain.phases, result.speculative.phases) for result in results):
+        notes.append("Something else slowed plain decoding, so the speed-up is too high. Run it again.")
     return notes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treedraft.bench.figures import Phases
+from treedraft.bench.figures import Phases, was_disturbed
 from treedraft.bench.story import Story
 from treedraft.bench.units import figure, seconds
 
@@ -21,26 +21,36 @@ class Diagnosis:
     tokens_per_round: float
     round_cost: float  # in plain steps
     obstacles: list[Obstacle]  # the worst first
+    was_disturbed: bool
 
     @property
     def speed_up(self) -> float:
         return self.tokens_per_round / self.round_cost
 
-    @property
-    def was_disturbed(self) -> bool:
-        """A round does all of a plain step's work, so it is clearly cheaper only if the machine's pace changed."""
-        return self.round_cost < 0.9
+
+def diagnose(story: Story, plain: Phases, speculative: Phases, *, is_planned: bool, is_neural: bool) -> Diagnosis:
+    """`is_planned`: the planner alone sized the trees. `is_neural`: some drafter has a guess in every round."""
+    rounds = story.rounds
+    gain, cost = sum(each.count for each in rounds) / len(rounds), speculative.round_seconds / plain.round_seconds
+    if is_planned and is_neural:
+        why = "the planner found the drafter too slow, or too often wrong, to pay"
+        remedy = "A smaller or closer drafter would help. Pin --tree to see what this one proposes and costs."
+    else:
+        why, remedy = "none was found, or none was worth its cost", "Another drafter, or a prediction, would help."
+    undrafted = sum(not each.depth for each in rounds)
+    lack = Obstacle(
+        "a lack of drafts", f"{undrafted} of {len(rounds)} rounds verified no draft: {why}.", "", gain / cost, remedy
+    )
+    obstacles = [lack] if undrafted == len(rounds) else _obstacles(story, plain, speculative, gain, lack, is_planned)
+    return Diagnosis(gain, cost, sorted(obstacles, key=lambda each: -each.speed_up), was_disturbed(plain, speculative))
 
 
-def diagnose(story: Story, plain: Phases, speculative: Phases) -> Diagnosis:
+def _obstacles(
+    story: Story, plain: Phases, speculative: Phases, gain: float, lack: Obstacle, is_planned: bool
+) -> list[Obstacle]:
     rounds, step, whole = story.rounds, plain.round_seconds, speculative.round_seconds
-    gain, cost = sum(each.count for each in rounds) / len(rounds), whole / step
-    drafting = speculative.catch_up_seconds + speculative.draft_seconds
+    cost, drafting = whole / step, speculative.catch_up_seconds + speculative.draft_seconds
     drafted = [each for each in rounds if each.depth]
-    if not drafted:
-        evidence = f"None of the {len(rounds)} rounds verified a draft, so each gained one token."
-        remedy = "Add a drafter or a prediction that suits this text, or pin --tree to see what is proposed."
-        return Diagnosis(gain, cost, [Obstacle("a lack of drafts", evidence, "", gain / cost, remedy)])
 
     def saving(time: float) -> float:
         return gain * step / (whole - max(time, 0))
@@ -71,7 +81,8 @@ def diagnose(story: Story, plain: Phases, speculative: Phases) -> Diagnosis:
             f"and plain decoding's one row {seconds(plain.verify_seconds)}.",
             "a tree as cheap as one row",
             saving(speculative.verify_seconds - plain.verify_seconds),
-            "Smaller trees would help, or a device with more arithmetic to spare.",
+            "A device with more arithmetic to spare would help."
+            + ("" if is_planned else " So might --tree auto, which weighs each row against its cost."),
         ),
         Obstacle(
             "the time between rounds",
@@ -82,14 +93,18 @@ def diagnose(story: Story, plain: Phases, speculative: Phases) -> Diagnosis:
         ),
     ]
     if len(drafted) < len(rounds):
+        filled = drafted_gain * step / (drafted_time + speculative.catch_up_seconds + speculative.other_seconds)
+        obstacles.append(lack._replace(without="every round like those that had drafts", speed_up=filled))
+    if not is_planned and 2 * story.num_outgrown > len(rounds):  # a planned tree stops where more would not pay
+        # Such a round would have taken in the next one, if one more draft had been right.
+        merged = story.num_outgrown * accepted / max(sum(level.tried for level in story.levels), 1)
         obstacles.append(
             Obstacle(
-                "a lack of drafts",
-                f"{len(rounds) - len(drafted)} of {len(rounds)} rounds verified no draft: none was found, "
-                "or none was worth its cost.",
-                "every round like those that had drafts",
-                drafted_gain * step / (drafted_time + speculative.catch_up_seconds + speculative.other_seconds),
-                "Another drafter, or a prediction, would fill those rounds.",
+                "the size of the trees",
+                f"{story.num_outgrown} of {len(rounds)} rounds stopped only because their tree did.",
+                "trees that end only at a wrong draft",
+                gain * len(rounds) / (len(rounds) - merged) / cost,
+                "Allow larger trees if the drafter can fill them, or leave their size to --tree auto.",
             )
         )
-    return Diagnosis(gain, cost, sorted(obstacles, key=lambda each: -each.speed_up))
+    return obstacles

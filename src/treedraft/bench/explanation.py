@@ -55,7 +55,9 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
     plain = engines.run(engines.plain, [task])
     found = differences(engines, [[task]], [plain], [speculative])
     phases = {"Plain step": Phases.of([plain]), "Round": Phases.of([speculative])}
-    diagnosis = diagnose(story, *phases.values())
+    is_planned = options.tree == "auto" and options.verify_budget is None and options.max_verify_len is None
+    is_neural = any(source.is_neural for source in engines.speculative.planner.sources)
+    diagnosis = diagnose(story, *phases.values(), is_planned=is_planned, is_neural=is_neural)
 
     tokenizer, drafters = engines.encoder.tokenizer, [os.fspath(name) for name in options.drafters]
     names = [*_short_names(drafters), "prediction"]

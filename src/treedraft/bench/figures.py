@@ -99,5 +99,10 @@ class Phases:
         return Phases(*(ratio(total, count) for total in totals))
 
 
+def was_disturbed(plain: Phases, speculative: Phases) -> bool:
+    """A round with as many rows does all of a plain step's work, so it is clearly cheaper only if the pace changed."""
+    return speculative.rows >= plain.rows and speculative.round_seconds < 0.9 * plain.round_seconds
+
+
 def _decode_seconds(waves: Sequence[Wave]) -> float:
     return sum(wave.seconds - wave.prefill_seconds for wave in waves)

@@ -17,7 +17,7 @@ class Ending(Enum):
     WRONG = "every draft for the next token was wrong"
     CUT = "the right draft was left unverified"
     EXHAUSTED = "the accepted path reached a leaf"
-    UNDRAFTED = "no draft was verified"
+    UNDRAFTED = "no draft was verified, and none was right"
     FINISHED = "the reply ended"
 
 

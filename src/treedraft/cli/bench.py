@@ -1,4 +1,3 @@
-import contextlib
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -81,7 +80,8 @@ def bench(
     target, settings = _with_shapes(model, replace(options, max_requests=options.max_requests or max(loads)))
     follow_unless_rank_0(target, settings)
 
-    with Status() as status, new_file(plot, "--plot") if plot else contextlib.nullcontext() as fill:
+    fill = new_file(plot, "--plot") if plot else None
+    with Status() as status:
         if context is not None:
             count, origin = requests or 3, f"Prompts of {context:,} random tokens"
             prompts = _random_prompts(target, settings, params, context, count + max(loads), status)

@@ -34,8 +34,8 @@ def explain(
     for name in REFUSED_PARAMS:
         if getattr(params, name) != getattr(SamplingParams(), name):
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
-    text = the_prompt(text, prompt)
-    with Status() as status, new_file(output, "--output") as fill:
+    with Status() as status:
+        text, fill = the_prompt(text, prompt, status), new_file(output, "--output")
         opened = open_for_text(model, options, status)
         if is_raw(opened, raw, system, status):
             request = Prompt(params, text)

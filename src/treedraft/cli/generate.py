@@ -40,8 +40,8 @@ def generate(
         if text is not None or prompt is not None:
             raise TreedraftError("There is a prompt as well as --input. Give one of them.")
         return _batch(model, source, output, resume, system, raw, params, options)
-    text = the_prompt(text, prompt)
     with Status() as status:
+        text = the_prompt(text, prompt, status)
         opened = open_for_text(model, options, status)
         raw = is_raw(opened, raw, system, status)
         request = text if raw else [*opening(system), {"role": "user", "content": text}]

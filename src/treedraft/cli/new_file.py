@@ -1,36 +1,28 @@
-"""An output file that is claimed before the work begins, and never replaces another."""
+"""An output file whose name is checked before the work begins, and which never replaces another."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from treedraft.errors import TreedraftError
 
 
-@contextlib.contextmanager
-def new_file(path: Path, flag: str) -> Iterator[Callable[[str], None]]:
-    """Gives a function that fills the file. If that is never done, the file is removed."""
-    is_filled = False
+def new_file(path: Path, flag: str) -> Callable[[str], None]:
+    """Gives a function that writes the file. Until then there is none, so a run that is killed leaves nothing."""
+    _create(path, flag, "")
+    path.unlink()
+    return functools.partial(_create, path, flag)
 
-    def unwritable(error: OSError) -> TreedraftError:
-        return TreedraftError(f"{path} cannot be written ({error.strerror}). Check {flag}.")
 
-    def fill(text: str) -> None:
-        nonlocal is_filled
-        try:
-            path.write_text(text, "utf-8")
-        except OSError as error:
-            raise unwritable(error) from None
-        is_filled = True
-
+def _create(path: Path, flag: str, text: str) -> None:
     try:
         path.touch(exist_ok=False)
+        try:
+            path.write_text(text, "utf-8")
+        except BaseException:
+            path.unlink()
+            raise
     except FileExistsError:
         raise TreedraftError(f"{path} already exists. Remove it, or give {flag} another name.") from None
     except OSError as error:
-        raise unwritable(error) from None
-    try:
-        yield fill
-    finally:
-        if not is_filled:
-            path.unlink(missing_ok=True)
+        raise TreedraftError(f"{path} cannot be written ({error.strerror}). Check {flag}.") from None

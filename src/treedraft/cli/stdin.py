@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Iterator
 
+from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
 
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
@@ -66,12 +67,27 @@ def encoding_of(start: bytes) -> str:
     return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
 
 
-def the_prompt(argument: str | None, flag: str | None) -> str:
+def the_prompt(argument: str | None, flag: str | None, status: Status) -> str:
     if argument is not None and flag is not None:
         raise TreedraftError("The prompt is given twice, as an argument and as --prompt. Give one, in quotes.")
     text = flag if argument is None else argument
     if text is None and not is_terminal():
         text = "".join(piped_lines()).removesuffix("\n")  # `echo` and editors add one
+    elif text and _has_piped_text():
+        status.note("Warning: a prompt is given, so the piped text is not read. Pipe both to use both.", "yellow")
     if not text:
         raise TreedraftError("The prompt is empty. Give it after the model, with --prompt, or through a pipe.")
     return text
+
+
+def _has_piped_text() -> bool:
+    """Neither waits nor reads, since the input may belong to a shell's loop around this command."""
+    if sys.platform == "win32" or sys.stdin is None or is_terminal():
+        return False
+    import fcntl
+    import termios
+
+    try:
+        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))  # the number of bytes that wait
+    except (OSError, ValueError):
+        return False
