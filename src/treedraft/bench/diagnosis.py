@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treedraft.bench.figures import Phases, was_disturbed
-from treedraft.bench.story import Story
+from treedraft.bench.story import Round, Story
 from treedraft.bench.units import figure, seconds
 
 
@@ -32,25 +32,20 @@ def diagnose(story: Story, plain: Phases, speculative: Phases, *, is_planned: bo
     """`is_planned`: the planner alone sized the trees. `is_neural`: some drafter has a guess in every round."""
     rounds = story.rounds
     gain, cost = sum(each.count for each in rounds) / len(rounds), speculative.round_seconds / plain.round_seconds
-    if is_planned and is_neural:
-        why = "the planner found the drafter too slow, or too often wrong, to pay"
-        remedy = "A smaller or closer drafter would help. Pin --tree to see what this one proposes and costs."
-    else:
-        why, remedy = "none was found, or none was worth its cost", "Another drafter, or a prediction, would help."
-    undrafted = sum(not each.depth for each in rounds)
-    lack = Obstacle(
-        "a lack of drafts", f"{undrafted} of {len(rounds)} rounds verified no draft: {why}.", "", gain / cost, remedy
-    )
-    obstacles = [lack] if undrafted == len(rounds) else _obstacles(story, plain, speculative, gain, lack, is_planned)
+    drafted = [each for each in rounds if each.depth]
+    obstacles = _of_every_tree(rounds, plain, speculative, gain, is_planned) if drafted else []
+    if len(drafted) < len(rounds):
+        obstacles.append(_lack_of_drafts(drafted, len(rounds), plain, speculative, is_planned and is_neural))
+    if drafted and not is_planned and 2 * story.num_outgrown > len(rounds):  # a planned tree stops where it should
+        obstacles.append(_size_of_trees(story, gain / cost))
     return Diagnosis(gain, cost, sorted(obstacles, key=lambda each: -each.speed_up), was_disturbed(plain, speculative))
 
 
-def _obstacles(
-    story: Story, plain: Phases, speculative: Phases, gain: float, lack: Obstacle, is_planned: bool
+def _of_every_tree(
+    rounds: list[Round], plain: Phases, speculative: Phases, gain: float, is_planned: bool
 ) -> list[Obstacle]:
-    rounds, step, whole = story.rounds, plain.round_seconds, speculative.round_seconds
-    cost, drafting = whole / step, speculative.catch_up_seconds + speculative.draft_seconds
-    drafted = [each for each in rounds if each.depth]
+    step, whole = plain.round_seconds, speculative.round_seconds
+    drafting = speculative.catch_up_seconds + speculative.draft_seconds
 
     def saving(time: float) -> float:
         return gain * step / (whole - max(time, 0))
@@ -58,14 +53,12 @@ def _obstacles(
     # The last round could have gained no more than the reply had left.
     possible = sum(len(each.accepted) if each.is_last else each.depth for each in rounds)
     accepted = sum(len(each.accepted) for each in rounds)
-    drafted_gain = sum(each.count for each in drafted) / len(drafted)
-    drafted_time = sum(each.timing.draft_seconds + each.timing.verify_seconds for each in drafted) / len(drafted)
-    obstacles = [
+    return [
         Obstacle(
             "acceptance",
             f"The trees were deep enough for {possible} drafts to be accepted, and {accepted} were.",
             "every tree accepted to its full depth",
-            (gain + (possible - accepted) / len(rounds)) / cost,
+            (gain + (possible - accepted) / len(rounds)) * step / whole,
             "A drafter that is closer to this model, or a prediction, would help.",
         ),
         Obstacle(
@@ -92,19 +85,33 @@ def _obstacles(
             "The model is so quick that the host's own work shows.",
         ),
     ]
-    if len(drafted) < len(rounds):
-        filled = drafted_gain * step / (drafted_time + speculative.catch_up_seconds + speculative.other_seconds)
-        obstacles.append(lack._replace(without="every round like those that had drafts", speed_up=filled))
-    if not is_planned and 2 * story.num_outgrown > len(rounds):  # a planned tree stops where more would not pay
-        # Such a round would have taken in the next one, if one more draft had been right.
-        merged = story.num_outgrown * accepted / max(sum(level.tried for level in story.levels), 1)
-        obstacles.append(
-            Obstacle(
-                "the size of the trees",
-                f"{story.num_outgrown} of {len(rounds)} rounds stopped only because their tree did.",
-                "trees that end only at a wrong draft",
-                gain * len(rounds) / (len(rounds) - merged) / cost,
-                "Allow larger trees if the drafter can fill them, or leave their size to --tree auto.",
-            )
-        )
-    return obstacles
+
+
+def _lack_of_drafts(
+    drafted: list[Round], num_rounds: int, plain: Phases, speculative: Phases, was_resting: bool
+) -> Obstacle:
+    if was_resting:
+        why = "the planner found the drafter too slow, or too often wrong, to pay"
+        remedy = "A smaller or closer drafter would help. Pin --tree to see what this one proposes and costs."
+    else:
+        why, remedy = "none was found, or none was worth its cost", "Another drafter, or a prediction, would help."
+    name, evidence = "a lack of drafts", f"{num_rounds - len(drafted)} of {num_rounds} rounds verified no draft: {why}."
+    if not drafted:  # each round gained one token
+        return Obstacle(name, evidence, "", plain.round_seconds / speculative.round_seconds, remedy)
+    gain = sum(each.count for each in drafted) / len(drafted)
+    time = sum(each.timing.draft_seconds + each.timing.verify_seconds for each in drafted) / len(drafted)
+    speed_up = gain * plain.round_seconds / (time + speculative.catch_up_seconds + speculative.other_seconds)
+    return Obstacle(name, evidence, "every round like those that had drafts", speed_up, remedy)
+
+
+def _size_of_trees(story: Story, speed_up: float) -> Obstacle:
+    levels, num_rounds = story.levels, len(story.rounds)
+    acceptance = sum(level.accepted for level in levels) / max(sum(level.tried for level in levels), 1)
+    merged = story.num_outgrown * acceptance  # with the next round, had the tree held one more right draft
+    return Obstacle(
+        "the size of the trees",
+        f"{story.num_outgrown} of {num_rounds} rounds stopped only because their tree did.",
+        "trees that end only at a wrong draft",
+        speed_up * num_rounds / (num_rounds - merged),
+        "Allow larger trees if the drafter can fill them, or leave their size to --tree auto.",
+    )

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,8 @@ from treedraft.cli.stdin import the_prompt
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+
+logger = logging.getLogger(__name__)
 
 REFUSED_PARAMS = ("n", "logprobs", "prompt_logprobs", "speculate")
 
@@ -35,7 +38,7 @@ def explain(
         if getattr(params, name) != getattr(SamplingParams(), name):
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
     with Status() as status:
-        text, fill = the_prompt(text, prompt, status), new_file(output, "--output")
+        text, fill = the_prompt(text, prompt), new_file(output, "--output")
         opened = open_for_text(model, options, status)
         if is_raw(opened, raw, system, status):
             request = Prompt(params, text)
@@ -47,7 +50,7 @@ def explain(
             page, diagnosis, differences = explanation.explain(llm, model, options, request)
         fill(page)
         if diagnosis.was_disturbed:
-            status.note("Warning: something else slowed the plain run, so the times are unreliable.", "yellow")
+            logger.warning("something else slowed the plain run, so the times are unreliable.")
     worst = diagnosis.obstacles[0]
     write(f"Speed-up: {figure(diagnosis.speed_up, 'x')}. The main limit is {worst.name}. {worst.evidence}\n")
     write(f"Wrote {output}.\n")

@@ -41,7 +41,7 @@ def generate(
             raise TreedraftError("There is a prompt as well as --input. Give one of them.")
         return _batch(model, source, output, resume, system, raw, params, options)
     with Status() as status:
-        text = the_prompt(text, prompt, status)
+        text = the_prompt(text, prompt)
         opened = open_for_text(model, options, status)
         raw = is_raw(opened, raw, system, status)
         request = text if raw else [*opening(system), {"role": "user", "content": text}]

@@ -3,11 +3,13 @@
 import codecs
 import contextlib
 import io
+import logging
 import sys
 from collections.abc import Iterator
 
-from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
+
+logger = logging.getLogger(__name__)
 
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
@@ -67,14 +69,14 @@ def encoding_of(start: bytes) -> str:
     return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
 
 
-def the_prompt(argument: str | None, flag: str | None, status: Status) -> str:
+def the_prompt(argument: str | None, flag: str | None) -> str:
     if argument is not None and flag is not None:
         raise TreedraftError("The prompt is given twice, as an argument and as --prompt. Give one, in quotes.")
     text = flag if argument is None else argument
     if text is None and not is_terminal():
         text = "".join(piped_lines()).removesuffix("\n")  # `echo` and editors add one
     elif text and _has_piped_text():
-        status.note("Warning: a prompt is given, so the piped text is not read. Pipe both to use both.", "yellow")
+        logger.warning("a prompt is given, so the piped text is not read. Pipe both to use both.")
     if not text:
         raise TreedraftError("The prompt is empty. Give it after the model, with --prompt, or through a pipe.")
     return text

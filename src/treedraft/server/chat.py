@@ -13,7 +13,7 @@ from treedraft.server.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
 from treedraft.text.grammars import is_strict
 from treedraft.text.message import MessageParser, markers_for
-from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after, template_source
+from treedraft.text.style import ReasoningMode, ToolStyle, function_of, reasoning_after, template_source
 
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
@@ -76,7 +76,7 @@ def _allowed_tools(allowed: Any, tools: dict[str, dict[str, Any]]) -> tuple[list
 
 
 def _function_name(what: str, tool: Any) -> str:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None  # transformers allows both forms
+    function = function_of(tool)
     if not isinstance(function, dict) or tool.get("type", "function") != "function":
         checks.refuse(what, tool, 'like {"type": "function", "function": {"name": "add"}}')
     if not isinstance(name := function.get("name"), str) or not name:

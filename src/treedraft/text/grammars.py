@@ -9,7 +9,7 @@ from treedraft.engine.grammar import Vocabulary, error_of
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.text.schemas import check_size, checked_schema
-from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle
+from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle, function_of
 
 MAX_REGEX_CHARS = 20_000
 
@@ -47,11 +47,11 @@ class Grammars:
         `parallel` allows more than one where no function is named, except in Llama 3's style, which has only one.
         The reply may instead fit the schema or regex of `otherwise`.
         """
-        rules = _call_rule([tool for tool in tools if name in (None, _function(tool)["name"])], style)
+        rules = _call_rule([tool for tool in tools if name in (None, function_of(tool)["name"])], style)
         instead = f" | {answer}" if otherwise and (answer := _answer(otherwise)) else ""
         if style == "llama3":
             return self._grammar("tools", f"call{instead}\n{rules}", reasoning)
-        block = rf'block: {self._marker(CALL)} "\n" call "\n" {self._marker(END_CALL)}'
+        block = self._hermes_block(self._marker(CALL))
         blocks = r'block ("\n" block)*' if parallel and name is None else "block"
         return self._grammar("tools", f"{blocks}{instead}\n{block}\n{rules}", reasoning)
 
@@ -63,11 +63,13 @@ class Grammars:
         prose = f"PROSE: /(?s:.+)/ & ~({_TEXT} {_literal(marker)} {_TEXT})"
         if style == "hermes":
             answer = "block* PROSE?" if parallel else "block | PROSE?"
-            block = rf'block: opening "\n" call "\n" {self._marker(END_CALL)}'
+            block = self._hermes_block("opening")
         else:  # a call may start the answer without a marker, and so prose must not look like one or hide a thought
             answer, block = "call | block | PROSE?", "block: opening call"
             prose += rf" & ~(/\s*(\{{|{THINK})/ {_TEXT})" if reasoning == "optional" else rf" & ~(/\s*\{{/ {_TEXT})"
-        loosened = [tool if is_strict(tool) else {"name": _function(tool)["name"], "parameters": {}} for tool in tools]
+        loosened = [
+            tool if is_strict(tool) else {"name": function_of(tool)["name"], "parameters": {}} for tool in tools
+        ]
         rules = answer, block, self._up_to("opening", "PROSE?", marker), prose, _call_rule(loosened, style)
         return self._grammar("tools", "\n".join(rules), reasoning)
 
@@ -89,6 +91,9 @@ class Grammars:
             raise TreedraftError(f"{what} cannot be enforced: {error}")
         return grammar
 
+    def _hermes_block(self, opening: str) -> str:
+        return rf'block: {opening} "\n" call "\n" {self._marker(END_CALL)}'
+
     def _up_to(self, rule: str, text: str, marker: str) -> str:
         """A rule for `text` and then the marker. If that is text too, the rule must end where it first can."""
         end = self._marker(marker)
@@ -102,17 +107,13 @@ class Grammars:
 
 
 def is_strict(tool: Mapping[str, Any]) -> bool:
-    return isinstance(function := _function(tool), Mapping) and bool(function.get("strict"))
-
-
-def _function(tool: Mapping[str, Any]) -> Any:
-    return tool.get("function", tool)  # transformers allows both forms
+    return isinstance(function := function_of(tool), Mapping) and bool(function.get("strict"))
 
 
 def _call_rule(tools: Sequence[Mapping[str, Any]], style: ToolStyle) -> str:
     key = "arguments" if style == "hermes" else "parameters"
     calls, size = [], 0
-    for function in map(_function, tools):
+    for function in map(function_of, tools):
         # Each schema is a document of its own, so that its $refs keep their meaning.
         head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{key}": '
         calls.append(f'{_literal(head)} {_json(_arguments(function))} "}}"')

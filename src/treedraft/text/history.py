@@ -8,7 +8,7 @@ from typing import Any
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.text.style import Template, template_source
+from treedraft.text.style import Template, function_of, template_source
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
@@ -39,7 +39,7 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
         checks.warn_once("A message has tool_calls, which the chat template has no place for, so the model sees none.")
     if _JOINS_ARGUMENTS.search(source):  # to strings, as DeepSeek's templates do
         for call in (call for message in cleaned for call in message.get("tool_calls", ())):
-            function = call.get("function", call)
+            function = function_of(call)
             if not isinstance(function["arguments"], str):
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return cleaned
@@ -76,7 +76,7 @@ def _content(message: Mapping[str, Any]) -> Any:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None  # transformers allows both forms
+    function = function_of(call)
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         checks.refuse("A tool call", call, 'like {"type": "function", "function": {"name": "add", "arguments": "{}"}}')
     function = {**function, "arguments": _arguments(function.get("arguments"))}

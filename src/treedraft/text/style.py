@@ -49,5 +49,10 @@ def special_markers(tokenizer: Any | None) -> dict[int, str]:
     return {token: each.content for token, each in added.items() if each.special and each.content in markers}
 
 
+def function_of(entry: Any) -> Any:
+    """Of a tool or a call, which transformers takes with or without OpenAI's wrapper. None if it is no mapping."""
+    return entry.get("function", entry) if isinstance(entry, Mapping) else None
+
+
 def template_source(chat_template: Template) -> str:
     return "\n".join(chat_template.values()) if isinstance(chat_template, Mapping) else chat_template or ""
