@@ -44,8 +44,9 @@ def test_json_and_plot_from_a_file_as_windows_saves_it(command):
     code, out, err = command("bench", TARGET, *flags, "--json", "--plot=speeds.svg")
     assert code == 0, err
     report = json.loads(out)
-    assert (report["identical"], report["random_weights"]) == (True, False)
-    assert not any(note.startswith(("The weights", "An accept", "A wave")) for note in report["notes"])
+    by_the_clock = "Something else slowed", "A round beat the memory floor"
+    notes = [note for note in report["notes"] if not note.startswith(by_the_clock)]
+    assert (report["identical"], report["random_weights"], notes) == (True, False, [])
     assert [(each["concurrency"], each["requests"]) for each in report["results"]] == [(1, 3), (2, 4)]
     for result in report["results"]:
         plain, speculative = result["plain"], result["speculative"]

@@ -120,6 +120,12 @@ def test_a_strict_tool_leaves_text_free_and_gives_calls_that_the_client_can_pars
         assert called.finish_reason == "tool_calls"
         assert isinstance(called.message.tool_calls[0].function.parsed_arguments, Pet)
 
+        call = {"tools": tools, "logit_bias": brace, "temperature": 0, "return_token_ids": True}
+        [plain] = chat(client, speculate=False, **call).choices
+        [drafted] = chat(client, prediction=plain.token_ids, **call).choices
+        assert drafted.token_ids == plain.token_ids
+        assert drafted.speculation["accepted"] > len(plain.token_ids) / 2
+
         prose = {"logit_bias": dict.fromkeys(brace, -100), "max_tokens": 12, "temperature": 0}
         [ours] = chat(client, tools=tools, return_token_ids=True, **prose).choices
         [free] = complete(client, ours.prompt_token_ids, **prose).choices
