@@ -26,7 +26,7 @@ class SamplingParams:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
-    """Without one, a random seed is drawn and reported in the completion."""
+    """Without one, or with -1, a random seed is drawn and reported in the completion."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -48,6 +48,8 @@ class SamplingParams:
     """Text, or token ids, that the output is expected to resemble. It changes only the speed."""
     speculate: bool = True
     """False verifies no drafts for this request, not even its prediction."""
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if their salts are equal."""
 
     def __post_init__(self) -> None:
         clean: dict[str, Any] = {
@@ -66,7 +68,8 @@ class SamplingParams:
             clean["max_tokens"] = checks.integer("max_tokens", self.max_tokens, 1)
         clean["min_tokens"] = checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens or float("inf"))
         if self.seed is not None:
-            clean["seed"] = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            seed = checks.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            clean["seed"] = None if seed == -1 else seed
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 clean[name] = checks.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
@@ -78,6 +81,8 @@ class SamplingParams:
             clean["stop_token_ids"] = _stop_token_ids(self.stop_token_ids)
         if not isinstance(self.prediction, str | list | tuple | None):
             checks.refuse("prediction", self.prediction, "a string or a list of token ids")
+        if self.cache_salt is not None and not (isinstance(self.cache_salt, str) and self.cache_salt):
+            checks.refuse("cache_salt", self.cache_salt, "a non-empty string")
         for name, value in clean.items():
             object.__setattr__(self, name, value)
         self._check_grammar()

@@ -13,6 +13,11 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)
 
 
+def root_key(salt: str | None) -> bytes:
+    """What comes before a text's first page. Its hash differs from `page_key`'s, so that no salt can pose as a page."""
+    return b"" if salt is None else hashlib.sha3_256(salt.encode(errors="surrogatepass")).digest()
+
+
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and all those before it."""
     return hashlib.sha256(previous_key + array("i", tokens).tobytes()).digest()

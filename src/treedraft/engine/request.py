@@ -46,6 +46,7 @@ class Request:
     on_token: Callable[[int], bool] | None = None  # hears each output token but a stop token; True ends the request
     prediction: Sequence[int] = ()
     grammar: str | None = None  # from `text.grammars`
+    group: int = 0  # equal for the samples of one call or HTTP request; groups share the slots fairly
 
     finish_reason: FinishReason | None = None
     error: str | None = None  # why it was aborted, if its grammar or the model failed

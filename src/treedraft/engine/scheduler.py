@@ -7,7 +7,7 @@ scheduled, and handed on while a step that still writes to it is in flight.
 from collections import deque
 from typing import NamedTuple
 
-from treedraft.engine.pages import PagePool, page_key, pages_for
+from treedraft.engine.pages import PagePool, page_key, pages_for, root_key
 from treedraft.engine.request import Request, Residence
 from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
 
@@ -165,5 +165,9 @@ def _key(request: Request, index: int) -> bytes:
     keys = request.page_keys
     while len(keys) <= index:
         start = len(keys) * PAGE_SIZE
-        keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : start + PAGE_SIZE]))
+        keys.append(
+            page_key(
+                keys[-1] if keys else root_key(request.params.cache_salt), request.tokens[start : start + PAGE_SIZE]
+            )
+        )
     return keys[index]

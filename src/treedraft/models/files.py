@@ -6,12 +6,17 @@ from typing import Any
 import torch
 
 from treedraft import checks
+from treedraft.errors import TreedraftError
 from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from treedraft.models.config import check_switched_on, fp8_block, parse_decoder, with_overrides
 from treedraft.models.geometry import ModelConfig
 from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
 from treedraft.models.weight_files import stored_names
+from treedraft.params import SamplingParams
+
+_DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+_DEFAULTS["max_new_tokens"] = "max_tokens"
 
 
 @dataclass
@@ -67,3 +72,14 @@ class ModelFiles:
         ]
         ids = [checks.integer(f"eos_token_id of {self.name}", token, -1) for token in ids]
         return frozenset(token for token in ids if 0 <= token < self.config.vocab_size)
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """`SamplingParams` fields from generation_config.json. Like vLLM, this leaves out `do_sample`."""
+        config = self.source.read_json("generation_config.json") or {}
+        defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
+        try:
+            SamplingParams(**defaults)
+        except TreedraftError as error:
+            raise TreedraftError(f"In the generation_config.json of {self.name}, {error}") from None
+        return defaults

@@ -9,14 +9,10 @@ from jinja2 import TemplateSyntaxError
 from treedraft.errors import TreedraftError
 from treedraft.jobs import JobMaker
 from treedraft.models.files import ModelFiles
-from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
 from treedraft.server.logprobs import Spellings
 from treedraft.server.settings import ServerSettings
 from treedraft.text.style import ToolStyle, detect_style
-
-_DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-_DEFAULTS["max_new_tokens"] = "max_tokens"
 
 
 class ServedModel:
@@ -48,17 +44,6 @@ class ServedModel:
         if name and name != self.name:
             message = f"The model {name[:200]!r} is not served here. Ask for {self.name!r}."
             raise ApiError(404, message, code="model_not_found", param="model")
-
-
-def generation_defaults(files: ModelFiles) -> dict[str, Any]:
-    """The keys that vLLM reads. Like it, this leaves out `do_sample`."""
-    config = files.source.read_json("generation_config.json") or {}
-    defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
-    try:
-        SamplingParams(**defaults)
-    except TreedraftError as error:
-        raise TreedraftError(f"In the generation_config.json of {files.name}, {error}") from None
-    return defaults
 
 
 def _read_template(given: str) -> str:

@@ -21,11 +21,11 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
         # Imported last, so that the two processes wait for PyTorch at the same time.
         from treedraft.engine.grammar import Vocabulary
         from treedraft.jobs import open_model
-        from treedraft.server.model import ServedModel, generation_defaults
+        from treedraft.server.model import ServedModel
         from treedraft.server.running import Server
 
         files = open_model(model, options)
-        served = ServedModel(files, settings, generation_defaults(files))
+        served = ServedModel(files, settings, files.sampling_defaults)
         Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids).warm_up()
         ready = engine.wait_until_ready()
         served.attach(ready.max_model_len)
