@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -147,7 +147,7 @@ class CompletionBody(Body):
     max_tokens: int | None = 16
     echo: bool = False
     logprobs: int | None = None
-    add_special_tokens: Literal[True] = True
+    add_special_tokens: bool = True
 
     @property
     def prompts(self) -> list[Any]:
@@ -167,7 +167,7 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    add_special_tokens: Literal[False] = False  # the template puts them in
+    add_special_tokens: bool = False  # the template puts them in
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
