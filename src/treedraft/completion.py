@@ -1,3 +1,5 @@
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,10 +16,23 @@ class Speculation:
     """Drafts that the target verified."""
     accepted_per_round: list[int] = field(default_factory=list)
     """Drafts that became output, for each round after prefill."""
+    delivered: int = 0
+    """Tokens that those rounds added to the output: the accepted drafts, and the target's own where it had room."""
 
     @property
     def accepted(self) -> int:
         return sum(self.accepted_per_round)
+
+    @property
+    def tokens_per_round(self) -> float:
+        """1 for plain decoding, and NaN if the reply ended with its first token, which prefill draws."""
+        return self.delivered / len(self.accepted_per_round) if self.accepted_per_round else math.nan
+
+    @staticmethod
+    def total(completions: Sequence["Completion"]) -> "Speculation":
+        parts = [completion.speculation for completion in completions]
+        rounds = [accepted for part in parts for accepted in part.accepted_per_round]
+        return Speculation(sum(part.drafted for part in parts), rounds, sum(part.delivered for part in parts))
 
 
 @dataclass
