@@ -399,6 +399,35 @@ def test_free_text_holds_only_valid_calls_to_strict_tools(markers):
             assert {text for text in allowed | refused if accepts(grammars, grammar, start + text)} == allowed
 
 
+@pytest.mark.parametrize("markers", ["text", "added", "special"])
+def test_a_call_may_end_a_thought(markers):
+    grammars, tools = grammars_with(markers), [{"name": "add", "parameters": PERSON, "strict": True}]
+    hermes = '<tool_call>\n{"name": "add", "arguments": %s}\n</tool_call>'
+    for style, call in ("hermes", hermes), ("llama3", '<|python_tag|>{"name": "add", "parameters": %s}'):
+        for reasoning, thought in ("optional", "<think>Hm. "), ("open", "Hm.\n"), ("open", ""):
+            for grammar in (
+                grammars.for_tool_calls(tools, style=style, reasoning=reasoning),
+                grammars.for_strict_tools(tools, style, True, reasoning),
+            ):
+                assert accepts(grammars, grammar, thought + call % ANN)
+                assert not accepts(grammars, grammar, thought + call % "{}")
+                assert not accepts(grammars, grammar, f"{thought}{call % '{}'}</think>{call % ANN}")
+
+
+@pytest.mark.parametrize("markers", ["text", "added", "special"])
+def test_a_grammar_carries_on_from_anywhere_in_a_reply(markers):
+    grammars = grammars_with(markers)
+    grammar = grammars.for_tool_calls(TOOLS, reasoning="optional")
+    reply = f'<think>Hé.</think>\n\n<tool_call>\n{{"name": "add", "arguments": {ANN}}}\n</tool_call>'
+    pieces = re.findall("(?s)<.*?>|.", reply)
+    for cut in range(len(pieces) + 1):
+        continued = grammars.continued(grammar, "".join(pieces[:cut]))
+        assert accepts(grammars, continued, "".join(pieces[cut:]))
+        assert accepts(grammars, continued, reply) == (cut == 0) or cut < 5  # a thought may spell out its own marker
+    with pytest.raises(TreedraftError, match="does not fit .* from '.*777"):
+        grammars.continued(grammar, reply.replace("7", "77777"))
+
+
 def test_a_call_cannot_avoid_its_schema_by_spelling_out_its_marker():
     grammars = grammars_with("added")
     grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], "hermes", True, "none")

@@ -20,6 +20,7 @@ _LONGEST_ERROR = 400  # characters
 _QUOTATION = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|<non-verbose/>", re.DOTALL)  # of Lark that no user wrote
 _DEAD_END = "no text can complete it"
 _OWN_FAILURES = "Parser Error", "NoExtensionBias"  # any other may have broken the lexer, which copies share
+_WRITTEN = "// after the tokens "  # a last line, which Lark takes for a comment
 _STACK_BYTES = 2**29  # several times what the longest chain of $refs needs; touched only as it is used
 
 # One takes about a second to build, so the engine shares it with whoever makes the grammars.
@@ -64,10 +65,13 @@ class Vocabulary:
             with _sizing_stack:
                 usual = threading.stack_size(_STACK_BYTES)
                 try:
-                    matcher = compiler.submit(LLMatcher, trie, grammar, log_level=0, limits=limits)
+                    compiling = compiler.submit(LLMatcher, trie, grammar, log_level=0, limits=limits)
                 finally:
                     threading.stack_size(usual)
-            return matcher.result()
+            matcher = compiling.result()
+        if (last_line := grammar.rpartition("\n")[2]).startswith(_WRITTEN):
+            matcher.consume_tokens([int(token) for token in last_line.removeprefix(_WRITTEN).split()])
+        return matcher
 
     def mask_of(self, tokens: Collection[int]) -> np.ndarray:
         """A mask is uint32 [V / 32, rounded up], with token t at bit t % 32 of word t // 32."""
@@ -136,6 +140,11 @@ class Cursor:
     def _fail(self) -> None:
         reason = error_of(self._matcher) or _DEAD_END
         self.error = self.error or f"The grammar failed while generating: {reason}"
+
+
+def after(grammar: str, tokens: Sequence[int]) -> str:
+    """The grammar of what may follow `tokens`."""
+    return f"{grammar}\n{_WRITTEN}{' '.join(map(str, tokens))}"
 
 
 def error_of(matcher: "LLMatcher") -> str:

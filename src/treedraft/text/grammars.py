@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from treedraft.engine.grammar import Vocabulary, error_of
+from treedraft.engine.grammar import Vocabulary, after, error_of
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.text.schemas import check_size, checked_schema
@@ -18,6 +18,8 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 # Forcing would spell out all the text that must follow, however long, for every mask.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _TEXT = "/(?s:.*)/"
+_OPENING = {"hermes": CALL, "llama3": PYTHON_TAG}
+_QUOTED_TOKENS = 8
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -49,39 +51,60 @@ class Grammars:
         """
         rules = _call_rule([tool for tool in tools if name in (None, function_of(tool)["name"])], style)
         instead = f" | {answer}" if otherwise and (answer := _answer(otherwise)) else ""
+        marker, block = self._marker(_OPENING[style]), self._block(style)
         if style == "llama3":
-            return self._grammar("tools", f"call{instead}\n{rules}", reasoning)
-        block = self._hermes_block(self._marker(CALL))
-        blocks = r'block ("\n" block)*' if parallel and name is None else "block"
-        return self._grammar("tools", f"{blocks}{instead}\n{block}\n{rules}", reasoning)
+            return self._grammar("tools", f"{marker}? call{instead}\ncalls: call\n{rules}", reasoning, style)
+        calls = rf'calls: block ("\n" {marker} block)*' if parallel and name is None else "calls: block"
+        return self._grammar("tools", f"{marker} calls{instead}\n{calls}\n{block}\n{rules}", reasoning, style)
 
     def for_strict_tools(
         self, tools: Sequence[Mapping[str, Any]], style: ToolStyle, parallel: bool, reasoning: ReasoningMode
     ) -> str:
         """Free text, in which any call names one of `tools` and, if that one is strict, fits its schema."""
-        marker = CALL if style == "hermes" else PYTHON_TAG
-        prose = f"PROSE: /(?s:.+)/ & ~({_TEXT} {_literal(marker)} {_TEXT})"
-        if style == "hermes":
-            answer = "block* PROSE?" if parallel else "block | PROSE?"
-            block = self._hermes_block("opening")
-        else:  # a call may start the answer without a marker, and so prose must not look like one or hide a thought
-            answer, block = "call | block | PROSE?", "block: opening call"
-            prose += rf" & ~(/\s*(\{{|{THINK})/ {_TEXT})" if reasoning == "optional" else rf" & ~(/\s*\{{/ {_TEXT})"
+        prose = f"PROSE: /(?s:.+)/ & {_without(_OPENING[style])}"
+        answer, calls = "opening calls | PROSE?", "calls: block"
+        if style == "llama3":  # a call may start the answer without a marker, so prose must not look like one
+            start = rf"/\s*(\{{|{THINK})/" if reasoning == "optional" else r"/\s*\{/"  # or hide a thought
+            answer, prose = f"call | {answer}", f"{prose} & ~({start} {_TEXT})"
+        elif parallel:
+            calls += " (opening block)* PROSE?"
         loosened = [
             tool if is_strict(tool) else {"name": function_of(tool)["name"], "parameters": {}} for tool in tools
         ]
-        rules = answer, block, self._up_to("opening", "PROSE?", marker), prose, _call_rule(loosened, style)
-        return self._grammar("tools", "\n".join(rules), reasoning)
+        opening = self._up_to("opening", "PROSE?", _OPENING[style])
+        rules = answer, calls, self._block(style), opening, prose, _call_rule(loosened, style)
+        return self._grammar("tools", "\n".join(rules), reasoning, style)
 
-    def _grammar(self, what: str, answer: str, reasoning: ReasoningMode) -> str:
-        """`answer` is the body of a rule, followed by any rules that it uses."""
+    def continued(self, grammar: str, written: str) -> str:
+        """The grammar for the rest of a reply that starts with `written`, markers and all."""
+        trie, matcher = self._vocabulary.trie, self._vocabulary.matcher(grammar)
+        tokens = trie.tokenize_str(written, parse_special=True)
+        if (num_fitting := matcher.try_consume_tokens(tokens)) < len(tokens):
+            rest = trie.decode_str(tokens[num_fitting:][:_QUOTED_TOKENS])
+            raise TreedraftError(
+                f"The message to continue does not fit the schema, regex or tools, from {rest!r} on. "
+                "Change it or cut it there. JSON may have no whitespace but one space after a comma or a colon."
+            )
+        return after(grammar, tokens)
+
+    def _grammar(self, what: str, answer: str, reasoning: ReasoningMode, style: ToolStyle | None = None) -> str:
+        """`answer` is the body of a rule, followed by any rules that it uses.
+
+        With a `style`, one of those is `calls`: all that follows the first call's marker, which also ends a thought.
+        """
         if reasoning == "none":
             grammar = f"start: {answer}"
         else:
-            start = "thought gap?" if reasoning == "open" else f"({self._marker(THINK)} thought gap?)?"
-            thought = self._up_to("thought", _TEXT, END_THINK)
-            rules = f"start: {start} answer", thought, r"gap: /[ \n]{1,2}/", f"answer: {answer}"
-            grammar = "\n".join(rules)
+            start = "thinking" if reasoning == "open" else f"{self._marker(THINK)} thinking | answer"
+            thinking, text, rules = "thought gap? answer", _TEXT, [r"gap: /[ \n]{1,2}/"]
+            if style is not None:
+                thinking, text = f"{thinking} | cut_short calls", "THOUGHT"
+                rules += (
+                    self._up_to("cut_short", text, _OPENING[style]),
+                    f"{text}: {_TEXT} & {_without(_OPENING[style])}",
+                )
+            rules += self._up_to("thought", text, END_THINK), f"thinking: {thinking}", f"answer: {answer}"
+            grammar = "\n".join([f"start: {start}", *rules])
         grammar = _OPTIONS + grammar
         try:
             grammar.encode()
@@ -91,8 +114,9 @@ class Grammars:
             raise TreedraftError(f"{what} cannot be enforced: {error}")
         return grammar
 
-    def _hermes_block(self, opening: str) -> str:
-        return rf'block: {opening} "\n" call "\n" {self._marker(END_CALL)}'
+    def _block(self, style: ToolStyle) -> str:
+        """What follows a call's marker."""
+        return "block: call" if style == "llama3" else rf'block: "\n" call "\n" {self._marker(END_CALL)}'
 
     def _up_to(self, rule: str, text: str, marker: str) -> str:
         """A rule for `text` and then the marker. If that is text too, the rule must end where it first can."""
@@ -155,6 +179,10 @@ def _regex(pattern: str) -> str:
         return f"/{regex_to_lark(pattern, 'dw')}/"  # \d and \w are ASCII, as in a schema's patterns
     except UnicodeEncodeError:
         raise TreedraftError("regex is not valid Unicode. Save it as UTF-8.") from None
+
+
+def _without(marker: str) -> str:
+    return f"~({_TEXT} {_literal(marker)} {_TEXT})"
 
 
 def _literal(text: str) -> str:
