@@ -90,9 +90,9 @@ def calibration():
             for first in (4, 8, 12):
                 llm.chat(conversations(MIXED[first : first + 4]), params)
         rounds = [call.args[2] for call in observe.call_args_list if call.args[2] is not None]
-        hits = np.concatenate([each.hit[each.tried] for each in rounds])
+        hits = np.concatenate([each.hit[each.reached] for each in rounds])
         for name in ("raw_chances", "chances"):
-            chances = np.concatenate([getattr(each, name)[each.tried] for each in rounds])
+            chances = np.concatenate([getattr(each, name)[each.reached] for each in rounds])
             error = np.abs(np.bincount((chances * 10).astype(int).clip(max=9), chances - hits)).sum() / len(hits)
             print(
                 f"T = {temperature}, {name}: {100 * error:.1f} points over {len(hits)} drafts, {hits.sum()} right",

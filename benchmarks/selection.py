@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from treedraft import kernels
-from treedraft.engine.slots import Slots
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees
+from treedraft.runner.slots import Slots
 from treedraft.tree import schedule_verify_lens
 
 SIZES = [(1, 7), (256, 7), (256, 64), (1024, 16)]  # requests and candidates

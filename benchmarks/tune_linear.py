@@ -16,12 +16,12 @@ import torch
 import triton
 
 from treedraft.bench.shapes import CONFIGS, folder
-from treedraft.engine.slots import Slots
 from treedraft.kernels.gpu import tilings
-from treedraft.kernels.rows import Run, chain_rows, run_rows
+from treedraft.kernels.rows import Segment, chain_rows, segment_rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
+from treedraft.runner.slots import Slots
 
 _LARGE = "128/128/64/8/3 128/128/64/8/5 128/256/64/8/4 128/128/64/4/4p 128/128/64/8/5p 128/256/64/8/3p 128/256/64/8/4p"
 _SMALL_FP8 = (
@@ -80,7 +80,7 @@ def passes(shape, num_layers):
     def pass_of(count):
         slots = torch.arange(1, 1 + -(-count // 32), dtype=torch.int32, device=device)
         if count > 1024:
-            rows = run_rows(sequences, [Run(1, 0, count)])
+            rows = segment_rows(sequences, [Segment(1, 0, count)])
         else:
             rows = chain_rows(sequences, slots, torch.full_like(slots, 1024), min(count, 32))
         return lambda: model.forward(rows)[0]

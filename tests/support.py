@@ -9,7 +9,7 @@ import torch
 
 from treedraft import LLM
 from treedraft.bench.figures import tokens_per_round as tokens_per_round
-from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
+from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts
 
 DATA = Path(__file__).parent / "data"
 TARGET = DATA / "qwen3"
@@ -27,7 +27,7 @@ def make_llm(model=TARGET, **options):
     return with_costs(llm) if options.get("tree", "auto") == "auto" else llm
 
 
-class FixedCosts(Costs):
+class FixedCosts(CostModel):
     def learn(self, plan, timing):
         pass
 
@@ -38,18 +38,18 @@ def with_costs(llm, free_rows=32, level=0.03):
     A pass of up to `free_rows` rows takes about a second, and longer ones in proportion. `level` is the time of one
     level of a neural drafter. Catching up takes no time, which would put off probes.
     """
-    planner, nothing = llm._engine.planner, Curve({1: 0})
+    planner, nothing = llm._engine.planner, LatencyTable({1: 0})
 
     def flat(seconds):
-        return Curve({1: seconds, 1024: seconds})
+        return LatencyTable({1: seconds, 1024: seconds})
 
     sources = [
         SourceCosts(flat(level), flat(level)) if each.is_neural else SourceCosts(flat(0.002), nothing)
         for each in planner.sources
     ]
-    planner.costs = FixedCosts(Curve({1: 1, free_rows: 1.05}), nothing, nothing, nothing, flat(0.002), sources)
+    planner.costs = FixedCosts(LatencyTable({1: 1, free_rows: 1.05}), nothing, nothing, nothing, flat(0.002), sources)
     observe = type(planner).observe.__get__(weakref.proxy(planner))  # a cycle would keep a closed engine's drafters
-    planner.observe = lambda plan, timing, evidence: observe(plan, timing._replace(catch_up_seconds=0), evidence)
+    planner.observe = lambda plan, timing, feedback: observe(plan, timing._replace(catch_up_seconds=0), feedback)
     return llm
 
 

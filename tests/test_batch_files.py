@@ -30,7 +30,7 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     code: int
     results: dict  # by line number, in the file's order
     err: str
@@ -102,7 +102,7 @@ def batch(command, tmp_path, output):
         results = [json.loads(line) for line in output.read_bytes().splitlines()] if output.exists() else []
         by_line = {result["line"]: result for result in results}
         assert len(by_line) == len(results)
-        return Outcome(code, by_line, err)
+        return StepOutput(code, by_line, err)
 
     return run
 

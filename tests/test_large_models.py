@@ -25,9 +25,6 @@ from random_models import (
 )
 from support import DATA, ON_GPU, TARGET, assert_same, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
-from treedraft.engine.memory import check_weights_fit
-from treedraft.engine.planning.menu import Menu
-from treedraft.engine.planning.plan import Limits, Load
 from treedraft.kernels import mix_experts
 from treedraft.kernels.packing import widened
 from treedraft.kernels.plain.experts import route
@@ -36,6 +33,9 @@ from treedraft.models.checkpoint import Share, StoredCheckpoint
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.models.weight_files import stored_tensors
+from treedraft.planner.plan import BatchStats, Buckets
+from treedraft.planner.search_space import SearchSpace
+from treedraft.runner.memory import check_weights_fit
 
 TRAINED = DATA / "deepseek-v3"
 PROMPTS = [case["prompt_ids"] for case in reference("deepseek-v3")["cases"]]
@@ -170,7 +170,7 @@ def test_the_costs_are_measured_on_trees_that_spread_over_the_experts(tmp_path, 
         return mix_experts(x, experts, starts, residual)
 
     monkeypatch.setattr("treedraft.kernels.mix_experts", spy)
-    monkeypatch.setattr("treedraft.engine.rehearsal._CPU_SECONDS", 1000)
+    monkeypatch.setattr("treedraft.engine.profiler._CPU_SECONDS", 1000)
     folder = write_config(tmp_path, **QWEN_MOE | {"num_experts": 64, "num_hidden_layers": 1})
     with make_llm(folder, load_format="dummy", device="cpu", max_requests=1):
         assert 3 == touched[1] < touched[4] < touched[8] < touched[32]
@@ -179,8 +179,8 @@ def test_the_costs_are_measured_on_trees_that_spread_over_the_experts(tmp_path, 
 
 @pytest.mark.parametrize(("has_experts", "counts"), [(False, [16, 32, 48, 64]), (True, [2, 4, 8, 16, 32, 48, 64])])
 def test_a_gpu_may_verify_small_trees_where_each_row_reads_experts(has_experts, counts):
-    limits = Limits(1, 1024, True, BudgetRule(), None, has_experts=has_experts)
-    assert Menu([], limits).row_counts(Load(1, 1)).tolist() == counts
+    limits = Buckets(1, 1024, True, BudgetRule(), None, has_experts=has_experts)
+    assert SearchSpace([], limits).row_counts(BatchStats(1, 1)).tolist() == counts
 
 
 def test_sizes_equal_those_of_the_stored_matrices():
@@ -198,7 +198,7 @@ def test_sizes_equal_those_of_the_stored_matrices():
 def test_the_memory_check_counts_the_mtp_layer_and_ranks_that_share_memory(monkeypatch):
     config, tensors = ModelFiles.open(Source(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
     size = sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 2 and "layers.3." not in name)
-    monkeypatch.setattr("treedraft.engine.memory.free_memory", lambda device: size)
+    monkeypatch.setattr("treedraft.runner.memory.free_memory", lambda device: size)
     with pytest.raises(TreedraftError, match="with its MTP layer need"):
         make_llm(TRAINED, draft="mtp", dtype="bfloat16")
     check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 2)

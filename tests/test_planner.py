@@ -27,19 +27,19 @@ from faults.harness import (
 from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, with_costs
 from treedraft import LLM, kernels
 from treedraft.drafters.shape import parse_tree
-from treedraft.engine.backlog import backlog
-from treedraft.engine.planning.auto import AutoPlanner
-from treedraft.engine.planning.calibration import Calibration
-from treedraft.engine.planning.costs import Costs, Curve, SourceCosts
-from treedraft.engine.planning.deepening import Deepening
-from treedraft.engine.planning.evidence import Evidence
-from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.planning.plan import Limits, Load, Plan, Timing
-from treedraft.engine.rehearsal import Rehearsal
-from treedraft.engine.request import Request, Residence
-from treedraft.engine.scheduler import Seat
+from treedraft.engine.draft_lag import backlog
+from treedraft.engine.profiler import Profiler
+from treedraft.engine.request import Allocation, Request
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.tables import BudgetRule, Merged, Trees
 from treedraft.limits import MAX_DEPTH, MAX_NODES
+from treedraft.planner.auto import AutoPlanner
+from treedraft.planner.calibration import Calibration
+from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts
+from treedraft.planner.early_stop import EarlyStop
+from treedraft.planner.feedback import DraftFeedback
+from treedraft.planner.pinned import PinnedPlanner
+from treedraft.planner.plan import BatchStats, Buckets, Plan, Timing
 
 FAMILIES = {"ngram": "ngram", "model": SMALL} | {
     name: DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec")
@@ -195,12 +195,12 @@ def test_easy_requests_get_more_of_the_budget(tree):
     ids=["until the cheap rows are full", "unsure", "lost", "overconfident", "dear"],
 )
 def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, depth):
-    seconds = Curve({1: 1, 6: 1.05, 7: 2})(np.arange(1, 13))
-    deepening = Deepening(1, 1, seconds, level_seconds, trust)
-    while deepening(torch.tensor([[chance**deepening.depth, 0]])):
+    seconds = LatencyTable({1: 1, 6: 1.05, 7: 2})(np.arange(1, 13))
+    early_stop = EarlyStop(1, 1, seconds, level_seconds, trust)
+    while early_stop(torch.tensor([[chance**early_stop.depth, 0]])):
         pass
-    assert deepening.depth == depth
-    assert deepening.seconds == pytest.approx(seconds + (depth - 1) * level_seconds)
+    assert early_stop.depth == depth
+    assert early_stop.seconds == pytest.approx(seconds + (depth - 1) * level_seconds)
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU plans the depth beforehand")
@@ -222,13 +222,13 @@ def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="a GPU does not look for matches before it plans")
 def test_a_draft_model_that_only_agreed_with_a_match_is_not_left_idle():
     with make_llm(draft=[SMALL, "ngram"], max_requests=1) as llm:
-        planner, load = with_costs(llm, free_rows=6, level=0.1)._engine.planner, Load(1, 1, matching=1)
+        planner, load = with_costs(llm, free_rows=6, level=0.1)._engine.planner, BatchStats(1, 1, matching=1)
         depths, rng = np.arange(1, 5), np.random.default_rng(0)
-        both, ngram = planner.menu.choices(load)[5], planner.menu.choices(load)[1]
+        both, ngram = planner.space.choices(load)[5], planner.space.choices(load)[1]
         for choice, sources, chances in (both, 3, 0.9**depths), (ngram, 2, 0.3**depths):
-            evidence = evidence_of(chances, chances, rng, depths, sources, [sources])
+            feedback = evidence_of(chances, chances, rng, depths, sources, [sources])
             for _ in range(40):
-                planner.observe(Plan(load, 1, choice.shapes, 5, None), Timing(0.1, 1, 6), evidence)
+                planner.observe(Plan(load, 1, choice.shapes, 5, None), Timing(0.1, 1, 6), feedback)
         plan = planner.plan(load)
     assert plan.shapes[0]
     assert not plan.is_probe
@@ -310,7 +310,7 @@ def test_odd_options_still_fit_a_pass(tree, options):
 def evidence_of(raw_chances, true_chances, rng, depths, sources=1, masks=(1,)):
     """Of drafts that were all tried."""
     zeros, hit = np.zeros(len(depths), int), rng.random(len(depths)) < true_chances
-    return Evidence(masks, zeros, zeros + sources, depths, raw_chances, raw_chances, true_chances, zeros == 0, hit)
+    return DraftFeedback(masks, zeros, zeros + sources, depths, raw_chances, raw_chances, true_chances, zeros == 0, hit)
 
 
 def calibrated(curves, raw_chances, depth):
@@ -351,7 +351,7 @@ def test_calibration_corrects_an_overconfident_source(truth, depth):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_curve_gives_one_size_what_it_gives_an_array(seed):
     rng = random.Random(seed)
-    curve = Curve({size: rng.random() for size in rng.sample(range(1, 30), seed + 1)})
+    curve = LatencyTable({size: rng.random() for size in rng.sample(range(1, 30), seed + 1)})
     curve.correct(rng.uniform(0, 40), 0.2)
     sizes = np.arange(0, 40, 0.5)
     assert [curve(size) for size in sizes.tolist()] == pytest.approx(curve(sizes))
@@ -359,23 +359,24 @@ def test_a_curve_gives_one_size_what_it_gives_an_array(seed):
 
 def test_costs_correct_a_wrong_table():
     def table(rows, level):
-        nothing, drafter = Curve({1: 0}), SourceCosts(Curve({1: level}), Curve({1: level}))
-        return Costs(Curve(rows), nothing, nothing, nothing, nothing, [drafter])
+        nothing, drafter = LatencyTable({1: 0}), SourceCosts(LatencyTable({1: level}), LatencyTable({1: level}))
+        return CostModel(LatencyTable(rows), nothing, nothing, nothing, nothing, [drafter])
 
     def seconds(costs, shapes, num_rows):
-        return costs.drafting(1, shapes), costs.verifying(Load(1, 1), num_rows)
+        return costs.drafting(1, shapes), costs.verifying(BatchStats(1, 1), num_rows)
 
     true, believed = table({1: 0.02, 16: 0.022, 64: 0.06}, 0.001), table({1: 0.01, 16: 0.03, 64: 0.03}, 0.004)
     cases = [((parse_tree(f"chain:{depth}"),), num_rows) for depth in (1, 5) for num_rows in (1, 16, 64)]
     for shapes, num_rows in random.Random(0).choices(cases, k=600):
         believed.learn(
-            Plan(Load(1, 1), 1, shapes, num_rows - 1, num_rows), Timing(*seconds(true, shapes, num_rows), num_rows)
+            Plan(BatchStats(1, 1), 1, shapes, num_rows - 1, num_rows),
+            Timing(*seconds(true, shapes, num_rows), num_rows),
         )
     for case in cases:
         assert seconds(believed, *case) == pytest.approx(seconds(true, *case), rel=0.1)
 
-    believed.learn(Plan(Load(1, 1), 1, (None,), 0, 1), Timing(0, 100, 1))  # a stall elsewhere on the machine
-    assert believed.verifying(Load(1, 1), 1) == pytest.approx(0.02, rel=0.15)
+    believed.learn(Plan(BatchStats(1, 1), 1, (None,), 0, 1), Timing(0, 100, 1))  # a stall elsewhere on the machine
+    assert believed.verifying(BatchStats(1, 1), 1) == pytest.approx(0.02, rel=0.15)
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU's times are steady")
@@ -385,9 +386,9 @@ def test_a_stall_at_start_up_does_not_make_more_rows_look_cheap(stalled, monkeyp
         rows = plan.num_rows or plan.num_requests
         return max(0.12, 0.02 * rows) * (1.7 if (plan.num_requests, rows) == stalled else 1)
 
-    monkeypatch.setattr(Rehearsal, "_verify", verify)
+    monkeypatch.setattr(Profiler, "_verify", verify)
     with LLM(SMALL, draft="none") as llm:
-        plain, tree = llm._engine.planner.costs.verifying(Load(16, 16, context=1000), np.array([16, 24]))
+        plain, tree = llm._engine.planner.costs.verifying(BatchStats(16, 16, context=1000), np.array([16, 24]))
     assert tree / plain == pytest.approx(1.5, rel=0.03)
 
 
@@ -408,8 +409,8 @@ def chain_evidence(depth, chances, count, seed=0):
     """Of `count` requests, at each of whose levels the best node got children with these chances."""
     depths = np.tile(np.arange(1, depth + 1).repeat(len(chances)), count)
     each = np.resize(chances, len(depths))
-    evidence = evidence_of(each, each, np.random.default_rng(seed), depths, masks=[1] * count)
-    return replace(evidence, survivals=each * chances[0] ** (depths - 1)) if depth else None
+    feedback = evidence_of(each, each, np.random.default_rng(seed), depths, masks=[1] * count)
+    return replace(feedback, survivals=each * chances[0] ** (depths - 1)) if depth else None
 
 
 def padded_plans(seed, tree, rule, budget=None):
@@ -417,31 +418,31 @@ def padded_plans(seed, tree, rule, budget=None):
     rng, noise = random.Random(seed), np.random.default_rng(seed)
     sources = [*rng.sample([MATCHER, MODEL, BLOCK], rng.randrange(4)), MATCHER]
     max_rows = rng.choice([1, 5, 40, 100, 512, 1024, 1024])
-    limits = Limits(min(rng.choice([1, 3, 8, 20, 70]), max_rows), max_rows, True, rule, budget)
+    limits = Buckets(min(rng.choice([1, 3, 8, 20, 70]), max_rows), max_rows, True, rule, budget)
     planner, plans = planner_with_costs(sources, limits, rng.choice([4, 64, 512]), rng.random() / 10, tree), []
     for _ in range(20):
         count = rng.randint(1, limits.max_requests)
         speculating = rng.choice([count, count, rng.randint(0, count)])
-        load = Load(count, speculating, speculating > 0 and rng.random() < 0.3, 100 * count)
+        load = BatchStats(count, speculating, speculating > 0 and rng.random() < 0.3, 100 * count)
         plan = planner.plan(load._replace(backlog=rng.choice([0, 0, 1, 1e6])))
         plans.append(plan)
         if drafting := [(1 << index, shape.depth) for index, shape in enumerate(plan.shapes) if shape]:
             bits, deepest = np.array(rng.choices(drafting, k=30)).T
             chances, masks = noise.random(30) ** rng.choice([0.2, 3, 50]), [sum(bit for bit, _ in drafting)]
-            evidence = evidence_of(chances, chances, noise, noise.integers(1, deepest + 1), bits, masks)
-            planner.observe(plan, Timing(0.1, 1, plan.num_rows), evidence)
+            feedback = evidence_of(chances, chances, noise, noise.integers(1, deepest + 1), bits, masks)
+            planner.observe(plan, Timing(0.1, 1, plan.num_rows), feedback)
     return planner, plans
 
 
 def depths_of_a_drafter(is_right, num_rounds):
     """It says 60% whatever calibration finds. `is_right` tells by the round's number whether its guesses hit."""
-    planner, depths = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.1), []
+    planner, depths = planner_with_costs([MODEL, MATCHER], Buckets(8, 64, True, BudgetRule(), None), 16, 0.1), []
     for number in range(num_rounds):
-        plan = planner.plan(Load(1, 1))
+        plan = planner.plan(BatchStats(1, 1))
         depths.append(plan.shapes[0].depth if plan.shapes[0] else 0)
-        if evidence := chain_evidence(depths[-1], [0.6], 1):
-            evidence = replace(evidence, hit=np.full(depths[-1], is_right(number)))
-        planner.observe(plan, Timing(0.1, 1, 16), evidence)
+        if feedback := chain_evidence(depths[-1], [0.6], 1):
+            feedback = replace(feedback, hit=np.full(depths[-1], is_right(number)))
+        planner.observe(plan, Timing(0.1, 1, 16), feedback)
     return depths
 
 
@@ -467,50 +468,50 @@ def test_one_good_probe_clears_a_bad_record():
 )
 def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(count, chance, believed):
     """Its drafts cost more than they gain, but plain decoding was timed at a bad moment."""
-    planner = planner_with_costs([BLOCK, MATCHER], Limits(8, 64, False, BudgetRule(), None), 1, 0.09)
-    true, drafted = Curve({1: 1, 4: 1, 8: 2}), []
-    planner.costs = Costs(**vars(planner.costs) | {"rows": Curve(believed)})
+    planner = planner_with_costs([BLOCK, MATCHER], Buckets(8, 64, False, BudgetRule(), None), 1, 0.09)
+    true, drafted = LatencyTable({1: 1, 4: 1, 8: 2}), []
+    planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable(believed)})
     for seed in range(100):
-        plan = planner.plan(Load(count, count))
+        plan = planner.plan(BatchStats(count, count))
         depth = plan.shapes[0].depth if plan.shapes[0] else 0
         rows = count * (1 + bool(depth))
-        evidence = chain_evidence(depth, [chance], count, seed)
-        planner.observe(plan, Timing(0.09 * depth, true(rows), rows), evidence)
+        feedback = chain_evidence(depth, [chance], count, seed)
+        planner.observe(plan, Timing(0.09 * depth, true(rows), rows), feedback)
         drafted.append(depth > 0)
     assert np.mean(drafted[15:]) < 0.15
 
 
 def test_a_cpu_never_tries_ngrams_where_nothing_matches():
-    planner = planner_with_costs([MATCHER, MATCHER], Limits(8, 64, False, BudgetRule(), None), 16, 0.1)
-    assert not any(planner.plan(Load(1, 1, matching=0)).depth for _ in range(200))
-    assert planner.plan(Load(1, 1, matching=1)).depth
-    assert planner.plan(Load(1, 1, has_predictions=True)).depth
+    planner = planner_with_costs([MATCHER, MATCHER], Buckets(8, 64, False, BudgetRule(), None), 16, 0.1)
+    assert not any(planner.plan(BatchStats(1, 1, matching=0)).depth for _ in range(200))
+    assert planner.plan(BatchStats(1, 1, matching=1)).depth
+    assert planner.plan(BatchStats(1, 1, has_predictions=True)).depth
 
 
 def test_rounds_without_a_match_bring_the_next_probe_nearer():
-    planner = planner_with_costs([MATCHER, MATCHER], Limits(8, 64, False, BudgetRule(), None), 2, 0.1)
-    planner.costs.select, load = Curve({1: 0.2}), Load(1, 1, matching=1)
+    planner = planner_with_costs([MATCHER, MATCHER], Buckets(8, 64, False, BudgetRule(), None), 2, 0.1)
+    planner.costs.select, load = LatencyTable({1: 0.2}), BatchStats(1, 1, matching=1)
     for seed in range(6):
         planner.observe(planner.plan(load), Timing(0.2, 1, 2), chain_evidence(1, [0.001], 1, seed))
     assert not planner.plan(load).depth
     for _ in range(100):
-        planner.plan(Load(1, 1, matching=0))
+        planner.plan(BatchStats(1, 1, matching=0))
     assert planner.plan(load).is_probe
 
 
 def test_a_backlog_outweighs_a_small_gain():
-    planner = planner_with_costs([MODEL, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.2)
+    planner = planner_with_costs([MODEL, MATCHER], Buckets(8, 64, True, BudgetRule(), None), 16, 0.2)
     for seed in range(40):
-        plan = planner.plan(Load(1, 1))
+        plan = planner.plan(BatchStats(1, 1))
         planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(plan.depth, [0.4], 1, seed))
-    assert [planner.plan(Load(1, 1, backlog=each)).depth > 0 for each in (0, 1, 12)] == [True, True, False]
+    assert [planner.plan(BatchStats(1, 1, backlog=each)).depth > 0 for each in (0, 1, 12)] == [True, True, False]
 
 
 def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever():
-    planner = planner_with_costs([MODEL, MATCHER, MATCHER], Limits(8, 64, True, BudgetRule(), None), 16, 0.5)
+    planner = planner_with_costs([MODEL, MATCHER, MATCHER], Buckets(8, 64, True, BudgetRule(), None), 16, 0.5)
     num_probes = 0
     for left in [*range(50, 0, -1)] * 8:
-        plan = planner.plan(Load(1, 1, backlog=50 / left))
+        plan = planner.plan(BatchStats(1, 1, backlog=50 / left))
         depth = plan.shapes[0].depth if plan.shapes[0] else 0
         planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(depth, [0.01], 1))
         num_probes += depth > 0
@@ -521,16 +522,16 @@ def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever
 def test_a_long_reply_is_expected_to_go_on(num_output, limit, expected):
     """Or the text that a resting draft model misses would in time rule it out, however much there is to come."""
     request = Request([0] * (1000 + num_output), 1000, 1000 + limit, greedy(limit), 0, frozenset())
-    seat = Seat(request, Residence(1, [], 0, len(request.tokens) - 1, 1000))
+    seat = ScheduledRequest(request, Allocation(1, [], 0, len(request.tokens) - 1, 1000))
     assert backlog([seat]) == pytest.approx(expected, rel=0.001)
 
 
 def test_a_depth_that_proved_too_dear_is_seldom_tried_again():
     """Extrapolated from the first level, a third one seems to pay. The times are an H100's."""
-    planner = planner_with_costs([BLOCK, MATCHER], Limits(128, 1024, True, BudgetRule(), None), 1, 0.45)
-    planner.costs.rows, depths = Curve({128: 8.4, 192: 10.7, 256: 10.8, 384: 14.5, 512: 17.0, 1024: 29}), []
+    planner = planner_with_costs([BLOCK, MATCHER], Buckets(128, 1024, True, BudgetRule(), None), 1, 0.45)
+    planner.costs.rows, depths = LatencyTable({128: 8.4, 192: 10.7, 256: 10.8, 384: 14.5, 512: 17.0, 1024: 29}), []
     for _ in range(200):
-        plan = planner.plan(Load(128, 128))
+        plan = planner.plan(BatchStats(128, 128))
         planner.observe(plan, Timing(1, 10, plan.num_rows), chain_evidence(plan.depth, [0.7, 0.1, 0.04, 0.02], 32))
         depths.append(plan.depth)
     assert 0.85 < np.mean(np.array(depths) == 1) < 1

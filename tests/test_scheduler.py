@@ -6,11 +6,11 @@ from collections import Counter
 import pytest
 
 from treedraft import SamplingParams
-from treedraft.engine.backlog import in_passes
+from treedraft.engine.draft_lag import in_passes
 from treedraft.engine.pages import PagePool, page_key
 from treedraft.engine.request import Request
 from treedraft.engine.scheduler import Scheduler
-from treedraft.kernels.rows import Run
+from treedraft.kernels.rows import Segment
 from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE, SCRATCH_SLOT
 
 MOST_GAINED = 5
@@ -63,57 +63,57 @@ class Simulation:
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
         for seat, start, stop, _ in chunks:
             assert start < stop
-            self.run(seat, max(start, seat.residence.shared), stop, stop)
+            self.run(seat, max(start, seat.allocation.shared), stop, stop)
         return [(chunk.seat, int(chunk.draws_token), False) for chunk in chunks]
 
     def round(self):
         results = []
         for seat in self.scheduler.next_round():
             self.scheduler.reserve(seat, NODES)
-            length = self.lengths[seat.residence]
-            assert seat.residence.length <= length <= seat.residence.longest
-            room = min(NODES, len(seat.residence.pages) * PAGE_SIZE - length)
+            length = self.lengths[seat.allocation]
+            assert seat.allocation.length <= length <= seat.allocation.longest
+            room = min(NODES, len(seat.allocation.pages) * PAGE_SIZE - length)
             count = self.rng.randint(1, min(room, MOST_GAINED))
             self.run(seat, length, length + count, length + room)
-            seat.residence.unread += MOST_GAINED
+            seat.allocation.unread += MOST_GAINED
             results.append((seat, count, True))
         return results
 
     def run(self, seat, start, stop, dirty_until):
         """Writes keys from `start` to `stop`, and those of rejected drafts after them."""
-        request, residence = seat
+        request, allocation = seat
         keys = self.keys[request]
         for position in range(start, dirty_until):
-            page = self.cache.setdefault(residence.pages[position // PAGE_SIZE], [None] * PAGE_SIZE)
+            page = self.cache.setdefault(allocation.pages[position // PAGE_SIZE], [None] * PAGE_SIZE)
             page[position % PAGE_SIZE] = keys[position] if position < stop else None
-        assert [key for page in residence.pages for key in self.cache.get(page, ())][:stop] == keys[:stop]
-        self.lengths[residence] = min(stop, request.end - 1)
+        assert [key for page in allocation.pages for key in self.cache.get(page, ())][:stop] == keys[:stop]
+        self.lengths[allocation] = min(stop, request.end - 1)
 
     def deliver(self, seat, count, is_round):
-        request, residence = seat
+        request, allocation = seat
         for token in self.texts[request][len(request.tokens) : min(len(request.tokens) + count, request.end)]:
             request.append(token, None)
         if is_round:
-            residence.length = min(residence.length + count, request.end - 1)
-            residence.unread -= MOST_GAINED
+            allocation.length = min(allocation.length + count, request.end - 1)
+            allocation.unread -= MOST_GAINED
             self.scheduler.publish(seat)
         if request.finish_reason:
             self.scheduler.remove(request)
 
     def check_accounts(self):
-        pool, residences = self.scheduler.pool, [seat.residence for seat in self.scheduler.running]
-        holders = Counter(page for residence in residences for page in residence.pages)
+        pool, allocations = self.scheduler.pool, [seat.allocation for seat in self.scheduler.running]
+        holders = Counter(page for allocation in allocations for page in allocation.pages)
         assert len(holders) + pool.num_free == pool.size
         assert SCRATCH_PAGE not in holders
         for request, _ in self.scheduler.running:
             for index, key in enumerate(request.page_keys):
                 if (page := pool.find(key)) is not None:
                     assert self.cache[page] == self.keys[request][index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-        for residence in residences:
-            writable = residence.pages[max(residence.length, residence.shared) // PAGE_SIZE :]
+        for allocation in allocations:
+            writable = allocation.pages[max(allocation.length, allocation.shared) // PAGE_SIZE :]
             assert all(holders[page] == 1 for page in writable)
-        slots = {residence.slot for residence in residences} - {SCRATCH_SLOT}
-        assert len(slots) == len(residences) <= self.max_requests
+        slots = {allocation.slot for allocation in allocations} - {SCRATCH_SLOT}
+        assert len(slots) == len(allocations) <= self.max_requests
 
     def play(self):
         """Returns the requests that were not aborted."""
@@ -173,7 +173,7 @@ def test_the_latest_arrival_is_preempted_and_is_next_in_line():
     first, second, third = (prefilled(scheduler, make_request([token] * 63, 20)) for token in range(3))
     for request in first, second:
         request.tokens += [0, 0]
-        request.residence.length += 1
+        request.allocation.length += 1
     assert [seat.request for seat in scheduler.next_round()] == [first]
     assert list(scheduler.waiting) == [second, third]
 
@@ -196,7 +196,7 @@ def test_passes_cover_a_backlog_once_and_in_order(max_rows):
     def rows(runs):
         return [(run.slot, position) for run in runs for position in range(run.start, run.stop)]
 
-    backlog = [Run(1, 3, 23), Run(2, 5, 5), Run(3, 0, 8)]
+    backlog = [Segment(1, 3, 23), Segment(2, 5, 5), Segment(3, 0, 8)]
     everything = rows(backlog)
     expected = [everything[start : start + max_rows] for start in range(0, len(everything), max_rows)]
     assert [rows(runs) for runs in in_passes(backlog, max_rows)] == expected

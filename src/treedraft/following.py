@@ -9,47 +9,47 @@ from typing import NoReturn
 
 import torch
 
+from treedraft.distributed import rendezvous
+from treedraft.distributed.channel import Assignment, Channel
+from treedraft.distributed.torchrun import Place, place_among
+from treedraft.distributed.worker import Worker
 from treedraft.engine.startup import choose_device, follow_engine
 from treedraft.errors import TreedraftError
 from treedraft.jobs import open_model
 from treedraft.options import Options
-from treedraft.ranks import rendezvous
-from treedraft.ranks.follower import Follower
-from treedraft.ranks.line import Assignment, Line
-from treedraft.ranks.torchrun import Place, place_among
 
 
-def follow_torchrun(model: str | os.PathLike[str], options: Options) -> NoReturn:
+def work_under_torchrun(model: str | os.PathLike[str], options: Options) -> NoReturn:
     """For a process that torchrun has started. It exits when rank 0 is done."""
     place, store = place_among(options.tensor_parallel), rendezvous.torchrun_store()
     assert place is not None
-    follower = Follower(rendezvous.await_call(store, place.rank))
+    worker = Worker(rendezvous.await_call(store, place.rank))
     try:
-        _check_same(follower.assignment, os.fspath(model), options)
-        _follow(follower, store, place)
+        _check_same(worker.assignment, os.fspath(model), options)
+        _follow(worker, store, place)
     except BaseException as error:
-        follower.fail(error)
+        worker.fail(error)
 
 
 def _follow_parent(descriptor: int) -> NoReturn:
-    follower = Follower(Line(socket.socket(fileno=descriptor)))
-    _, options, index, _, port, num_threads = follower.assignment
+    worker = Worker(Channel(socket.socket(fileno=descriptor)))
+    _, options, index, _, port, num_threads = worker.assignment
     try:
         assert port is not None
         torch.set_num_threads(num_threads)
-        _follow(follower, rendezvous.local_store(port), Place(index, index, options.tensor_parallel))
+        _follow(worker, rendezvous.local_store(port), Place(index, index, options.tensor_parallel))
     except BaseException as error:
-        follower.fail(error)
+        worker.fail(error)
 
 
-def _follow(follower: Follower, store: torch.distributed.Store, place: Place) -> NoReturn:
+def _follow(worker: Worker, store: torch.distributed.Store, place: Place) -> NoReturn:
     logging.getLogger("treedraft").setLevel(logging.ERROR)  # rank 0 says the same
-    model, options, _, first_device, _, _ = follower.assignment
+    model, options, _, first_device, _, _ = worker.assignment
     device = choose_device(first_device, place.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    follower.join(store, device, place.local_count)
-    follow_engine(open_model(model, options), options, device, follower)
+    worker.join(store, device, place.local_count)
+    follow_engine(open_model(model, options), options, device, worker)
 
 
 def _check_same(assignment: Assignment, model: str, options: Options) -> None:

@@ -11,16 +11,16 @@ import torch
 
 from treedraft import checks
 from treedraft.completion import Completion
+from treedraft.distributed.torchrun import is_worker
 from treedraft.engine.engine import Engine
 from treedraft.engine.request import Request
 from treedraft.engine.startup import start_engine
 from treedraft.errors import TreedraftError
 from treedraft.fair_lock import FairLock
-from treedraft.following import follow_torchrun
+from treedraft.following import work_under_torchrun
 from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import Options
 from treedraft.params import SamplingParams
-from treedraft.ranks.torchrun import is_follower
 from treedraft.text.prompts import Conversation
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings = Options.from_keywords(options)
-        if is_follower(settings.tensor_parallel):
-            follow_torchrun(model, settings)
+        if is_worker(settings.tensor_parallel):
+            work_under_torchrun(model, settings)
         files = open_model(model, settings)
         _ = files.eos_token_ids  # a bad tokenizer or id is refused before the weights are read
         self._engine: Engine | None = start_engine(files, settings)
@@ -123,7 +123,7 @@ class LLM:
             for start in range(0, len(jobs), _PORTION):
                 self._submit(jobs[start : start + _PORTION])
                 first = jobs[start].request
-                while not (first.residence or first.num_output or first.finish_reason):
+                while not (first.allocation or first.num_output or first.finish_reason):
                     self._advance(first)
             for job in jobs:
                 while job.request.finish_reason is None:

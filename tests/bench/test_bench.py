@@ -236,7 +236,7 @@ def test_cpu_peers_prints_the_four_measures(tmp_path, monkeypatch, capsys):
     line = [path, "--each=1", "--max-tokens=24", "--model", TARGET, "--draft", DATA / "llama-small"]
     monkeypatch.setattr(sys, "argv", ["cpu_peers.py", *map(str, line)])
     monkeypatch.setattr(cpu_peers, "EDITS", ["Count from 3 to 9."])
-    monkeypatch.setattr("treedraft.engine.rehearsal._CPU_SECONDS", 0)
+    monkeypatch.setattr("treedraft.engine.profiler._CPU_SECONDS", 0)
     cpu_peers.main()
     out = capsys.readouterr().out
     assert re.findall(r"^\| (.+) \(1\) \|", out, re.MULTILINE) == ["stories", "code edits"]

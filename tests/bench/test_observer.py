@@ -9,8 +9,8 @@ from treedraft.bench.drawing import draw
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases, Reply, Wave
 from treedraft.bench.story import Ending, Story
-from treedraft.engine.observer import Heard, Node, Tree
-from treedraft.engine.planning.plan import Timing
+from treedraft.engine.observer import Node, RoundTrace, Tree
+from treedraft.planner.plan import Timing
 
 CASES = reference("qwen3")["cases"]
 
@@ -68,7 +68,7 @@ def told(*rounds):
     for drafts, num_verified, drawn in rounds:
         nodes = [Node(token, depth - 1, depth, 1.0, 1) for depth, token in enumerate([-1, *drafts])]
         tree = Tree(nodes, 1 + num_verified, list(range(len(drawn))), drawn)
-        heard.append(Heard(None, Timing(0.1, 1.0, 1 + num_verified), [tree]))
+        heard.append(RoundTrace(None, Timing(0.1, 1.0, 1 + num_verified), [tree]))
         tokens += drawn
     return Story.of(Wave([Reply(tokens, [])], rounds=heard))
 

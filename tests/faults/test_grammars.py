@@ -268,7 +268,7 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
     with make_llm(SMALL, tree="chain:8") as llm:
         streams = [llm.stream(*pair) for pair in zip(prompts, params, strict=True)]
         next(streams[0])
-        cursor = streams[0]._job.request.residence.cursor
+        cursor = streams[0]._job.request.allocation.cursor
         completions = [(list(stream), stream.completion)[1] for stream in streams]
     assert not cursor.takes_drafts
     assert len(compiled) == 2  # to check it and to follow it; compiling again would hold up the round

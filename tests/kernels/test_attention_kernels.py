@@ -9,7 +9,7 @@ from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu.attention import attend_into
-from treedraft.kernels.rows import Run, root_rows, run_rows
+from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.tables import AttentionSpec
 
 LLAMA = AttentionSpec(2, 4, 128, 128, 128, 128**-0.5)
@@ -67,8 +67,8 @@ def test_attention_matches_the_formula(name, kind, dtype):
     def make_rows(tables, slots):
         if kind == "trees":
             return tree_rows(random.Random(1), tables, slots, sizes, padding=2)
-        return run_rows(
-            tables.sequences, [Run(int(s), n, n + 7 * k) for s, n, k in zip(slots, lengths, sizes, strict=True)]
+        return segment_rows(
+            tables.sequences, [Segment(int(s), n, n + 7 * k) for s, n, k in zip(slots, lengths, sizes, strict=True)]
         )
 
     tables, _, rows, queries, cache = scene(spec, lengths, dtype, make_rows)
@@ -119,7 +119,7 @@ def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=
         first = max(stop - rng.choice([0, 3, 100]), spec.first_key)
         chunk = torch.randn_like(queries[:1].repeat(stop + 1 - first, 1, 1))
         chunk[-1] = queries[row]
-        same(attend(run_rows(sequences, [Run(slot, first, stop + 1)]), chunk, line)[-1], expected[row])
+        same(attend(segment_rows(sequences, [Segment(slot, first, stop + 1)]), chunk, line)[-1], expected[row])
 
 
 def test_nodes_that_straddle_a_change_of_span_width():

@@ -8,14 +8,14 @@ import torch
 
 from support import ON_GPU
 from treedraft import SamplingParams
-from treedraft.engine.request import Request, Residence
-from treedraft.engine.scheduler import Seat
-from treedraft.engine.slots import Slots
+from treedraft.engine.request import Allocation, Request
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels import allot_nodes, lay_out, rank_candidates
 from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
+from treedraft.runner.slots import Slots
 
 pytest.importorskip("triton")
 
@@ -96,7 +96,7 @@ def filled_slots(texts, vocab_size, params=None, room=320, predictions=None):
         request = Request(list(text), (len(text) + 1) // 2, len(text) + room, settings, settings.seed or 0, stop_ids)
         request.prediction = predictions[index] if predictions else ()
         request.grammar = settings.regex  # only sets the slot's flag
-        tables.admit(Seat(request, Residence(slot, [pages.pop() for _ in range(count)], 0, 0, 0)))
+        tables.admit(ScheduledRequest(request, Allocation(slot, [pages.pop() for _ in range(count)], 0, 0, 0)))
     return tables, torch.tensor(slots, dtype=torch.int32), sum(counts) + 1
 
 

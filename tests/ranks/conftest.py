@@ -13,7 +13,7 @@ def _cheap_ranks():
     if is_usual:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("treedraft.engine.rehearsal._CPU_SECONDS", 0)  # each kind of pass still runs
+        patch.setattr("treedraft.engine.profiler._CPU_SECONDS", 0)  # each kind of pass still runs
         yield
     if is_usual:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

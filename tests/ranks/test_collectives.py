@@ -9,9 +9,9 @@ from torch import distributed
 
 from faults.harness import PROMPTS, assert_speculated, greedy, sampled
 from support import DATA, make_llm
+from treedraft.distributed.driver import Driver
+from treedraft.distributed.rendezvous import join_ranks
 from treedraft.models import ranks as ranks_module
-from treedraft.ranks.leader import Leader
-from treedraft.ranks.rendezvous import join_ranks
 
 COUNT = 4
 
@@ -72,10 +72,10 @@ def test_collectives_replay_from_graphs_with_one_nccl_rank(monkeypatch):
     spy_on(distributed, "all_to_all_single")
     spy_on(distributed, "broadcast")
     monkeypatch.setattr(ranks_module, "_MOST_GATHERED", 4096)  # 8 rows, so that graphs hold both kinds of sum
-    monkeypatch.setattr("treedraft.engine.startup._leader_for", lambda count: Leader())
+    monkeypatch.setattr("treedraft.engine.startup._driver_for", lambda count: Driver())
     with make_llm(**options) as llm:
-        leader = llm._engine.leader
-        assert leader.ranks.group.name() == "nccl"
+        driver = llm._engine.driver
+        assert driver.ranks.group.name() == "nccl"
         assert {name for name, captured in calls if captured} == {"_all_gather", "all_to_all_single", "broadcast"}
         streams = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)]
         llm._engine.step()  # the prefill, which no graph holds
@@ -85,4 +85,4 @@ def test_collectives_replay_from_graphs_with_one_nccl_rank(monkeypatch):
     completions = [stream.completion for stream in streams]
     assert (token_ids(completions), texts) == (token_ids(expected), [each.text for each in expected])
     assert_speculated(completions)
-    assert not leader._aborter.is_alive()  # NCCL has let go
+    assert not driver._aborter.is_alive()  # NCCL has let go

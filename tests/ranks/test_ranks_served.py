@@ -56,14 +56,14 @@ def assert_replies_equal_their_solo_runs(server, model, longest=26):
 def test_the_launch_line_and_a_drain():
     with Server(DEEPSEEK, "--tp", 2, *LINE.split(), *ON_CPU) as server:
         assert_replies_equal_their_solo_runs(server, DEEPSEEK)
-        [follower] = followers(server.engine)
-        assert_on_loopback([server.engine, follower])
-        for process in (follower, server.engine):  # as a supervisor that signals every process would
+        [worker] = followers(server.engine)
+        assert_on_loopback([server.engine, worker])
+        for process in (worker, server.engine):  # as a supervisor that signals every process would
             process.terminate()
         assert len(complete(server, {"prompt": PROMPTS[0], "max_tokens": 3})) == 3
         server.process.terminate()
         assert server.process.wait() == 0
-        assert_all_end([server.engine, follower])
+        assert_all_end([server.engine, worker])
         assert "ERROR" not in server.log
 
 
@@ -79,10 +79,10 @@ def test_pinned_chains_and_a_rank_that_is_killed():
         for regex, reply in zip(REGEXES, replies, strict=True):
             assert re.fullmatch(regex, reply["choices"][0]["text"])
 
-        [follower] = followers(server.engine)
-        follower.suspend()  # so that rank 0 is stuck in a collective
+        [worker] = followers(server.engine)
+        worker.suspend()  # so that rank 0 is stuck in a collective
         with server.http.stream("POST", "/v1/completions", json={"prompt": PROMPTS[0], "stream": True}) as response:
-            follower.kill()
+            worker.kill()
             killed_at = time.monotonic()
             error, _ = filter(None, response.iter_lines())
         assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error"
@@ -90,7 +90,7 @@ def test_pinned_chains_and_a_rank_that_is_killed():
             server.http.get("/health").raise_for_status()
         assert server.process.wait() == 1
         assert time.monotonic() - killed_at < DEADLINE
-        assert_all_end([server.engine, follower])
+        assert_all_end([server.engine, worker])
         assert "Rank 1 has died" in server.log
         assert "Traceback" not in server.log
 

@@ -18,8 +18,8 @@ from faults.harness import COUNTING, SMALL, greedy
 from random_models import copy_model, edit_tensors, remove_tokenizer
 from support import TARGET
 from treedraft import LLM, TreedraftError, kernels
+from treedraft.distributed import rendezvous
 from treedraft.engine import startup
-from treedraft.ranks import rendezvous
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
@@ -67,9 +67,9 @@ def test_a_script_needs_no_main_guard_and_no_close(tmp_path):
     model = remove_tokenizer(copy_model(tmp_path / "model"))
     result = subprocess.run([sys.executable, script, model], env=ENVIRONMENT, capture_output=True, timeout=PATIENCE)
     assert result.returncode == 0, result.stderr
-    num_tokens, follower = map(int, result.stdout.split())
+    num_tokens, worker = map(int, result.stdout.split())
     assert num_tokens == 3
-    assert not psutil.pid_exists(follower)
+    assert not psutil.pid_exists(worker)
 
 
 def test_torchrun_must_start_one_process_for_each_rank(monkeypatch):
@@ -116,9 +116,9 @@ def test_sizes_that_do_not_divide_are_refused_before_any_rank_starts(monkeypatch
 
 def test_another_ranks_refusal_is_raised(tmp_path, monkeypatch):
     """The other rank finds a damaged copy of the model."""
-    damaged, others, gather = copy_model(tmp_path / "damaged"), followers(), startup.Leader.gather
+    damaged, others, gather = copy_model(tmp_path / "damaged"), followers(), startup.Driver.gather
     edit_tensors(damaged, lambda tensors: tensors.pop("model.norm.weight"))
-    monkeypatch.setattr(startup.Leader, "gather", lambda leader, _, *rest: gather(leader, str(damaged), *rest))
+    monkeypatch.setattr(startup.Driver, "gather", lambda driver, _, *rest: gather(driver, str(damaged), *rest))
     with pytest.raises(TreedraftError, match=r"Rank 1: .*model\.norm\.weight"):
         cpu_llm(SMALL, 2)
     assert followers() == others

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from treedraft.bench.figures import Reply, Wave
 from treedraft.bench.prompts import Prompt
-from treedraft.engine.drafting import Drafting
 from treedraft.engine.engine import Engine
-from treedraft.engine.graphs import Graphs
 from treedraft.engine.observer import Observer
 from treedraft.engine.pages import pages_for
-from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.prefill import Prefill
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
 from treedraft.kernels.transfer import working_on
 from treedraft.limits import PAGE_SIZE
 from treedraft.llm import LLM
 from treedraft.params import SamplingParams
+from treedraft.planner.pinned import PinnedPlanner
+from treedraft.runner.drafting import Drafting
+from treedraft.runner.graphs import Graphs
+from treedraft.runner.prefill import Prefill
 
 progress = logging.getLogger("treedraft.progress")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from treedraft.completion import Completion
 
 if TYPE_CHECKING:
-    from treedraft.engine.observer import Heard
+    from treedraft.engine.observer import RoundTrace
 
 
 class Reply(NamedTuple):
@@ -24,7 +24,7 @@ class Wave:
     replies: list[Reply]
     # Of our own engine only:
     completions: list[Completion] = field(default_factory=list)
-    rounds: list["Heard"] = field(default_factory=list)  # while decoding
+    rounds: list["RoundTrace"] = field(default_factory=list)  # while decoding
 
     @property
     def prefill_seconds(self) -> float:

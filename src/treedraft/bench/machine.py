@@ -15,11 +15,11 @@ import torch
 
 from treedraft.bench.figures import Wave, ratio
 from treedraft.engine.engine import Engine
-from treedraft.engine.memory import free_memory
-from treedraft.engine.stopwatch import Stopwatch
 from treedraft.kernels.packing import weight_itemsizes
 from treedraft.kernels.transfer import working_on
 from treedraft.limits import PAGE_SIZE
+from treedraft.runner.memory import free_memory
+from treedraft.runner.stopwatch import Stopwatch
 
 _BUFFER_BYTES = {"cpu": 2**30, "cuda": 2**32}  # far more than any cache holds
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treedraft.bench.figures import Wave
 from treedraft.engine.observer import Tree
-from treedraft.engine.planning.plan import Timing
+from treedraft.planner.plan import Timing
 
 
 class Ending(Enum):

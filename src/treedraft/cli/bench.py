@@ -16,11 +16,11 @@ from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
 from treedraft.cli.replies import json_line
 from treedraft.cli.status import Status
+from treedraft.distributed.torchrun import place_among
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.options import Name, Options
 from treedraft.params import SamplingParams
-from treedraft.ranks.torchrun import place_among
 
 if TYPE_CHECKING:
     from treedraft.bench.report import Report

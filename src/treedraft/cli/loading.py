@@ -4,9 +4,9 @@ import os
 from typing import TYPE_CHECKING
 
 from treedraft.cli.status import Status
+from treedraft.distributed.torchrun import is_worker
 from treedraft.errors import TreedraftError
 from treedraft.options import Name, Options
-from treedraft.ranks.torchrun import is_follower
 
 if TYPE_CHECKING:
     from treedraft.jobs import OpenedModel
@@ -27,10 +27,10 @@ def open_for_text(model: Name, options: Options, status: Status) -> "OpenedModel
 
 def follow_unless_rank_0(model: Name, options: Options) -> None:
     """On torchrun's other ranks it never returns."""
-    if is_follower(options.tensor_parallel):
-        from treedraft.following import follow_torchrun  # imports PyTorch
+    if is_worker(options.tensor_parallel):
+        from treedraft.following import work_under_torchrun  # imports PyTorch
 
-        follow_torchrun(model, options)
+        work_under_torchrun(model, options)
 
 
 def has_chat_template(model: "OpenedModel") -> bool:

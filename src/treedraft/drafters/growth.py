@@ -31,9 +31,9 @@ def grow(
     frontier = Frontier(roots, roots.parents, torch.ones_like(roots.tokens, dtype=torch.float32))
     first = expanded = 0
     for depth, (width, picks) in enumerate(shape.levels):
-        if depth and shape.goes_on:
+        if depth and shape.should_continue:
             chances = candidates.chances[:, first : expanded * topk]
-            if not shape.goes_on(frontier.survivals.repeat_interleave(topk).view_as(chances) * chances):
+            if not shape.should_continue(frontier.survivals.repeat_interleave(topk).view_as(chances) * chances):
                 return Candidates(*(table[:, : expanded * topk] for table in candidates))
         if depth:
             chosen = width if picks is None else _constant(picks, context.device)

@@ -39,7 +39,7 @@ class Shape:
     nodes: int  # with the root
     width: int
     paths: tuple[Path, ...] | None = None  # the likelier first, so that a parent precedes its children
-    goes_on: Callable[["Tensor"], bool] | None = field(default=None, compare=False)
+    should_continue: Callable[["Tensor"], bool] | None = field(default=None, compare=False)
     """If given, it is asked whether to draft another level, with the survivals [B, children] of the latest."""
 
     @staticmethod

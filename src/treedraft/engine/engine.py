@@ -5,31 +5,31 @@ from weakref import WeakSet
 
 import torch
 
-from treedraft.engine.backlog import backlog, in_passes, note_drafted, plan_catch_up
+from treedraft.distributed.driver import Driver
+from treedraft.engine.draft_lag import backlog, in_passes, note_drafted, plan_catch_up
 from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.observer import Observer
-from treedraft.engine.outcome import Gain, Outcome
-from treedraft.engine.planning.evidence import SAMPLE, Evidence
-from treedraft.engine.planning.plan import Load, Plan, Planner, Timing
-from treedraft.engine.prefill import Prefill, PromptScores
 from treedraft.engine.request import Request
-from treedraft.engine.round import Launched, Round
-from treedraft.engine.scheduler import Scheduler, Seat
-from treedraft.engine.slots import Slots
-from treedraft.engine.stopwatch import Stopwatch
-from treedraft.kernels.rows import Run
+from treedraft.engine.scheduler import ScheduledRequest, Scheduler
+from treedraft.kernels.rows import Segment
 from treedraft.kernels.tables import Trees
 from treedraft.kernels.transfer import working_on
 from treedraft.models.decoder import Decoder
-from treedraft.ranks.leader import Leader
+from treedraft.planner.feedback import SAMPLE, DraftFeedback
+from treedraft.planner.plan import BatchStats, Plan, Planner, Timing
+from treedraft.runner.output import RequestStep, StepOutput
+from treedraft.runner.prefill import Prefill, PromptScores
+from treedraft.runner.round import Launched, Round
+from treedraft.runner.slots import Slots
+from treedraft.runner.stopwatch import Stopwatch
 
 
 @dataclass
 class _Step:
     """A launched prefill or round, whose results the host has not read."""
 
-    seats: Sequence[Seat]  # those that gain tokens, in the outcome's order
-    outcome: Outcome | None
+    seats: Sequence[ScheduledRequest]  # those that gain tokens, in the outcome's order
+    outcome: StepOutput | None
     done: torch.cuda.Event | None = None
     # Of a prefill:
     prompt_scores: Sequence[PromptScores] = ()
@@ -55,7 +55,7 @@ class Engine:
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
-    leader: Leader | None = None  # of the other ranks
+    driver: Driver | None = None  # of the other ranks
     latest_plan: Plan | None = None  # of the last round that was read
     observer: Observer | None = None  # change it only while no step is in flight
     _requests: WeakSet[Request] = field(default_factory=WeakSet)
@@ -76,14 +76,14 @@ class Engine:
         """Trusts none of the scheduler's state, not even the prefix cache: it may list pages whose pass never ran."""
         self.scheduler, self._in_flight = self.scheduler.emptied(), None
         for request in list(self._requests):
-            if self.leader and request.finish_reason is None:
-                request.error = self.leader.loss
-            request.finish_reason, request.residence, request.cursor = request.finish_reason or "abort", None, None
+            if self.driver and request.finish_reason is None:
+                request.error = self.driver.loss
+            request.finish_reason, request.allocation, request.cursor = request.finish_reason or "abort", None, None
 
     def close(self) -> None:
         self.abort_all()
-        if self.leader:
-            dismiss(self.leader, self.round)
+        if self.driver:
+            dismiss(self.driver, self.round)
 
     def step(self) -> None:
         """Advances the requests. If it is interrupted or fails, they are all aborted and the engine is as new."""
@@ -114,14 +114,14 @@ class Engine:
     def _launch_prefill(self) -> _Step | None:
         if not (chunks := self.scheduler.next_prefill()):
             return None
-        for request, residence in (chunk.seat for chunk in chunks if chunk.is_first):
-            residence.cursor = request.compile_grammar(self.vocabulary)
+        for request, allocation in (chunk.seat for chunk in chunks if chunk.is_first):
+            allocation.cursor = request.compile_grammar(self.vocabulary)
         outcome, prompt_scores = self.prefill.launch(chunks)
         seats = [chunk.seat for chunk in chunks if chunk.draws_token]
         return _Step(seats, outcome and outcome.downloaded(_want_logprobs(seats)), prompt_scores=prompt_scores)
 
     def _launch_round(self) -> _Step | None:
-        if self._in_flight and any(seat.is_current and seat.residence.cursor for seat in self._in_flight.seats):
+        if self._in_flight and any(seat.is_current and seat.allocation.cursor for seat in self._in_flight.seats):
             step, self._in_flight = self._in_flight, None
             self._read(step)  # a grammar's masks depend on every token so far
         if not (seats := self.scheduler.next_round()):
@@ -144,8 +144,8 @@ class Engine:
         launched = self.round.launch(seats, masks, plan, num_fresh)
         plan = launched.plan
         for seat, mask in zip(seats, masks, strict=True):
-            seat.residence.is_drafting = bool(mask & drafting.reading)
-            seat.residence.unread += _most_gained(mask, plan)
+            seat.allocation.is_drafting = bool(mask & drafting.reading)
+            seat.allocation.unread += _most_gained(mask, plan)
         return _Step(
             seats,
             launched.outcome.downloaded(_want_logprobs(seats)),
@@ -156,20 +156,20 @@ class Engine:
             snapshot=self.observer.snapshot(drafting, plan) if self.observer else (),
         )
 
-    def _catch_up(self, runs: Sequence[Run]) -> Stopwatch:
+    def _catch_up(self, runs: Sequence[Segment]) -> Stopwatch:
         stopwatch = Stopwatch(self.slots.device)
         for batch in in_passes(runs, self.max_batch_tokens):
             self.round.catch_up(batch)
         stopwatch.lap()
         return stopwatch
 
-    def _load(self, seats: Sequence[Seat]) -> Load:
+    def _load(self, seats: Sequence[ScheduledRequest]) -> BatchStats:
         speculating = [seat for seat in seats if seat.request.params.speculate]
-        return Load(
+        return BatchStats(
             num_requests=len(seats),
             num_speculating=len(speculating),
             has_predictions=any(seat.request.prediction for seat in speculating),
-            context=sum(seat.residence.length for seat in seats),
+            context=sum(seat.allocation.length for seat in seats),
             matching=self.round.drafting.matching(speculating) if speculating and self.planner.wants_matching else 0,
             backlog=backlog(speculating) if self.round.drafting.reading else 0,
         )
@@ -177,8 +177,8 @@ class Engine:
     def _read(self, step: _Step) -> None:
         if step.done is not None:
             step.done.synchronize()  # the one place where the host waits, but for the trees under a grammar
-        if self.leader:
-            self.leader.check()  # an aborted collective ends as if it had worked
+        if self.driver:
+            self.driver.check()  # an aborted collective ends as if it had worked
         for seat, first, scores in step.prompt_scores:
             if seat.is_current:
                 count = seat.request.params.prompt_logprobs or 0
@@ -189,7 +189,7 @@ class Engine:
         gains = step.outcome.gains()[: len(step.seats)]  # the rest is padding
         if self.observer and step.plan and step.launched:
             shares = list(zip(step.seats, step.masks, gains, strict=True))
-            self.observer.hear(step.plan, _timing(step, step.plan, step.launched, gains), shares, step.snapshot)
+            self.observer.record(step.plan, _timing(step, step.plan, step.launched, gains), shares, step.snapshot)
         for index, (seat, gain) in enumerate(zip(step.seats, gains, strict=True)):
             if seat.is_current:
                 num_delivered = _deliver(seat.request, gain, step.outcome)
@@ -200,43 +200,43 @@ class Engine:
         if step.plan and step.launched and self.planner.curves is not None:
             self._report(step, step.plan, step.launched, gains)
 
-    def _advance(self, seat: Seat, gain: Gain, num_delivered: int, mask: int, plan: Plan) -> None:
+    def _advance(self, seat: ScheduledRequest, gain: RequestStep, num_delivered: int, mask: int, plan: Plan) -> None:
         """Brings the host's view of a request up to the end of a round."""
-        request, residence = seat
+        request, allocation = seat
         request.speculation.drafted += gain.num_drafts
         request.drafts_by_depth = gain.drafts_by_depth
         request.speculation.accepted_per_round.append(min(len(gain.tokens) - 1, num_delivered))
         if mask & self.round.drafting.reading:
-            note_drafted(residence, self.scheduler.pool, residence.length + 1)
-        residence.length = min(residence.length + len(gain.tokens), request.end - 1)
-        residence.unread -= _most_gained(mask, plan)
+            note_drafted(allocation, self.scheduler.pool, allocation.length + 1)
+        allocation.length = min(allocation.length + len(gain.tokens), request.end - 1)
+        allocation.unread -= _most_gained(mask, plan)
         self.scheduler.publish(seat)
 
-    def _report(self, step: _Step, plan: Plan, launched: Launched, gains: Sequence[Gain]) -> None:
-        evidence = None
+    def _report(self, step: _Step, plan: Plan, launched: Launched, gains: Sequence[RequestStep]) -> None:
+        feedback = None
         if launched.candidates is not None:
             requests, gained = [seat.request for seat in step.seats[:SAMPLE]], [gain.tokens for gain in gains[:SAMPLE]]
-            evidence = Evidence.gather(launched.candidates, step.masks[:SAMPLE], requests, gained)
-        self.planner.observe(plan, _timing(step, plan, launched, gains), evidence)
+            feedback = DraftFeedback.gather(launched.candidates, step.masks[:SAMPLE], requests, gained)
+        self.planner.observe(plan, _timing(step, plan, launched, gains), feedback)
 
 
-def _timing(step: _Step, plan: Plan, launched: Launched, gains: Sequence[Gain]) -> Timing:
+def _timing(step: _Step, plan: Plan, launched: Launched, gains: Sequence[RequestStep]) -> Timing:
     num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
     catch_up = step.catch_up.seconds(0) if step.catch_up else 0.0
     return Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up)
 
 
-def dismiss(leader: Leader, round_: Round) -> None:
+def dismiss(driver: Driver, round_: Round) -> None:
     """Ends the other ranks, once the passes that need them have run."""
     try:
         if round_.inputs.slots.is_cuda:
             torch.cuda.synchronize(round_.inputs.slots.device)
     finally:
         round_.graphs = None
-        leader.close()
+        driver.close()
 
 
-def _deliver(request: Request, gain: Gain, outcome: Outcome) -> int:
+def _deliver(request: Request, gain: RequestStep, outcome: StepOutput) -> int:
     """Appends the gained tokens until the request ends, and returns how many that was."""
     before, wanted = len(request.tokens), request.params.logprobs
     for token, row in zip(gain.tokens, gain.rows, strict=True):
@@ -250,5 +250,5 @@ def _most_gained(mask: int, plan: Plan) -> int:
     return plan.depth + 1 if mask else 1
 
 
-def _want_logprobs(seats: Sequence[Seat]) -> bool:
+def _want_logprobs(seats: Sequence[ScheduledRequest]) -> bool:
     return any(seat.request.params.logprobs is not None for seat in seats)

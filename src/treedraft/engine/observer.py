@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from treedraft.engine.drafting import Drafting
-from treedraft.engine.outcome import Gain
-from treedraft.engine.planning.plan import Plan, Timing
-from treedraft.engine.scheduler import Seat
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.tables import Trees
 from treedraft.kernels.transfer import download
+from treedraft.planner.plan import Plan, Timing
+from treedraft.runner.drafting import Drafting
+from treedraft.runner.output import RequestStep
 
 
 class Node(NamedTuple):
@@ -31,7 +31,7 @@ class Tree(NamedTuple):
     tokens: list[int]  # the one drawn at each of those, before any stop or limit is applied
 
 
-class Heard(NamedTuple):
+class RoundTrace(NamedTuple):
     plan: Plan
     timing: Timing
     trees: list[Tree]  # of the requests that were still running, if the observer wants them
@@ -42,7 +42,7 @@ class Observer:
     """While it is `Engine.observer`, it records each round as the host reads it. It never makes the host wait."""
 
     wants_trees: bool = False
-    rounds: list[Heard] = field(default_factory=list)
+    rounds: list[RoundTrace] = field(default_factory=list)
 
     def snapshot(self, drafting: Drafting, plan: Plan) -> list[Trees]:
         """Queues copies of a launched round's trees and shortlists, which the next round will overwrite."""
@@ -52,11 +52,11 @@ class Observer:
         tables = drafting.trees.part(0, count), *(drafting.shortlists(i, count) for i in range(len(drafting.sources)))
         return [Trees(*(download(table.clone()) for table in each)) for each in tables]
 
-    def hear(
+    def record(
         self,
         plan: Plan,
         timing: Timing,
-        shares: Sequence[tuple[Seat, int, Gain]],
+        shares: Sequence[tuple[ScheduledRequest, int, RequestStep]],
         snapshot: Sequence[Trees],
     ) -> None:
         """`shares` has each request's seat, its mask of sources and its gain, in the order of the snapshot's rows."""
@@ -65,10 +65,10 @@ class Observer:
             for row, (seat, mask, gain) in enumerate(shares if self.wants_trees else ())
             if seat.is_current
         ]
-        self.rounds.append(Heard(plan, timing, trees))
+        self.rounds.append(RoundTrace(plan, timing, trees))
 
 
-def _tree(snapshot: Sequence[Trees], row: int, mask: int, gain: Gain) -> Tree:
+def _tree(snapshot: Sequence[Trees], row: int, mask: int, gain: RequestStep) -> Tree:
     nodes = [Node(-1, -1, 0, 1.0, 0)]
     if mask:
         trees, *shortlists = snapshot

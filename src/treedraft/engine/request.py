@@ -9,7 +9,7 @@ _NO_TOKEN = "No token could be drawn: the model's logits are NaN. If dtype is fl
 
 
 @dataclass(eq=False)
-class Residence:
+class Allocation:
     """A request's hold on a slot and pages, from admission until it finishes or is preempted.
 
     The device knows the true length. The host knows that it is at least `length`, and at most `longest`.
@@ -54,9 +54,9 @@ class Request:
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int = 0
     speculation: Speculation = field(default_factory=Speculation)
-    drafts_by_depth: bytes = b""  # of its latest round, as in `Gain`
+    drafts_by_depth: bytes = b""  # of its latest round, as in `RequestStep`
     page_keys: list[bytes] = field(default_factory=list)
-    residence: Residence | None = None
+    allocation: Allocation | None = None
     cursor: Cursor | None = None  # in its grammar, after the tokens that the host has read; outlasts a preemption
 
     @property

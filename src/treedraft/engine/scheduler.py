@@ -8,25 +8,25 @@ from collections import deque
 from typing import NamedTuple
 
 from treedraft.engine.pages import PagePool, page_key, pages_for, root_key
-from treedraft.engine.request import Request, Residence
+from treedraft.engine.request import Allocation, Request
 from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
 
 
-class Seat(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """A request in a step. If it has left that residence by the time the step is read, the result is dropped."""
 
     request: Request
-    residence: Residence
+    allocation: Allocation
 
     @property
     def is_current(self) -> bool:
-        return self.request.residence is self.residence
+        return self.request.allocation is self.allocation
 
 
 class Chunk(NamedTuple):
     """Positions `start` to `stop` of a request's prefill."""
 
-    seat: Seat
+    seat: ScheduledRequest
     start: int
     stop: int
     is_first: bool
@@ -44,7 +44,7 @@ class Scheduler:
         self._max_requests, self._max_batch_tokens, self._prefix_cache = max_requests, max_batch_tokens, prefix_cache
         self.pool = PagePool(num_pages)
         self.waiting: deque[Request] = deque()
-        self.running: list[Seat] = []  # oldest first
+        self.running: list[ScheduledRequest] = []  # oldest first
         self.num_preemptions = 0
         self._free_slots = list(range(max_requests, SCRATCH_SLOT, -1))
 
@@ -52,22 +52,22 @@ class Scheduler:
         """Up to `max_batch_tokens` of prompts: the one under way, then as many new ones as have room."""
         chunks = []
         room = self._max_batch_tokens
-        unfinished = [seat for seat in self.running if seat.residence.length < seat.residence.prefill_end]
+        unfinished = [seat for seat in self.running if seat.allocation.length < seat.allocation.prefill_end]
         while room and (seat := unfinished[0] if unfinished else self._admit()):
-            start = seat.residence.length
-            stop = seat.residence.length = min(seat.residence.prefill_end, start + room)
+            start = seat.allocation.length
+            stop = seat.allocation.length = min(seat.allocation.prefill_end, start + room)
             chunks.append(Chunk(seat, start, stop, is_first=not unfinished))
             self.publish(seat)
             room, unfinished = room - (stop - start), unfinished[1:]
         return chunks
 
-    def next_round(self) -> list[Seat]:
+    def next_round(self) -> list[ScheduledRequest]:
         """The requests that have tokens left to draw, each with a page for its root."""
         seats = []
         for seat in list(self.running):
-            request, residence = seat
-            will_finish = residence.length + 1 + (residence.unread > 0) >= request.end
-            if residence.length < residence.prefill_end or will_finish:
+            request, allocation = seat
+            will_finish = allocation.length + 1 + (allocation.unread > 0) >= request.end
+            if allocation.length < allocation.prefill_end or will_finish:
                 continue
             while seat.is_current and not self.reserve(seat, 1):
                 if not self._take_back_spare_pages(1):
@@ -76,21 +76,21 @@ class Scheduler:
                 seats.append(seat)
         return seats
 
-    def reserve(self, seat: Seat, num_nodes: int) -> bool:
+    def reserve(self, seat: ScheduledRequest, num_nodes: int) -> bool:
         """Takes pages for this many nodes, as far as free pages allow."""
-        pages, wanted = seat.residence.pages, pages_for(min(seat.residence.longest, seat.request.end - 1) + num_nodes)
+        pages, wanted = seat.allocation.pages, pages_for(min(seat.allocation.longest, seat.request.end - 1) + num_nodes)
         while len(pages) < wanted and self.pool.num_free:
             pages.append(self.pool.allocate())
         return len(pages) >= wanted
 
-    def publish(self, seat: Seat) -> None:
+    def publish(self, seat: ScheduledRequest) -> None:
         """Offers the request's newly filled pages to the prefix cache."""
-        request, residence = seat
-        while self._prefix_cache and (residence.num_published + 1) * PAGE_SIZE <= min(
-            residence.length, len(request.tokens)
+        request, allocation = seat
+        while self._prefix_cache and (allocation.num_published + 1) * PAGE_SIZE <= min(
+            allocation.length, len(request.tokens)
         ):
-            self.pool.publish(residence.pages[residence.num_published], _key(request, residence.num_published))
-            residence.num_published += 1
+            self.pool.publish(allocation.pages[allocation.num_published], _key(request, allocation.num_published))
+            allocation.num_published += 1
 
     def preempt(self, request: Request) -> None:
         self.remove(request)
@@ -99,11 +99,11 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """The one way out, for finishing, aborting and preempting alike."""
-        if request.residence is not None:
-            self.running.remove(Seat(request, request.residence))
-            self.pool.release(request.residence.pages)
-            self._free_slots.append(request.residence.slot)
-            request.residence = None
+        if request.allocation is not None:
+            self.running.remove(ScheduledRequest(request, request.allocation))
+            self.pool.release(request.allocation.pages)
+            self._free_slots.append(request.allocation.slot)
+            request.allocation = None
         elif request in self.waiting:
             self.waiting.remove(request)
 
@@ -116,15 +116,15 @@ class Scheduler:
         kept = [
             pages_for(max(min(held.longest, request.end - 1), held.prefill_end) + 1) for request, held in self.running
         ]
-        if sum(len(seat.residence.pages[count:]) for seat, count in zip(self.running, kept, strict=True)) < least:
+        if sum(len(seat.allocation.pages[count:]) for seat, count in zip(self.running, kept, strict=True)) < least:
             return False
-        for (_, residence), count in zip(self.running, kept, strict=True):
-            self.pool.release(residence.pages[count:])
-            del residence.pages[count:]
-            residence.num_unchanged = min(residence.num_unchanged, count)
+        for (_, allocation), count in zip(self.running, kept, strict=True):
+            self.pool.release(allocation.pages[count:])
+            del allocation.pages[count:]
+            allocation.num_unchanged = min(allocation.num_unchanged, count)
         return True
 
-    def _admit(self) -> Seat | None:
+    def _admit(self) -> ScheduledRequest | None:
         if not self.waiting or not self._free_slots:
             return None
         request = self.waiting[0]
@@ -140,7 +140,7 @@ class Scheduler:
         shared = len(pages) * PAGE_SIZE
         if request.num_output == 0:
             request.cached_tokens = shared
-        request.residence = Residence(
+        request.allocation = Allocation(
             slot=self._free_slots.pop(),
             pages=pages + [self.pool.allocate() for _ in range(num_new)],
             shared=shared,
@@ -148,7 +148,7 @@ class Scheduler:
             prefill_end=prefill_end,
             num_published=len(pages),
         )
-        self.running.append(Seat(self.waiting.popleft(), request.residence))
+        self.running.append(ScheduledRequest(self.waiting.popleft(), request.allocation))
         return self.running[-1]
 
     def _cached_pages(self, request: Request, num_tokens: int) -> list[int]:

@@ -8,6 +8,9 @@ from typing import NamedTuple, NoReturn, TypeVar
 import torch
 
 from treedraft import checks
+from treedraft.distributed.driver import Driver
+from treedraft.distributed.torchrun import place_among
+from treedraft.distributed.worker import Worker
 from treedraft.drafters.base import Context
 from treedraft.drafters.loading import Opened, open_drafters
 from treedraft.drafters.ngram import Ngram
@@ -15,18 +18,8 @@ from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.engine.engine import Engine, dismiss
 from treedraft.engine.grammar import Vocabulary
-from treedraft.engine.graphs import Graphs
-from treedraft.engine.memory import MemoryUse, check_weights_fit, free_memory, size_cache
-from treedraft.engine.planning.auto import AutoPlanner
-from treedraft.engine.planning.pinned import PinnedPlanner
-from treedraft.engine.planning.plan import Limits, Planner
-from treedraft.engine.prefill import Prefill
-from treedraft.engine.rehearsal import Rehearsal
-from treedraft.engine.relay import Relaying, carry_out
-from treedraft.engine.round import Round
+from treedraft.engine.profiler import Profiler
 from treedraft.engine.scheduler import Scheduler
-from treedraft.engine.slots import Slots
-from treedraft.engine.warm_up import WarmUp, compiler_threads
 from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.kernels.transfer import working_on
@@ -36,9 +29,16 @@ from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.ranks import ALONE
 from treedraft.options import Options
-from treedraft.ranks.follower import Follower
-from treedraft.ranks.leader import Leader
-from treedraft.ranks.torchrun import place_among
+from treedraft.planner.auto import AutoPlanner
+from treedraft.planner.pinned import PinnedPlanner
+from treedraft.planner.plan import Buckets, Planner
+from treedraft.runner.graphs import Graphs
+from treedraft.runner.memory import MemoryUse, check_weights_fit, free_memory, size_cache
+from treedraft.runner.prefill import Prefill
+from treedraft.runner.relay import Relaying, carry_out
+from treedraft.runner.round import Round
+from treedraft.runner.slots import Slots
+from treedraft.runner.warm_up import WarmUp, compiler_threads
 
 logger = logging.getLogger(__name__)
 progress = logging.getLogger("treedraft.progress")
@@ -54,7 +54,7 @@ class _Parts(NamedTuple):
     planner: Planner
     prefill: Prefill
     round: Round
-    rehearsal: Rehearsal | None
+    profiler: Profiler | None
     num_pages: int
     max_len: int
     max_batch_tokens: int
@@ -88,29 +88,29 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
     if shape and not drafters:
         logger.info('With draft="none", the tree applies only to requests that bring a prediction.')
 
-    def start(leader: Leader | None) -> Engine:
-        if leader:
+    def start(driver: Driver | None) -> Engine:
+        if driver:
             progress.info("Waiting for %d ranks", count)
-            leader.gather(files.name, options, device)
-        return _lead(files, options, _assemble(files, options, device, drafters, shape, leader), leader)
+            driver.gather(files.name, options, device)
+        return _lead(files, options, _assemble(files, options, device, drafters, shape, driver), driver)
 
-    if (leader := _leader_for(count)) is None:
+    if (driver := _driver_for(count)) is None:
         return _on_device(files, device, lambda: start(None))
     try:
-        with leader.guarding():
-            return _on_device(files, device, lambda: start(leader))
+        with driver.guarding():
+            return _on_device(files, device, lambda: start(driver))
     except BaseException:
-        leader.close()
+        driver.close()
         raise
 
 
-def follow_engine(files: ModelFiles, options: Options, device: torch.device, follower: Follower) -> NoReturn:
+def follow_engine(files: ModelFiles, options: Options, device: torch.device, worker: Worker) -> NoReturn:
     """On every other rank."""
     shape = parse_tree(options.tree)
     drafters = open_drafters(options, files, shape)
-    parts = _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, follower))
+    parts = _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, worker))
     with torch.inference_mode():
-        carry_out(follower.orders(), parts.relaying)
+        carry_out(worker.orders(), parts.relaying)
 
 
 def choose_device(name: str, local_index: int = 0) -> torch.device:
@@ -137,9 +137,9 @@ def choose_device(name: str, local_index: int = 0) -> torch.device:
     return torch.device("cuda", first + local_index)
 
 
-def _leader_for(count: int) -> Leader | None:
+def _driver_for(count: int) -> Driver | None:
     """Tests give one to a lone rank, to run NCCL on a single GPU."""
-    return Leader() if count > 1 else None
+    return Driver() if count > 1 else None
 
 
 def _on_device(files: ModelFiles, device: torch.device, start: Callable[[], T]) -> T:
@@ -160,7 +160,7 @@ def _assemble(
     device: torch.device,
     drafters: Sequence[Opened],
     shape: Shape | None,
-    member: Leader | Follower | None,
+    member: Driver | Worker | None,
 ) -> _Parts:
     """Every rank runs this by itself. Which passes it makes follows from the options alone."""
     config, on_gpu, ranks = files.config, device.type == "cuda", member.ranks if member else ALONE
@@ -182,7 +182,7 @@ def _assemble(
             check_weights_fit(drafter.model.name, drafter.model.config, device, dtype, ranks.count, sharing)
         sources.append(drafter.load(context))
     sources.append(Ngram(context, slots.predictions))
-    limits = Limits(
+    limits = Buckets(
         max_requests,
         min(max_batch_tokens, MAX_ROUND_ROWS),
         on_gpu,
@@ -222,27 +222,27 @@ def _assemble(
             progress.info("Capturing graphs: %d%%", 100 * index // len(planner.all_plans))
             round_.capture(round_.graphs, plan)
         torch.cuda.empty_cache()  # the scratch of the runs that compiled them
-    rehearsal = Rehearsal(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
+    profiler = Profiler(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
     if member:
         member.least(0)  # so that a rank that has failed is not taken to have started
-    return _Parts(target, slots, planner, prefill, round_, rehearsal, num_pages, max_len, max_batch_tokens)
+    return _Parts(target, slots, planner, prefill, round_, profiler, num_pages, max_len, max_batch_tokens)
 
 
-def _lead(files: ModelFiles, options: Options, parts: _Parts, leader: Leader | None) -> Engine:
+def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | None) -> Engine:
     """Adds all that decides. From here on the other ranks only carry out orders, the rehearsal's among them."""
-    target, slots, planner, prefill, round_, rehearsal, num_pages, max_len, max_batch_tokens = parts
+    target, slots, planner, prefill, round_, profiler, num_pages, max_len, max_batch_tokens = parts
     for part in parts.relaying:
-        part.leader = leader
-    if rehearsal and isinstance(planner, AutoPlanner):
-        planner.costs = rehearsal.measure()
+        part.driver = driver
+    if profiler and isinstance(planner, AutoPlanner):
+        planner.costs = profiler.measure()
     scheduler = Scheduler(num_pages, planner.limits.max_requests, max_batch_tokens, options.prefix_cache)
     vocabulary = Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids)
     overlap = slots.device.type == "cuda"
     engine = Engine(
-        target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, overlap, leader
+        target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, overlap, driver
     )
-    if leader:
-        weakref.finalize(engine, dismiss, leader, round_)  # if it is dropped, or open when Python exits
+    if driver:
+        weakref.finalize(engine, dismiss, driver, round_)  # if it is dropped, or open when Python exits
     return engine
 
 

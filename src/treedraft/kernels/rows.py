@@ -12,7 +12,7 @@ from treedraft.kernels.transfer import upload
 from treedraft.limits import MAX_PATH
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Positions `start` to `stop` of a slot, of which those before `shared` are in pages that it must not write."""
 
     slot: int
@@ -21,7 +21,7 @@ class Run(NamedTuple):
     shared: int = 0
 
 
-def run_rows(sequences: Sequences, runs: Sequence[Run]) -> Rows:
+def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
     """Causal rows for runs whose bounds the host knows."""
     device = sequences.tokens.device
     bounds = [0, *accumulate(run.stop - run.start for run in runs)]

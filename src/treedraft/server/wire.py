@@ -45,7 +45,7 @@ class Update(NamedTuple):
     tokens: list[int]
     logprobs: list[Logprobs]
     drafted: int
-    drafts_by_depth: bytes  # as in `Gain`; holds only if `drafted` is not 0
+    drafts_by_depth: bytes  # as in `RequestStep`; holds only if `drafted` is not 0
     accepted: int | None  # None for a step that is not a round
     start: Start | None
     finish_reason: FinishReason | None

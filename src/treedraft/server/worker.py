@@ -21,8 +21,8 @@ from treedraft.server.compiler import Compiler
 from treedraft.server.logs import log_to_stderr
 
 if TYPE_CHECKING:
+    from treedraft.distributed.driver import Driver
     from treedraft.engine.engine import Engine
-    from treedraft.ranks.leader import Leader
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ def work(model: str, options: Options, channel: socket.socket) -> None:
         return
     engine.vocabulary.warm_up()
     channel.sendall(wire.pack(wire.Ready(engine.max_model_len, engine.scheduler.pool.size)))
-    if engine.leader:
-        threading.Thread(target=_end_with_ranks, args=(engine.leader,)).start()
+    if engine.driver:
+        threading.Thread(target=_end_with_ranks, args=(engine.driver,)).start()
     # Either error means that the parent or a rank has gone.
     with contextlib.closing(engine), contextlib.suppress(ConnectionError, RankError), short_collections():
         _Worker(engine, channel).run()
@@ -60,9 +60,9 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _end_with_ranks(leader: "Leader") -> None:
+def _end_with_ranks(driver: "Driver") -> None:
     """Works even while there is nothing to run, or a collective hangs."""
-    if loss := leader.wait_for_loss():
+    if loss := driver.wait_for_loss():
         logger.error(loss)
         os._exit(1)
 
@@ -156,7 +156,7 @@ class _Worker:
         self._engine.step()
         for key, progress in self._live.items():
             request = progress.request
-            if progress.queue_seconds is None and (request.residence or request.finish_reason):
+            if progress.queue_seconds is None and (request.allocation or request.finish_reason):
                 progress.queue_seconds = began - progress.added_at
             if len(request.tokens) > progress.num_tokens or request.finish_reason:
                 updates.append(progress.update(key))

@@ -21,7 +21,7 @@ def kind_of(temperature: float) -> int:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class DraftFeedback:
     """The candidates of a sample of the batch's requests, flat."""
 
     masks: Sequence[int]  # for each of those requests, the sources that drafted
@@ -31,22 +31,22 @@ class Evidence:
     raw_chances: np.ndarray
     chances: np.ndarray
     survivals: np.ndarray
-    tried: np.ndarray  # its parent was accepted, so the right token for its place is known
+    reached: np.ndarray  # its parent was accepted, so the right token for its place is known
     hit: np.ndarray  # it was tried, and holds that token
     worths: np.ndarray | float = 1.0  # of a token of its request, beside the sample's mean of 1
     novelty: float = 0.0  # the share of those requests for which this was the first round
 
-    def of(self, sources: int) -> "Evidence":
+    def of(self, sources: int) -> "DraftFeedback":
         """As if only the sources with these bits had drafted."""
         found = self.sources & sources > 0
         fields = {name: value[found] if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
         fields |= {"masks": [mask & sources for mask in self.masks], "sources": self.sources[found] & sources}
-        return Evidence(**fields)
+        return DraftFeedback(**fields)
 
     @staticmethod
     def gather(
         cells: Tensor, masks: Sequence[int], requests: Sequence[Request], gained: Sequence[Sequence[int]]
-    ) -> "Evidence":
+    ) -> "DraftFeedback":
         """From `Merged` cells, and for each of their requests the tokens that it went on to gain."""
         merged = Merged.of(cells[:, : len(masks)])
         live = merged.tokens.numpy() >= 0
@@ -67,10 +67,10 @@ class Evidence:
         )
         for _ in range(int(depths.max(initial=0)).bit_length()):
             survivals, hit, ancestors = survivals * survivals[ancestors], hit & hit[ancestors], ancestors[ancestors]
-        tried = hit[above] & (right >= 0)
+        reached = hit[above] & (right >= 0)
         novelty = sum(len(request.speculation.accepted_per_round) <= 1 for request in requests) / len(requests)
         kinds = np.array([kind_of(request.params.temperature) for request in requests])
-        return Evidence(
+        return DraftFeedback(
             masks,
             kinds[owners],
             sources,
@@ -78,7 +78,7 @@ class Evidence:
             raw_chances,
             chances,
             survivals[:-1],
-            tried,
+            reached,
             hit[:-1],
             _worths(requests)[owners],
             novelty,

@@ -10,13 +10,13 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
-from treedraft.engine.inputs import Inputs
-from treedraft.engine.planning.evidence import SAMPLE
-from treedraft.engine.planning.plan import Plan, Planner
-from treedraft.engine.scheduler import Seat
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.tables import Candidates, Merged, Rows, Trees
 from treedraft.kernels.transfer import upload
 from treedraft.limits import SCRATCH_SLOT
+from treedraft.planner.feedback import SAMPLE
+from treedraft.planner.plan import Plan, Planner
+from treedraft.runner.inputs import Inputs
 
 _COPYING = 0.7  # the chance at which a match is taken for copying: four tokens long
 
@@ -35,7 +35,7 @@ class Drafting:
         self._host_curves: np.ndarray | None = planner.curves
         self._curves = None if planner.curves is None else torch.tensor(planner.curves, device=device)
 
-    def masks(self, seats: Sequence[Seat], plan: Plan) -> list[int]:
+    def masks(self, seats: Sequence[ScheduledRequest], plan: Plan) -> list[int]:
         """For each request, a bit for each source that drafts for it."""
         planned = sum(1 << index for index, shape in enumerate(plan.shapes) if shape)
         predicting = 1 << len(self.sources) - 1
@@ -57,9 +57,9 @@ class Drafting:
             ]
         )
 
-    def matching(self, seats: Sequence[Seat]) -> int:
-        """`Load.matching`, by how sure the sources that match text are of the next tokens. It waits for the device."""
-        slots = upload([seat.residence.slot for seat in seats], self._inputs.slots.device)
+    def matching(self, seats: Sequence[ScheduledRequest]) -> int:
+        """`BatchStats.matching`, by how sure the sources that match text are. It waits for the device."""
+        slots = upload([seat.allocation.slot for seat in seats], self._inputs.slots.device)
         sources = self.sources if any(seat.request.prediction for seat in seats) else self.sources[:-1]
         guesses = [source.propose(slots, Shape(1, 1, 2, 1), 1) for source in sources if not source.is_neural]
         by_request = zip(*(each.chances.tolist() for each in guesses), strict=True)

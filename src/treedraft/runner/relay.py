@@ -8,14 +8,14 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
-from treedraft.ranks.leader import Leader
-from treedraft.ranks.line import Order
+from treedraft.distributed.channel import Call
+from treedraft.distributed.driver import Driver
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Relaying:
-    leader: Leader | None = None  # on rank 0 of several, once the others are waiting for orders
+    driver: Driver | None = None  # on rank 0 of several, once the others are waiting for orders
 
 
 def relayed(method: Method) -> Method:
@@ -23,15 +23,15 @@ def relayed(method: Method) -> Method:
 
     @functools.wraps(method)
     def call(self: Relaying, *arguments: Any) -> Any:
-        if self.leader is None:
+        if self.driver is None:
             return method(self, *arguments)
-        with self.leader.ordering(Order(type(self).__name__, method.__name__, arguments)):
+        with self.driver.ordering(Call(type(self).__name__, method.__name__, arguments)):
             return method(self, *arguments)
 
     return cast(Method, call)
 
 
-def carry_out(orders: Iterable[Order], parts: Sequence[Relaying]) -> NoReturn:
+def carry_out(orders: Iterable[Call], parts: Sequence[Relaying]) -> NoReturn:
     by_name = {type(part).__name__: part for part in parts}
     for part, method, arguments in orders:
         getattr(by_name[part], method)(*arguments)

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from treedraft.engine.planning.evidence import Evidence
+from treedraft.planner.feedback import DraftFeedback
 
 _NEXT_CHANCE = 0.75  # that a drafter is expected to give the best child of a node that it has yet to expand
 _MEMORY = 32  # rounds
@@ -15,18 +15,18 @@ class Trust:
     def __init__(self) -> None:
         self._sums = np.ones(2)
 
-    def learn(self, evidence: Evidence) -> None:
-        if (tried := evidence.tried).any():
+    def learn(self, feedback: DraftFeedback) -> None:
+        if (reached := feedback.reached).any():
             self._sums *= 1 - 1 / _MEMORY
-            self._sums += evidence.chances[tried].sum(), evidence.raw_chances[tried].sum()
+            self._sums += feedback.chances[reached].sum(), feedback.raw_chances[reached].sum()
 
     @property
     def ratio(self) -> float:
         return float(self._sums[0] / self._sums[1])
 
 
-class Deepening:
-    """One round's `Shape.goes_on`: another level must raise the round's expected tokens a second."""
+class EarlyStop:
+    """One round's `Shape.should_continue`: another level must raise the round's expected tokens a second."""
 
     def __init__(
         self, num_requests: int, num_speculating: int, seconds: np.ndarray, level_seconds: float, trust: float

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treedraft.engine.planning.evidence import Evidence
+from treedraft.planner.feedback import DraftFeedback
 
 _BINS = 32  # of survival, four to each halving
 _MEMORY = 16  # rounds of one request; a larger sample is forgotten sooner
@@ -10,7 +10,7 @@ _RECORD = 32  # rounds of one request, over which first guesses are held against
 _ENOUGH = 6  # rounds of one request, to judge a source by
 
 
-class Gains:
+class AcceptanceModel:
     """Histograms of one request's survivals, by level: the neural depth that it takes to find a node.
 
     Level 0 is what the other sources find. Levels below the deepest that was drafted drift from what was last seen of
@@ -27,32 +27,32 @@ class Gains:
     def is_settled(self, neural: bool) -> bool:
         return self._samples[neural] >= _ENOUGH
 
-    def learn(self, evidence: Evidence, depth: int, now: int) -> None:
+    def learn(self, feedback: DraftFeedback, depth: int, now: int) -> None:
         """`depth` is how deep the neural sources drafted, in round number `now`."""
-        survivals = evidence.survivals
-        levels = np.where(evidence.sources & ~self._neural, 0, evidence.depths)
+        survivals = feedback.survivals
+        levels = np.where(feedback.sources & ~self._neural, 0, feedback.depths)
         cells = levels * _BINS + (-4 * np.log2(survivals.clip(min=1e-30))).astype(int).clip(0, _BINS - 1)
-        weights = None, survivals, survivals * evidence.worths
+        weights = None, survivals, survivals * feedback.worths
         seen = np.reshape([np.bincount(cells, each, self._cells[0].size) for each in weights], self._cells.shape)
         for neural, rows in (False, slice(1)), (True, slice(1, depth + 1)):
-            sample = sum(bool(mask & self._neural if neural else mask & ~self._neural) for mask in evidence.masks)
+            sample = sum(bool(mask & self._neural if neural else mask & ~self._neural) for mask in feedback.masks)
             if sample == 0:
                 continue
             last, self._last_rounds[neural] = self._last_rounds[neural], now
             self._samples[neural] += sample
             # The past counts for less after a pause, or when the requests are new; a small sample never rules alone.
-            staleness = max((now - last) * sample**0.5 / _MEMORY, evidence.novelty)
+            staleness = max((now - last) * sample**0.5 / _MEMORY, feedback.novelty)
             weight = max(min(staleness, 1 - 0.6 / sample**0.5), sample / self._samples[neural])
             self._cells[:, rows] += weight * (seen[:, rows] / sample - self._cells[:, rows])
             if neural:
-                found = evidence.sources & self._neural > 0
-                reach = np.bincount(evidence.depths[found], survivals[found], depth + 1)[rows]
+                found = feedback.sources & self._neural > 0
+                reach = np.bincount(feedback.depths[found], survivals[found], depth + 1)[rows]
                 before = max(self._reach[depth], 1e-30)
                 self._reach[rows] += weight * (reach / sample - self._reach[rows])
-                drift = max((now - last) / (_MEMORY * sample**0.5), evidence.novelty, sample / self._samples[neural])
+                drift = max((now - last) / (_MEMORY * sample**0.5), feedback.novelty, sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
-                first = found & evidence.tried & (evidence.depths == 1)
-                promised, hits = survivals[first].sum(), evidence.hit[first].sum()
+                first = found & feedback.reached & (feedback.depths == 1)
+                promised, hits = survivals[first].sum(), feedback.hit[first].sum()
                 age = max(sample, now - last) if hits >= promised else sample  # a pause forgives only if it ends well
                 self._record = self._record * (1 - 1 / _RECORD) ** age + (promised, hits)
 

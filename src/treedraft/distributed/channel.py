@@ -24,7 +24,7 @@ class Assignment(NamedTuple):
     num_threads: int
 
 
-class Order(NamedTuple):
+class Call(NamedTuple):
     """A call for every rank to make."""
 
     part: str  # of the engine, by the name of its class
@@ -32,7 +32,7 @@ class Order(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Dismissal:
+class Shutdown:
     """Rank 0's last message, if all went well."""
 
 
@@ -48,7 +48,7 @@ class Failure(NamedTuple):
         return Failure(f"Rank {index} failed ({summary}).", "".join(traceback.format_exception(error)))
 
 
-class Line:
+class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._incoming = connection, connection.makefile("rb")
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from treedraft.engine.pages import pages_for
-from treedraft.engine.relay import Relaying, relayed
 from treedraft.engine.request import Request
-from treedraft.engine.scheduler import Seat
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.plain.ngram import LONGEST_MATCH
 from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Predictions, Sampling, Sequences
 from treedraft.kernels.transfer import upload
 from treedraft.limits import MAX_CHILDREN, MAX_PATH, MAX_ROUND_ROWS, PAGE_SIZE, SCRATCH_PAGE
+from treedraft.runner.relay import Relaying, relayed
 
 _GREEDY_BELOW = 1e-5  # lower temperatures would overflow the scores
 
@@ -41,10 +41,10 @@ class Slots(Relaying):
             vocab_size=vocab_size,
         )
 
-    def admit(self, seat: Seat) -> None:
+    def admit(self, seat: ScheduledRequest) -> None:
         """Writes everything about a request that the device needs, over whatever the slot held."""
-        request, residence = seat
-        params, slot = request.params, residence.slot
+        request, allocation = seat
+        params, slot = request.params, allocation.slot
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
         is_adjusted = bool(params.logit_bias or params.min_tokens or penalties != (0, 0, 1))
         lead = request.tokens[: request.num_prompt][-LONGEST_MATCH:]
@@ -67,29 +67,33 @@ class Slots(Relaying):
         if is_adjusted:
             self._write_adjustments(slot, _marks(request), params.logit_bias)
 
-    def list_pages(self, seat: Seat) -> None:
+    def list_pages(self, seat: ScheduledRequest) -> None:
         """Brings the slot's page table up to date."""
-        residence = seat.residence
-        first, count = residence.num_unchanged, len(residence.pages)
-        if changed := residence.pages[first:] + [SCRATCH_PAGE] * (residence.num_listed - count):
-            self._write_pages(residence.slot, first, changed)
-        residence.num_listed = residence.num_unchanged = count
+        allocation = seat.allocation
+        first, count = allocation.num_unchanged, len(allocation.pages)
+        if changed := allocation.pages[first:] + [SCRATCH_PAGE] * (allocation.num_listed - count):
+            self._write_pages(allocation.slot, first, changed)
+        allocation.num_listed = allocation.num_unchanged = count
 
-    def constrain_roots(self, seats: Sequence[Seat]) -> None:
+    def constrain_roots(self, seats: Sequence[ScheduledRequest]) -> None:
         """Writes the grammars' masks for a pass that samples one row for each seat."""
         self.constrain(seats, range(len(seats) + 1), [[-1]] * len(seats), [[-1]] * len(seats))
 
     def constrain(
-        self, seats: Sequence[Seat], starts: Sequence[int], tokens: list[list[int]], parents: list[list[int]]
+        self,
+        seats: Sequence[ScheduledRequest],
+        starts: Sequence[int],
+        tokens: list[list[int]],
+        parents: list[list[int]],
     ) -> int | None:
         """Writes the grammars' masks for trees whose rows begin at `starts`.
 
         If a seat's grammar gives up on drafts, writes nothing and returns that seat's index.
         """
         by_row: dict[int, np.ndarray] = {}
-        for index, (_, residence) in enumerate(seats):
-            if residence.cursor is not None:
-                masks = residence.cursor.masks(tokens[index][: starts[index + 1] - starts[index]], parents[index])
+        for index, (_, allocation) in enumerate(seats):
+            if allocation.cursor is not None:
+                masks = allocation.cursor.masks(tokens[index][: starts[index + 1] - starts[index]], parents[index])
                 if masks is None:
                     return index
                 by_row |= {starts[index] + node: mask for node, mask in masks.items()}

@@ -23,6 +23,6 @@ def place_among(count: int) -> Place | None:
     return Place(int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def is_follower(count: int) -> bool:
+def is_worker(count: int) -> bool:
     place = place_among(count)
     return place is not None and place.rank > 0

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from treedraft.distributed import rendezvous
+from treedraft.distributed.channel import Assignment, Call, Channel, Failure, Shutdown
+from treedraft.distributed.torchrun import place_among
 from treedraft.errors import RankError, TreedraftError
 from treedraft.models.ranks import ALONE
 from treedraft.options import Options
-from treedraft.ranks import rendezvous
-from treedraft.ranks.line import Assignment, Dismissal, Failure, Line, Order
-from treedraft.ranks.torchrun import place_among
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _ABORT_SECONDS = 10
 _CLOSED = Failure("The ranks have been closed.")
 
 
-class Leader:
+class Driver:
     """Ranks are either in step or gone: whatever fails on one of them ends them all, and every later call raises."""
 
     _has_led_torchrun = False
@@ -35,7 +35,7 @@ class Leader:
     def __init__(self) -> None:
         self.ranks = ALONE
         self.local_count = 1
-        self._lines: list[Line] = []
+        self._channels: list[Channel] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._failure: Failure | None = None
@@ -52,21 +52,21 @@ class Leader:
             if device.type == "cpu":
                 self._num_threads = torch.get_num_threads()
                 torch.set_num_threads(max(self._num_threads // count, 1))
-        elif Leader._has_led_torchrun:
+        elif Driver._has_led_torchrun:
             raise TreedraftError("Under torchrun the other ranks end with the first LLM. Run torchrun for each.")
         else:
             store, port, self.local_count = rendezvous.torchrun_store(), None, place.local_count
-            Leader._has_led_torchrun = True
+            Driver._has_led_torchrun = True
         for index in range(1, count):
             if place is None:
-                process, line = rendezvous.start_follower()
+                process, channel = rendezvous.start_worker()
                 self._processes.append(process)
             else:
-                line = rendezvous.call(store, index)
-            self._lines.append(line)
-            line.send(Assignment(model, options, index, str(device), port, torch.get_num_threads()))
-        for index, line in enumerate(self._lines, 1):
-            threading.Thread(target=self._listen, args=(index, line), daemon=True).start()
+                channel = rendezvous.call(store, index)
+            self._channels.append(channel)
+            channel.send(Assignment(model, options, index, str(device), port, torch.get_num_threads()))
+        for index, channel in enumerate(self._channels, 1):
+            threading.Thread(target=self._listen, args=(index, channel), daemon=True).start()
         self.least(0)  # a group that is forming would not notice that a rank has died
         self.ranks = rendezvous.join_ranks(store, 0, count, device, is_local=place is None)
         self._aborter.start()
@@ -74,7 +74,7 @@ class Leader:
     def least(self, value: T) -> T:
         """Of the values that the ranks give. It waits for them all, however long they take."""
         values = [value]
-        for _ in self._lines:
+        for _ in self._channels:
             values.append(self._answers.get())
             self.check()
         value = min(values)  # type: ignore[type-var]
@@ -82,7 +82,7 @@ class Leader:
         return value
 
     @contextlib.contextmanager
-    def ordering(self, order: Order) -> Iterator[None]:
+    def ordering(self, order: Call) -> Iterator[None]:
         """Has the others make the call that the block makes here. Ctrl-C waits for its end, so they stay in step."""
         with _interrupts_held(), self.guarding():
             self.check()
@@ -120,7 +120,7 @@ class Leader:
     def close(self) -> None:
         """Graphs that hold collectives must be freed first: NCCL waits for that."""
         with self._failing:  # or a rank that leaves at once would be taken for dead
-            self._send(Dismissal())
+            self._send(Shutdown())
             self._end(_CLOSED)
         if self._aborter.is_alive() and self._aborter is not threading.current_thread():
             self._aborter.join(_ABORT_SECONDS)
@@ -130,11 +130,11 @@ class Leader:
         self._num_threads = 0
 
     def _send(self, message: object) -> None:
-        for line in self._lines:
-            line.send(message)
+        for channel in self._channels:
+            channel.send(message)
 
-    def _listen(self, index: int, line: Line) -> None:
-        while not isinstance(message := line.receive(), Failure | None):
+    def _listen(self, index: int, channel: Channel) -> None:
+        while not isinstance(message := channel.receive(), Failure | None):
             self._answers.put(message)
         died = f"Rank {index} has died. If it logged no error, it was killed, perhaps for lack of memory."
         self._end(message or Failure(died))
@@ -147,8 +147,8 @@ class Leader:
             self._failure = failure
             if failure.trace:
                 logger.error("%s\n%s", failure.reason, failure.trace)
-            for line in self._lines:
-                line.hang_up()
+            for channel in self._channels:
+                channel.hang_up()
             for process in self._processes:
                 process.kill()
             for process in self._processes:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.engine.outcome import Outcome, Scores
-from treedraft.engine.relay import Relaying, relayed
-from treedraft.engine.round import Round
-from treedraft.engine.scheduler import Chunk, Seat
-from treedraft.engine.slots import Slots
-from treedraft.kernels.rows import Run, root_rows, run_rows
+from treedraft.engine.scheduler import Chunk, ScheduledRequest
+from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.transfer import upload
 from treedraft.models.decoder import Decoder
+from treedraft.runner.output import Scores, StepOutput
+from treedraft.runner.relay import Relaying, relayed
+from treedraft.runner.round import Round
+from treedraft.runner.slots import Slots
 
 _SCORED_AT_ONCE = 256  # bounds the scratch for the logits of prompts
 
@@ -21,7 +21,7 @@ _SCORED_AT_ONCE = 256  # bounds the scratch for the logits of prompts
 class PromptScores(NamedTuple):
     """Logprobs on their way to the host, for a request's prompt from position `first` on."""
 
-    seat: Seat
+    seat: ScheduledRequest
     first: int
     scores: Scores
 
@@ -38,40 +38,40 @@ class Prefill(Relaying):
     def __init__(self, target: Decoder, slots: Slots, round_: Round) -> None:
         self._target, self._slots, self._round = target, slots, round_
 
-    def launch(self, chunks: Sequence[Chunk]) -> tuple[Outcome | None, list[PromptScores]]:
+    def launch(self, chunks: Sequence[Chunk]) -> tuple[StepOutput | None, list[PromptScores]]:
         """Returns the outcome of the chunks that draw a token, and any prompt logprobs."""
         runs, drawing, scorings, places, row = [], [], [], [], 0
         for chunk in chunks:
             seat, start, stop, is_first = chunk
             if is_first:
                 self._slots.admit(seat)
-            runs.append(Run(seat.residence.slot, start, stop, seat.residence.shared))
+            runs.append(Segment(seat.allocation.slot, start, stop, seat.allocation.shared))
             for scoring in _scorings(chunk, row):
                 scorings.append(scoring)
                 places.append((seat, start + 1 + scoring.row - row))
             row += stop - start
             if chunk.draws_token:
-                drawing.append((seat.residence.slot, row - 1))
+                drawing.append((seat.allocation.slot, row - 1))
         self._slots.constrain_roots([chunk.seat for chunk in chunks if chunk.draws_token])
         outcome, scores = self._run(runs, scorings, drawing)
         return outcome, [PromptScores(*place, each.downloaded()) for place, each in zip(places, scores, strict=True)]
 
     @relayed
     def _run(
-        self, runs: Sequence[Run], scorings: Sequence[_Scoring], drawing: Sequence[tuple[int, int]]
-    ) -> tuple[Outcome | None, list[Scores]]:
+        self, runs: Sequence[Segment], scorings: Sequence[_Scoring], drawing: Sequence[tuple[int, int]]
+    ) -> tuple[StepOutput | None, list[Scores]]:
         hidden = self.read(runs)
         scores = [self._score(hidden, scoring) for scoring in scorings]
         return self.draw(hidden, drawing) if drawing else None, scores
 
-    def read(self, runs: Sequence[Run]) -> Tensor:
+    def read(self, runs: Sequence[Segment]) -> Tensor:
         """Fills the caches for these runs, and returns the target's last hidden states."""
-        rows = run_rows(self._slots.sequences, runs)
+        rows = segment_rows(self._slots.sequences, runs)
         hidden, streams = self._target.forward(rows, self._round.drafting.taps)
         self._round.drafting.ingest(rows, streams, rows.slots[rows.starts[:-1]], rows.starts[1:] - 1)
         return hidden
 
-    def draw(self, hidden: Tensor, drawing: Sequence[tuple[int, int]]) -> Outcome:
+    def draw(self, hidden: Tensor, drawing: Sequence[tuple[int, int]]) -> StepOutput:
         """The first token of each slot, given with the row of its prompt's last token."""
         slots, last_rows = (upload(column, self._slots.device) for column in zip(*drawing, strict=True))
         return self._round.conclude(hidden[last_rows], root_rows(self._slots.sequences, slots))[2]

@@ -8,16 +8,16 @@ import numpy as np
 
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
-from treedraft.engine.planning.deepening import Deepening
-from treedraft.engine.planning.evidence import Evidence
 from treedraft.kernels.tables import BudgetRule
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
+from treedraft.planner.early_stop import EarlyStop
+from treedraft.planner.feedback import DraftFeedback
 
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 
 
-class Load(NamedTuple):
+class BatchStats(NamedTuple):
     """The batch that a round is planned for."""
 
     num_requests: int
@@ -30,24 +30,24 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    load: Load
+    load: BatchStats
     num_requests: int  # with padding
     shapes: tuple[Shape | None, ...]  # for each source; None proposes nothing
     budget: int  # drafts to verify, over the whole batch
     num_rows: int | None  # with padding; None for as many as there are nodes
     is_probe: bool = False  # drafts, or does not, only to find out whether that would pay
     seconds: np.ndarray | None = None  # the round's time for each budget up to `budget`, if that is still to be chosen
-    deepening: Deepening | None = None  # if a draft model's depth is still to be chosen; its shape has the ceiling
+    early_stop: EarlyStop | None = None  # if a draft model's depth is still to be chosen; its shape has the ceiling
 
     def as_drafted(self) -> "Plan":
         """With the depth that the draft model reached."""
-        if (deepening := self.deepening) is None:
+        if (early_stop := self.early_stop) is None:
             return self
         shapes = tuple(
-            replace(shape, depth=deepening.depth, goes_on=None) if shape and shape.goes_on else shape
+            replace(shape, depth=early_stop.depth, should_continue=None) if shape and shape.should_continue else shape
             for shape in self.shapes
         )
-        return replace(self, shapes=shapes, seconds=deepening.seconds, deepening=None)
+        return replace(self, shapes=shapes, seconds=early_stop.seconds, early_stop=None)
 
     @cached_property
     def depth(self) -> int:
@@ -68,7 +68,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limits:
+class Buckets:
     """What every plan must respect. On a GPU, sizes are padded to a few buckets, each of which has its graphs."""
 
     max_requests: int
@@ -105,7 +105,7 @@ class Limits:
     def rule_for(self, num_requests: int) -> BudgetRule:
         return self.rule._replace(min_len=min(self.rule.min_len, self.max_rows // num_requests))
 
-    def least_rows(self, load: Load) -> int:
+    def least_rows(self, load: BatchStats) -> int:
         """Rows that a drafting round spends outside the budget."""
         return load.num_requests * max(self.rule_for(self.padded_requests(load.num_requests)).min_len, 1)
 
@@ -116,19 +116,19 @@ class Planner(ABC):
     curves: np.ndarray | None = None
     """Calibration for `kernels.merge_trees`, from a planner that learns from evidence."""
     wants_matching = False
-    """Whether `Load.matching` is worth finding out."""
+    """Whether `BatchStats.matching` is worth finding out."""
 
-    def __init__(self, sources: Sequence[Drafter], limits: Limits, largest: Shape) -> None:
+    def __init__(self, sources: Sequence[Drafter], limits: Buckets, largest: Shape) -> None:
         self.sources, self.limits, self.largest = sources, limits, largest
 
     @abstractmethod
-    def plan(self, load: Load) -> Plan: ...
+    def plan(self, load: BatchStats) -> Plan: ...
 
     @abstractmethod
-    def possible_plans(self, load: Load) -> list[Plan]:
+    def possible_plans(self, load: BatchStats) -> list[Plan]:
         """Plans that between them have every shape and size that `plan` may give for this load."""
 
-    def observe(self, plan: Plan, timing: Timing, evidence: Evidence | None) -> None:  # noqa: B027 (optional)
+    def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:  # noqa: B027 (optional)
         """Hears how a round went, if it has `curves`."""
 
     @cached_property
@@ -137,16 +137,16 @@ class Planner(ABC):
         plans = {
             (plan.num_requests, plan.shapes, plan.num_rows): plan
             for count in range(1, self.limits.max_requests + 1)
-            for load in (Load(count, 0), Load(count, count), Load(count, count, has_predictions=True))
+            for load in (BatchStats(count, 0), BatchStats(count, count), BatchStats(count, count, has_predictions=True))
             for plan in self.possible_plans(load)
         }
         return sorted(plans.values(), key=lambda plan: (plan.num_rows, plan.num_requests, plan.depth), reverse=True)
 
-    def plain(self, load: Load) -> Plan:
+    def plain(self, load: BatchStats) -> Plan:
         size, rows = self.limits.padded_requests(load.num_requests), self.limits.padded_rows(load.num_requests)
         return Plan(load, size, (None,) * len(self.sources), 0, rows)
 
-    def _with_budget(self, load: Load, shapes: tuple[Shape | None, ...], budget: int) -> Plan:
+    def _with_budget(self, load: BatchStats, shapes: tuple[Shape | None, ...], budget: int) -> Plan:
         """Unless the user has fixed the budget, it is raised to fill the padding."""
         limits, least = self.limits, self.limits.least_rows(load)
         budget = min(budget if limits.budget is None else limits.budget, limits.max_rows - least)

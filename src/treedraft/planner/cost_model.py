@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treedraft.drafters.shape import Shape
-from treedraft.engine.planning.plan import Load, Plan, Timing
+from treedraft.planner.plan import BatchStats, Plan, Timing
 
 _PACE_RATE, _CURVE_RATE = 0.25, 0.1
 _PROBE_RATE = 0.5  # of a plain round that was run only to be timed
@@ -17,7 +17,7 @@ _LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
 _LONG_TEXT = 1024
 
 
-class Curve:
+class LatencyTable:
     """Seconds at some sizes: straight between them and from 0, and in proportion beyond the last.
 
     Every round reads and corrects several at single sizes, where a call of NumPy costs more than the arithmetic.
@@ -50,7 +50,7 @@ class Curve:
         return [(above - 1, 1 - share), (above, share)]
 
 
-def without_stalls(seconds: Mapping[int, float], convex_from: float) -> Curve:
+def without_stalls(seconds: Mapping[int, float], convex_from: float) -> LatencyTable:
     """Lowers the times that must have been disturbed: no size is slower than a larger one, nor above a chord."""
     chords = [pair for pair in combinations(sorted(seconds), 2) if pair[0] >= convex_from]
 
@@ -58,33 +58,33 @@ def without_stalls(seconds: Mapping[int, float], convex_from: float) -> Curve:
         between = [float(np.interp(size, (a, b), (seconds[a], seconds[b]))) for a, b in chords if a < size < b]
         return min(between + [time for more, time in seconds.items() if more >= size])
 
-    return Curve({size: least(size) for size in seconds})
+    return LatencyTable({size: least(size) for size in seconds})
 
 
 class SourceCosts(NamedTuple):
     """By the number of requests."""
 
-    first: Curve  # of drafting one level, or any number if it is not neural
-    further: Curve
+    first: LatencyTable  # of drafting one level, or any number if it is not neural
+    further: LatencyTable
 
 
-_Work = list[tuple[Curve, Any, float]]  # a curve, the size to read it at, and a multiple
+_Work = list[tuple[LatencyTable, Any, float]]  # a curve, the size to read it at, and a multiple
 
 
 @dataclass
-class Costs:
-    rows: Curve  # the target's pass, sampling and commit, at a short context
-    requests: Curve
-    context: Curve  # by the tokens in all contexts
-    row_context: Curve  # by the tokens that all rows beyond the roots attend to
-    select: Curve
+class CostModel:
+    rows: LatencyTable  # the target's pass, sampling and commit, at a short context
+    requests: LatencyTable
+    context: LatencyTable  # by the tokens in all contexts
+    row_context: LatencyTable  # by the tokens that all rows beyond the roots attend to
+    select: LatencyTable
     sources: Sequence[SourceCosts]
     pace: float = 1.0  # follows what slows everything alike, and so keeps it out of the curves
 
     def drafting(self, num_requests: int, shapes: Sequence[Shape | None]) -> float:
         return self._total(self._draft_work(num_requests, shapes))
 
-    def verifying(self, load: Load, num_rows: Any) -> Any:
+    def verifying(self, load: BatchStats, num_rows: Any) -> Any:
         """For one number of rows, or for an array of them."""
         return self._total(self._verify_work(load, num_rows))
 
@@ -117,7 +117,7 @@ class Costs:
                 work += [(costs.first, num_requests, 1), (costs.further, num_requests, shape.depth - 1)]
         return work
 
-    def _verify_work(self, load: Load, num_rows: Any) -> _Work:
+    def _verify_work(self, load: BatchStats, num_rows: Any) -> _Work:
         attended = load.context * (num_rows / load.num_requests - 1)
         return [
             (self.rows, num_rows, 1),

@@ -7,25 +7,25 @@ import numpy as np
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.engine.drafting import Drafting
-from treedraft.engine.graphs import Graphs
-from treedraft.engine.inputs import Inputs
-from treedraft.engine.outcome import Outcome, Scores
-from treedraft.engine.planning.plan import Plan, Planner
-from treedraft.engine.relay import Relaying, relayed
-from treedraft.engine.scheduler import Seat
-from treedraft.engine.slots import Slots
-from treedraft.engine.stopwatch import Stopwatch
-from treedraft.kernels.rows import Run, run_rows
+from treedraft.engine.scheduler import ScheduledRequest
+from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.kernels.tables import Accepted, Committed, Rows, Thresholds
 from treedraft.kernels.transfer import download
 from treedraft.models.decoder import Decoder
 from treedraft.models.ranks import Ranks
+from treedraft.planner.plan import Plan, Planner
+from treedraft.runner.drafting import Drafting
+from treedraft.runner.graphs import Graphs
+from treedraft.runner.inputs import Inputs
+from treedraft.runner.output import Scores, StepOutput
+from treedraft.runner.relay import Relaying, relayed
+from treedraft.runner.slots import Slots
+from treedraft.runner.stopwatch import Stopwatch
 
 
 class Launched(NamedTuple):
     plan: Plan  # as it was drafted
-    outcome: Outcome  # on the device
+    outcome: StepOutput  # on the device
     candidates: Tensor | None  # `Merged` cells on their way to the host, if the planner learns from them
     stopwatch: Stopwatch  # drafting, then verifying
 
@@ -47,7 +47,7 @@ class Round(Relaying):
         self.inputs = Inputs(planner.limits.max_requests, max_model_len, slots.device)
         self.drafting = Drafting(planner, self.inputs, slots.sampling.vocab_size)
 
-    def launch(self, seats: Sequence[Seat], masks: Sequence[int], plan: Plan, num_fresh: int) -> Launched:
+    def launch(self, seats: Sequence[ScheduledRequest], masks: Sequence[int], plan: Plan, num_fresh: int) -> Launched:
         self.inputs.write(seats, masks, plan)
         stopwatch, candidates = Stopwatch(self._device), None
         if plan.depth:
@@ -60,7 +60,7 @@ class Round(Relaying):
             if plan.seconds is not None:
                 self.inputs.budget.fill_(self._best_budget(plan, plan.seconds))
         stopwatch.lap()
-        if any(seat.residence.cursor for seat in seats):
+        if any(seat.allocation.cursor for seat in seats):
             self._constrain(seats, plan)  # timed with verifying, since its cost too grows with the rows
         outcome = self.run(self.verify, plan.num_requests, plan.num_rows)
         stopwatch.lap()
@@ -89,10 +89,10 @@ class Round(Relaying):
         return function(*sizes) if self.graphs is None else self.graphs.replay(function, *sizes)
 
     @relayed
-    def catch_up(self, runs: Sequence[Run]) -> None:
-        self.drafting.catch_up(run_rows(self._sequences, runs))
+    def catch_up(self, runs: Sequence[Segment]) -> None:
+        self.drafting.catch_up(segment_rows(self._sequences, runs))
 
-    def verify(self, num_requests: int, num_rows: int | None) -> Outcome:
+    def verify(self, num_requests: int, num_rows: int | None) -> StepOutput:
         slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
         tokens, parents, depths, starts = self._ranks.impose(*trees[:3], self._allot(num_requests))
         trees = trees._replace(tokens=tokens, parents=parents, depths=depths)
@@ -103,7 +103,7 @@ class Round(Relaying):
         self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
         return outcome
 
-    def conclude(self, hidden: Tensor, rows: Rows) -> tuple[Accepted, Committed, Outcome]:
+    def conclude(self, hidden: Tensor, rows: Rows) -> tuple[Accepted, Committed, StepOutput]:
         """Sample, accept and commit, from the target's last hidden states. Prefill ends with this too."""
         logits = self._target.logits(hidden)
         draws = kernels.sample(logits, rows, self._sequences, self._sampling)
@@ -113,9 +113,9 @@ class Round(Relaying):
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, draws)
         committed = kernels.commit(draws, accepted, rows, self._sequences, self._sampling)
         scores = Scores(*kernels.top_logprobs(logits, draws, committed.logprobs_wanted))
-        return accepted, committed, Outcome(committed.report, scores)
+        return accepted, committed, StepOutput(committed.report, scores)
 
-    def _constrain(self, seats: Sequence[Seat], plan: Plan) -> None:
+    def _constrain(self, seats: Sequence[ScheduledRequest], plan: Plan) -> None:
         """Masks the rows that `verify` is about to lay out. If there are drafts, it waits for them."""
         if not plan.depth:
             self._slots.constrain_roots(seats)

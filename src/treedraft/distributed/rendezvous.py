@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import distributed
 
+from treedraft.distributed.channel import Channel
 from treedraft.errors import TreedraftError
 from treedraft.models.ranks import Ranks
-from treedraft.ranks.line import Line
 
 _LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(minutes=10)  # for a rank to arrive, or to reach a collective that it has been ordered to
@@ -24,7 +24,7 @@ _TOKEN_BYTES = 32
 _POLL_SECONDS = 5
 
 
-def start_follower() -> tuple[subprocess.Popen[bytes], Line]:
+def start_worker() -> tuple[subprocess.Popen[bytes], Channel]:
     """A module of its own, since multiprocessing would import the caller's script again."""
     ours, theirs = socket.socketpair()
     with theirs:  # once only the child holds that end, its death closes the line
@@ -35,7 +35,7 @@ def start_follower() -> tuple[subprocess.Popen[bytes], Line]:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             start_new_session=True,  # Ctrl-C is for rank 0 to handle
         )
-    return process, Line(ours)
+    return process, Channel(ours)
 
 
 def host_store() -> distributed.TCPStore:
@@ -53,7 +53,7 @@ def torchrun_store() -> distributed.Store:
     return distributed.PrefixStore(f"treedraft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def call(store: distributed.Store, index: int) -> Line:
+def call(store: distributed.Store, index: int) -> Channel:
     """Rank 0's side of `await_call`."""
     try:
         host, port, token = store.get(f"line/{index}").decode().split()
@@ -64,7 +64,7 @@ def call(store: distributed.Store, index: int) -> Line:
     return _across_machines(connection)
 
 
-def await_call(store: distributed.Store, index: int) -> Line:
+def await_call(store: distributed.Store, index: int) -> Channel:
     """Listens until rank 0 calls. Nothing is unpickled from a caller that has not read the token in the store."""
     (family, host), token = _own_address(), secrets.token_hex(_TOKEN_BYTES // 2)
     with socket.create_server((host, 0), family=family) as listener:
@@ -131,11 +131,11 @@ def _own_address() -> tuple[socket.AddressFamily, str]:
         return family, probe.getsockname()[0]
 
 
-def _across_machines(connection: socket.socket) -> Line:
+def _across_machines(connection: socket.socket) -> Channel:
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return Line(connection)
+    return Channel(connection)

@@ -7,8 +7,8 @@ import numpy as np
 
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
-from treedraft.engine.planning.plan import Limits, Load
 from treedraft.limits import MAX_DEPTH
+from treedraft.planner.plan import BatchStats, Buckets
 
 _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12)
 _DEEPEST = 10  # for a neural drafter without a limit of its own
@@ -16,19 +16,19 @@ _MATCH_DEPTH = 16  # for the sources that match text
 _LEAST_TOPK, _WIDEST = 4, 8
 
 
-class Choice(NamedTuple):
+class DraftConfig(NamedTuple):
     shapes: tuple[Shape | None, ...]  # for each source
     depth: int  # of the neural sources
     matches_text: bool  # whether any other source drafts
 
     @property
     def levels(self) -> range:
-        """Of `Gains`; empty for plain decoding."""
+        """Of `AcceptanceModel`; empty for plain decoding."""
         return range(0 if self.matches_text else 1, self.depth + 1)
 
 
-class Menu:
-    def __init__(self, sources: Sequence[Drafter], limits: Limits) -> None:
+class SearchSpace:
+    def __init__(self, sources: Sequence[Drafter], limits: Buckets) -> None:
         self._sources, self._limits = sources, limits
         own_limits = [source.max_depth for source in sources if source.is_neural]
         self.deepest = min(
@@ -37,16 +37,16 @@ class Menu:
         """Of the neural sources."""
         nodes = max(64 if limits.is_padded else 32, limits.rule.min_len)
         self.largest = Shape(max(self.deepest, min(_MATCH_DEPTH, limits.max_depth)), _WIDEST, nodes, _WIDEST)
-        self._choices: dict[tuple[int, bool], list[Choice]] = {}
+        self._choices: dict[tuple[int, bool], list[DraftConfig]] = {}
 
-    def choices(self, load: Load) -> list[Choice]:
+    def choices(self, load: BatchStats) -> list[DraftConfig]:
         """From the least drafting to the most."""
         key = self._limits.padded_requests(load.num_requests), load.has_predictions
         if key not in self._choices:
             self._choices[key] = self._allowed(*key)
-        return self._choices[key] if load.num_speculating else [Choice((), 0, False)]
+        return self._choices[key] if load.num_speculating else [DraftConfig((), 0, False)]
 
-    def row_counts(self, load: Load) -> np.ndarray:
+    def row_counts(self, load: BatchStats) -> np.ndarray:
         """The sizes that a drafting round may have."""
         limits, least = self._limits, self._limits.least_rows(load)
         size = limits.padded_requests(load.num_requests)
@@ -62,8 +62,8 @@ class Menu:
         ]
         return np.array([count for count, before in zip(counts, [0, *counts], strict=False) if before < most])
 
-    def _allowed(self, size: int, has_predictions: bool) -> list[Choice]:
-        plain = Choice((None,) * len(self._sources), 0, False)
+    def _allowed(self, size: int, has_predictions: bool) -> list[DraftConfig]:
+        plain = DraftConfig((None,) * len(self._sources), 0, False)
         depths = [depth for depth in (0, *_DEPTHS) if depth < self.deepest] + [self.deepest]
         fitted = dict.fromkeys(self._choice(size, depth, has_predictions) for depth in depths)
         drafting = [choice for choice in fitted if choice.levels]
@@ -78,7 +78,7 @@ class Menu:
             return enough or drafting[-1:]
         return drafting if has_predictions else [plain, *drafting]
 
-    def _choice(self, size: int, depth: int, has_predictions: bool) -> Choice:
+    def _choice(self, size: int, depth: int, has_predictions: bool) -> DraftConfig:
         limits, nodes = self._limits, self.largest.nodes
         # A level is as wide as the drafter's pass can be at no extra cost.
         free_rows = 32 if limits.is_padded and not limits.has_experts else 2
@@ -92,4 +92,4 @@ class Menu:
             shapes[-1] = None
         used = [(source.is_neural, shape.depth) for shape, source in zip(shapes, self._sources, strict=True) if shape]
         depth = max((depth for is_neural, depth in used if is_neural), default=0)
-        return Choice(tuple(shapes), depth, not all(is_neural for is_neural, _ in used))
+        return DraftConfig(tuple(shapes), depth, not all(is_neural for is_neural, _ in used))

@@ -1,4 +1,4 @@
-"""The other end of `Leader`."""
+"""The other end of `Driver`."""
 
 import os
 import queue
@@ -10,20 +10,20 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from treedraft.distributed import rendezvous
+from treedraft.distributed.channel import Assignment, Call, Channel, Failure, Shutdown
 from treedraft.models.ranks import ALONE
-from treedraft.ranks import rendezvous
-from treedraft.ranks.line import Assignment, Dismissal, Failure, Line, Order
 
 T = TypeVar("T")
 
 
-class Follower:
+class Worker:
     """It ends its process as soon as rank 0 hangs up, even while weights are loading or a collective hangs."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.ranks = ALONE
         self.local_count = 1
-        self._line = line
+        self._channel = channel
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):  # a supervisor signals every process, and rank 0 must drain
@@ -38,22 +38,22 @@ class Follower:
         self.local_count = local_count
 
     def least(self, value: T) -> T:
-        """As `Leader.least`."""
-        self._line.send(value)
+        """As `Driver.least`."""
+        self._channel.send(value)
         return self._messages.get()
 
-    def orders(self) -> Iterator[Order]:
+    def orders(self) -> Iterator[Call]:
         while True:
             yield self._messages.get()
 
     def fail(self, error: BaseException) -> NoReturn:
         """Leaves the telling to rank 0, which knows whether this is the cause or only an effect."""
-        self._line.send(Failure.of(self.assignment.rank, error))
+        self._channel.send(Failure.of(self.assignment.rank, error))
         while True:
             self._messages.get()
 
     def _listen(self) -> None:
-        while not isinstance(message := self._line.receive(), Dismissal | None):
+        while not isinstance(message := self._channel.receive(), Shutdown | None):
             self._messages.put(message)
         try:
             sys.stdout.flush()

@@ -22,7 +22,7 @@ class Scores(NamedTuple):
         return dict(zip(self.ids[row, : 1 + count].tolist(), self.values[row, : 1 + count].tolist(), strict=True))
 
 
-class Gain(NamedTuple):
+class RequestStep(NamedTuple):
     """One request's share of a step."""
 
     tokens: list[int]
@@ -31,17 +31,17 @@ class Gain(NamedTuple):
     drafts_by_depth: bytes  # [MAX_DEPTH] from depth 1; bytes are cheap to slice and send, and MAX_NODES fits
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     report: Tensor  # as `Committed.report`
     scores: Scores | None
 
-    def downloaded(self, with_scores: bool) -> "Outcome":
-        return Outcome(download(self.report), self.scores.downloaded() if with_scores and self.scores else None)
+    def downloaded(self, with_scores: bool) -> "StepOutput":
+        return StepOutput(download(self.report), self.scores.downloaded() if with_scores and self.scores else None)
 
-    def gains(self) -> list[Gain]:
+    def gains(self) -> list[RequestStep]:
         report = self.report.numpy()
         by_depth = report[:, -MAX_DEPTH:].astype("uint8", order="C").view(f"V{MAX_DEPTH}")[:, 0].tolist()
         return [
-            Gain(row[2 : 2 + row[0]], row[2 + MAX_PATH : 2 + MAX_PATH + row[0]], row[1] - 1, drafts)
+            RequestStep(row[2 : 2 + row[0]], row[2 + MAX_PATH : 2 + MAX_PATH + row[0]], row[1] - 1, drafts)
             for row, drafts in zip(report[:, :-MAX_PATH].tolist(), by_depth, strict=True)
         ]

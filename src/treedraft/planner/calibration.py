@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from treedraft.engine.planning.evidence import NUM_KINDS, Evidence
 from treedraft.kernels.plain.merging import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES, curve_features
+from treedraft.planner.feedback import NUM_KINDS, DraftFeedback
 
 _MEMORY = 150  # rounds, idle ones included: after a pause, a little evidence counts for much
 _SLOPE_RANGE = 0.02, 3.0  # a curve never turns a drafter's own order around
@@ -28,10 +28,12 @@ class Calibration:
     def forget(self) -> None:
         self._learned *= 1 - 1 / _MEMORY
 
-    def learn(self, evidence: Evidence) -> None:
-        tried = evidence.tried
-        features = curve_features(*map(torch.from_numpy, (evidence.raw_chances[tried], evidence.depths[tried]))).numpy()
-        kinds, sources, hits = evidence.kinds[tried], evidence.sources[tried], evidence.hit[tried]
+    def learn(self, feedback: DraftFeedback) -> None:
+        reached = feedback.reached
+        features = curve_features(
+            *map(torch.from_numpy, (feedback.raw_chances[reached], feedback.depths[reached]))
+        ).numpy()
+        kinds, sources, hits = feedback.kinds[reached], feedback.sources[reached], feedback.hit[reached]
         for group in set(zip(kinds.tolist(), sources.tolist(), strict=True)):
             members = (kinds == group[0]) & (sources == group[1])
             x, curve = features[members], self.curves[group]

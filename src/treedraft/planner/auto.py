@@ -8,14 +8,14 @@ import numpy as np
 
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import Shape
-from treedraft.engine.planning.calibration import Calibration
-from treedraft.engine.planning.costs import Costs
-from treedraft.engine.planning.deepening import Deepening, Trust
-from treedraft.engine.planning.evidence import Evidence
-from treedraft.engine.planning.gains import Gains
-from treedraft.engine.planning.menu import Choice, Menu
-from treedraft.engine.planning.plan import Limits, Load, Plan, Planner, Timing
-from treedraft.engine.planning.probes import Probes
+from treedraft.planner.acceptance import AcceptanceModel
+from treedraft.planner.calibration import Calibration
+from treedraft.planner.cost_model import CostModel
+from treedraft.planner.early_stop import EarlyStop, Trust
+from treedraft.planner.feedback import DraftFeedback
+from treedraft.planner.plan import BatchStats, Buckets, Plan, Planner, Timing
+from treedraft.planner.probes import Probes
+from treedraft.planner.search_space import DraftConfig, SearchSpace
 
 _MARGIN = 0.005  # by which another choice must beat the present one, and drafting must beat plain decoding
 _DOUBTFUL = 1.3  # a speed-up that a CPU's stale time for plain decoding could have made up
@@ -23,19 +23,21 @@ _MOST_READING = 0.5  # of plain decoding's time; a draft model that needs more t
 
 
 class AutoPlanner(Planner):
-    costs: Costs  # measured once the engine can run
+    costs: CostModel  # measured once the engine can run
 
-    def __init__(self, sources: Sequence[Drafter], limits: Limits) -> None:
-        self.menu = Menu(sources, limits)
-        super().__init__(sources, limits, self.menu.largest)
+    def __init__(self, sources: Sequence[Drafter], limits: Buckets) -> None:
+        self.space = SearchSpace(sources, limits)
+        super().__init__(sources, limits, self.space.largest)
         self._neural = sum(source.is_neural << index for index, source in enumerate(sources))
         self._calibration = Calibration(len(sources))
         self.curves = self._calibration.curves
         # Matches come in bursts, during which a neural drafter adds little. Only a CPU can look ahead without waiting.
         self.wants_matching = not limits.is_padded
-        self._gains = [Gains(self.menu.deepest, self._neural) for _ in range(3)]  # by `Load.matching`
+        self._gains = [AcceptanceModel(self.space.deepest, self._neural) for _ in range(3)]  # by `BatchStats.matching`
         # What it adds to a match is noisy, and stays as last seen while it rests. What it finds by itself is a floor.
-        self._neural_alone = Gains(self.menu.deepest, self._neural) if self.wants_matching and self._neural else None
+        self._neural_alone = (
+            AcceptanceModel(self.space.deepest, self._neural) if self.wants_matching and self._neural else None
+        )
         # A draft model's levels are dear, so there it also chooses their number as it goes.
         self._deepens = [source.reads_text for source in sources if source.is_neural] == [True]
         self._deepens &= limits.rule.min_len <= 1 and not (limits.is_padded or limits.has_ranks)
@@ -45,8 +47,8 @@ class AutoPlanner(Planner):
         self._present = range(0)  # the levels of the latest best choice
         self._num_rounds = 0
 
-    def plan(self, load: Load) -> Plan:
-        choices, size = self.menu.choices(load), load.num_requests
+    def plan(self, load: BatchStats) -> Plan:
+        choices, size = self.space.choices(load), load.num_requests
         plain_rate = size / self.costs.verifying(load, self.limits.padded_rows(size) or size)
         # For each token gained, since catching up serves all the rounds that the requests have left.
         reading = load.backlog * sum(self.costs.reading(i) for i, each in enumerate(self.sources) if each.reads_text)
@@ -58,7 +60,7 @@ class AutoPlanner(Planner):
             self._probes[False].note_wait()
             self._plain_probes.note_use(size)
             return self.plain(load)
-        gains, rows = self._gains[load.matching], self.menu.row_counts(load)
+        gains, rows = self._gains[load.matching], self.space.row_counts(load)
         # tokens, seconds and rates are [choices, row counts].
         levels, drafts = [choice.levels for choice in choices], (rows - size) / load.num_speculating
         accepted = gains.expected(levels, drafts)
@@ -90,51 +92,51 @@ class AutoPlanner(Planner):
             return self._with_open_depth(plan, choices[-1], seconds[chosen] - drafting[chosen])
         return plan
 
-    def observe(self, plan: Plan, timing: Timing, evidence: Evidence | None) -> None:
+    def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:
         self._num_rounds += 1
         self.costs.learn(plan, timing)
         self._calibration.forget()
-        if evidence is None:
+        if feedback is None:
             return
         depths = [
             shape.depth for shape, source in zip(plan.shapes, self.sources, strict=True) if shape and source.is_neural
         ]
-        self._gains[plan.load.matching].learn(evidence, max(depths, default=0), self._num_rounds)
+        self._gains[plan.load.matching].learn(feedback, max(depths, default=0), self._num_rounds)
         if self._neural_alone and depths:
-            self._neural_alone.learn(neural := evidence.of(self._neural), max(depths), self._num_rounds)
+            self._neural_alone.learn(neural := feedback.of(self._neural), max(depths), self._num_rounds)
             self._trust.learn(neural)
-        self._calibration.learn(evidence)
+        self._calibration.learn(feedback)
         if plan.is_probe:
             catch_up = timing.catch_up_seconds / timing.verify_seconds
-            probed = evidence.tried & (evidence.sources & ~self._neural == 0) if depths else evidence.tried
-            self._probes[bool(depths)].note_result(evidence.chances[probed], evidence.hit[probed], catch_up)
+            probed = feedback.reached & (feedback.sources & ~self._neural == 0) if depths else feedback.reached
+            self._probes[bool(depths)].note_result(feedback.chances[probed], feedback.hit[probed], catch_up)
 
-    def possible_plans(self, load: Load) -> list[Plan]:
-        drafting = [choice.shapes for choice in self.menu.choices(load) if choice.levels]
+    def possible_plans(self, load: BatchStats) -> list[Plan]:
+        drafting = [choice.shapes for choice in self.space.choices(load) if choice.levels]
         if not drafting:
             return [self.plain(load)]
-        budgets = (self.menu.row_counts(load) - self.limits.least_rows(load)).tolist()
+        budgets = (self.space.row_counts(load) - self.limits.least_rows(load)).tolist()
         plans = [self._with_budget(load, shapes, budgets[0]) for shapes in drafting]
         return [self.plain(load), *plans, *(self._with_budget(load, drafting[-1], budget) for budget in budgets)]
 
-    def _with_open_depth(self, plan: Plan, deepest: Choice, verifying: np.ndarray) -> Plan:
+    def _with_open_depth(self, plan: Plan, deepest: DraftConfig, verifying: np.ndarray) -> Plan:
         def shapes(**changes: Any) -> tuple[Shape | None, ...]:
             pairs = zip(deepest.shapes, self.sources, strict=True)
             return tuple(replace(shape, **changes) if shape and source.is_neural else shape for shape, source in pairs)
 
         one, two = (self.costs.drafting(plan.num_requests, shapes(depth=depth)) for depth in (1, 2))
-        deepening = Deepening(
+        early_stop = EarlyStop(
             plan.num_requests, plan.load.num_speculating, verifying + one, two - one, self._trust.ratio
         )
-        return replace(plan, shapes=shapes(goes_on=deepening), deepening=deepening)
+        return replace(plan, shapes=shapes(should_continue=early_stop), early_stop=early_stop)
 
-    def _is_plain_due(self, load: Load, speed_up: float) -> bool:
+    def _is_plain_due(self, load: BatchStats, speed_up: float) -> bool:
         """A CPU's times drift, and while drafting goes on, nothing else would time what it has to beat."""
         if self.limits.is_padded or speed_up > _DOUBTFUL:
             return False
         return self._plain_probes.is_due(1 - 1 / speed_up, True, load.num_requests)
 
-    def _best_or_probe(self, load: Load, choices: Sequence[Choice], best: int, costs: np.ndarray) -> int:
+    def _best_or_probe(self, load: BatchStats, choices: Sequence[DraftConfig], best: int, costs: np.ndarray) -> int:
         """`costs` is what each choice would add to the round's time, as a share of it."""
         gains = self._gains[load.matching]
         for is_neural, probes in self._probes.items():

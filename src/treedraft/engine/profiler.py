@@ -11,18 +11,18 @@ from functools import partial
 import torch
 
 from treedraft.engine.pages import pages_for
-from treedraft.engine.planning.auto import AutoPlanner
-from treedraft.engine.planning.costs import Costs, Curve, SourceCosts, without_stalls
-from treedraft.engine.planning.menu import Choice
-from treedraft.engine.planning.plan import Load, Plan
-from treedraft.engine.request import Request, Residence
-from treedraft.engine.round import Round
-from treedraft.engine.scheduler import Seat
-from treedraft.engine.slots import Slots
-from treedraft.engine.stopwatch import Stopwatch
+from treedraft.engine.request import Allocation, Request
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.limits import MAX_NODES, PAGE_SIZE
 from treedraft.models.layers import Stack
 from treedraft.params import SamplingParams
+from treedraft.planner.auto import AutoPlanner
+from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts, without_stalls
+from treedraft.planner.plan import BatchStats, Plan
+from treedraft.planner.search_space import DraftConfig
+from treedraft.runner.round import Round
+from treedraft.runner.slots import Slots
+from treedraft.runner.stopwatch import Stopwatch
 
 progress = logging.getLogger("treedraft.progress")
 
@@ -35,7 +35,7 @@ _CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further ro
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
 
-class Rehearsal:
+class Profiler:
     """It writes over the KV cache, so it must come before any request."""
 
     def __init__(
@@ -53,15 +53,18 @@ class Rehearsal:
         self._drafts = torch.randint(slots.sampling.vocab_size, cells, generator=seeded).to(slots.device)
         self._deadline = math.inf if self._is_padded else time.perf_counter() + _CPU_SECONDS
 
-    def measure(self) -> Costs:
+    def measure(self) -> CostModel:
         progress.info("Measuring the cost of rounds")
-        self._verify(self._planner.plain(Load(1, 0)), self._short)  # the first run is slow
+        self._verify(self._planner.plain(BatchStats(1, 0)), self._short)  # the first run is slow
         select, sources = self._measure_drafting()
         rows = self._measure_rows()
 
         # What requests and their contexts add is measured at one middling size.
         size = min(self._limits.max_requests, 32 if self._is_padded else 4)
-        plain, trees = self._planner.plain(Load(size, 0)), self._plan_of(4 * size, size) if self._is_padded else None
+        plain, trees = (
+            self._planner.plain(BatchStats(size, 0)),
+            self._plan_of(4 * size, size) if self._is_padded else None,
+        )
         short = long = rows(size)
         if self._has_time(2 * short):
             short, long = self._verify(plain, self._short), self._verify(plain, self._long)
@@ -70,25 +73,28 @@ class Rehearsal:
         requests, context = max(short - rows(size), least), max(long - short, least)
         if not self._is_padded:  # there a request costs what its rows do, and each row reads the context for itself
             requests, tree_extra = least, 3 * context
-        by_context = Curve({size * self._long: context}), Curve({3 * size * self._long: max(tree_extra, least)})
-        return Costs(rows, Curve({size: requests}), *by_context, select, sources)
+        by_context = (
+            LatencyTable({size * self._long: context}),
+            LatencyTable({3 * size * self._long: max(tree_extra, least)}),
+        )
+        return CostModel(rows, LatencyTable({size: requests}), *by_context, select, sources)
 
-    def _measure_rows(self) -> Curve:
+    def _measure_rows(self) -> LatencyTable:
         counts = self._limits.row_buckets if self._is_padded else _CPU_ROWS
         times: dict[int, float] = {}
         for count in counts:
-            if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(Curve(times)(count))):
+            if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(LatencyTable(times)(count))):
                 times[count] = min(self._verify(plan, self._short), times.get(count, math.inf))
         measured = without_stalls(times, math.inf if self._is_padded or self._limits.has_experts else _CPU_CONVEX_FROM)
-        return Curve({count: measured(count) for count in (*counts, *self._limits.row_buckets)})
+        return LatencyTable({count: measured(count) for count in (*counts, *self._limits.row_buckets)})
 
-    def _measure_drafting(self) -> tuple[Curve, list[SourceCosts]]:
+    def _measure_drafting(self) -> tuple[LatencyTable, list[SourceCosts]]:
         drafting = self._round.drafting
         select: dict[int, float] = {}
         times: list[dict[int, tuple[float, float]]] = [{} for _ in drafting.sources]
         for size in self._limits.request_buckets if self._is_padded else {1, min(8, self._limits.max_requests)}:
-            load = Load(size, size, has_predictions=True)
-            choices = [choice for choice in self._planner.menu.choices(load) if choice.levels]
+            load = BatchStats(size, size, has_predictions=True)
+            choices = [choice for choice in self._planner.space.choices(load) if choice.levels]
             if choices := choices if self._is_padded else choices[:4]:
                 seats = self._seats(size, self._short)
                 plan = replace(self._planner.plain(load), shapes=choices[-1].shapes)
@@ -97,17 +103,17 @@ class Rehearsal:
                     by_size[size] = self._measure_source(index, size, choices)
                 select[size] = self._fastest(partial(self._round.run, drafting.select, size))
 
-        def curve(seconds: dict[int, float]) -> Curve:
-            return Curve(seconds or {1: 0.0})
+        def curve(seconds: dict[int, float]) -> LatencyTable:
+            return LatencyTable(seconds or {1: 0.0})
 
         return curve(select), [
             SourceCosts(*(curve({size: pair[part] for size, pair in by_size.items()}) for part in (0, 1)))
             for by_size in times
         ]
 
-    def _measure_source(self, index: int, size: int, choices: list[Choice]) -> tuple[float, float]:
+    def _measure_source(self, index: int, size: int, choices: list[DraftConfig]) -> tuple[float, float]:
         """The time of its first level and of each further one, from its shallowest and deepest shapes."""
-        plain = self._planner.plain(Load(size, size))
+        plain = self._planner.plain(BatchStats(size, size))
         plans = {
             shape.depth: replace(plain, shapes=choice.shapes) for choice in choices if (shape := choice.shapes[index])
         }
@@ -134,7 +140,7 @@ class Rehearsal:
             return None
         size = size or min(sizes)
         count = min(size, num_rows)
-        return replace(self._planner.plain(Load(count, 0)), num_requests=size, num_rows=num_rows)
+        return replace(self._planner.plain(BatchStats(count, 0)), num_requests=size, num_rows=num_rows)
 
     def _verify(self, plan: Plan, context: int) -> float:
         seats, inputs = self._seats(plan.load.num_requests, context), self._round.inputs
@@ -146,14 +152,14 @@ class Rehearsal:
         inputs.node_limits[: len(seats)].fill_(min((plan.num_rows or len(seats)) // len(seats), MAX_NODES))
         return self._fastest(partial(self._round.run, self._round.verify, plan.num_requests, plan.num_rows))
 
-    def _seats(self, count: int, context: int) -> list[Seat]:
+    def _seats(self, count: int, context: int) -> list[ScheduledRequest]:
         """Requests at their ends, so that rounds leave their lengths alone. They share pages if there are too few."""
         seats, each, params = [], pages_for(context + self._planner.largest.nodes), SamplingParams(temperature=0)
         for index in range(count):
             text = self._text[index : index + context + 1]
             request = Request(text, len(text), len(text), params, 0, frozenset(), prediction=text[1:])
             pages = [1 + (index * each + page) % self._num_pages for page in range(each)]
-            seats.append(Seat(request, Residence(1 + index, pages, 0, context, context)))
+            seats.append(ScheduledRequest(request, Allocation(1 + index, pages, 0, context, context)))
             self._slots.admit(seats[-1])
         return seats
 

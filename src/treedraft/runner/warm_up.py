@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import torch
 
-from treedraft.engine.planning.plan import Plan
-from treedraft.engine.prefill import Prefill
-from treedraft.engine.round import Round
-from treedraft.engine.slots import Slots
-from treedraft.kernels.rows import Run
+from treedraft.kernels.rows import Segment
 from treedraft.limits import SCRATCH_SLOT
 from treedraft.models.layers import Stack
+from treedraft.planner.plan import Plan
+from treedraft.runner.prefill import Prefill
+from treedraft.runner.round import Round
+from treedraft.runner.slots import Slots
 
 _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
@@ -65,7 +65,7 @@ class WarmUp:
         return scratch
 
     def _read_prompts(self, count: int) -> None:
-        runs = [Run(SCRATCH_SLOT, 0, min(self.max_len, count - done)) for done in range(0, count, self.max_len)]
+        runs = [Segment(SCRATCH_SLOT, 0, min(self.max_len, count - done)) for done in range(0, count, self.max_len)]
         self.prefill.draw(self.prefill.read(runs), [(SCRATCH_SLOT, 0)] * min(count, self.max_requests))
         self.slots.sequences.lengths[SCRATCH_SLOT].zero_()
         self.round.catch_up(runs)

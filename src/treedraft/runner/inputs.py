@@ -2,12 +2,12 @@ from collections.abc import Sequence
 
 import torch
 
-from treedraft.engine.planning.evidence import kind_of
-from treedraft.engine.planning.plan import Plan
-from treedraft.engine.relay import Relaying, relayed
-from treedraft.engine.scheduler import Seat
+from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.transfer import upload
 from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
+from treedraft.planner.feedback import kind_of
+from treedraft.planner.plan import Plan
+from treedraft.runner.relay import Relaying, relayed
 
 
 class Inputs(Relaying):
@@ -19,13 +19,13 @@ class Inputs(Relaying):
         self.slots, self.masks, self.kinds, self.capacities, self.node_limits, budgets = self._cells
         self.budget = budgets[:1]
 
-    def write(self, seats: Sequence[Seat], masks: Sequence[int], plan: Plan) -> None:
+    def write(self, seats: Sequence[ScheduledRequest], masks: Sequence[int], plan: Plan) -> None:
         columns, nodes = [(SCRATCH_SLOT, 0, 0, 0, 0, plan.budget)] * plan.num_requests, plan.nodes
-        for index, ((request, residence), mask) in enumerate(zip(seats, masks, strict=True)):
-            capacity = min(len(residence.pages) * PAGE_SIZE, self._max_model_len)
+        for index, ((request, allocation), mask) in enumerate(zip(seats, masks, strict=True)):
+            capacity = min(len(allocation.pages) * PAGE_SIZE, self._max_model_len)
             kind = kind_of(request.params.temperature)
-            takes_drafts = mask and (residence.cursor is None or residence.cursor.takes_drafts)
-            columns[index] = residence.slot, mask, kind, capacity, nodes if takes_drafts else 1, plan.budget
+            takes_drafts = mask and (allocation.cursor is None or allocation.cursor.takes_drafts)
+            columns[index] = allocation.slot, mask, kind, capacity, nodes if takes_drafts else 1, plan.budget
         self._fill(columns)
 
     @relayed
