@@ -34,7 +34,9 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         source = os.pathsep.join([str(Path(treedraft.__file__).parents[1]), *sys.path])
-        environment = os.environ | {"PYTHONPATH": source, "TREEDRAFT_API_KEY": key or ""}
+        environment = os.environ | {"PYTHONPATH": source, "TREEDRAFT_API_KEY": key}
+        if key is None:
+            del environment["TREEDRAFT_API_KEY"]
         line = ["serve", model, "--host", "127.0.0.1", "--port", 0, "--served-model-name", "model", *flags]
         with self._log.open("w") as log:
             command = [sys.executable, "-m", "treedraft", *map(str, line)]

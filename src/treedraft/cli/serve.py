@@ -18,7 +18,7 @@ from treedraft.cli.status import Status
 from treedraft.cli.translation import Given, Line
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
-from treedraft.server.settings import ServerSettings
+from treedraft.server.settings import ServerSettings, read_keys
 
 
 def serve(model: Model, *, settings: ServerSettings, options: Options) -> None:
@@ -27,7 +27,8 @@ def serve(model: Model, *, settings: ServerSettings, options: Options) -> None:
     The launch flags of SGLang and vLLM work too, as do unique prefixes and underscores; see docs/migration.md.
     """
     # Otherwise a deployment that vLLM guarded would come up open.
-    if (key := os.environ.get("VLLM_API_KEY")) and not (settings.api_key or os.environ.get("TREEDRAFT_API_KEY")):
+    key = os.environ.get("VLLM_API_KEY")
+    if not settings.api_keys() and read_keys("VLLM_API_KEY", key):
         Status().note("The API key is taken from VLLM_API_KEY.")
         settings = replace(settings, api_key=key)
     raise typer.Exit(server.serve(model, options, settings))
@@ -91,6 +92,8 @@ def _read(arguments: list[str], takes_value: Mapping[str, bool]) -> Iterator[Giv
             words.popleft()
         has_model |= RENAMED.get(flag) == "MODEL"
         yield Given(flag, value)
+        while flag == "--api-key" and has_model and words and not words[0].startswith("-"):  # vLLM's takes a list
+            yield Given(flag, words.popleft())
 
 
 def _complete(prefix: str, flags: Mapping[str, bool]) -> str:

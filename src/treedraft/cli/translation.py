@@ -12,6 +12,7 @@ from treedraft.errors import TreedraftError
 
 _MAPPINGS = (SPEC, "--config-overrides", "--draft-config-overrides")
 _SIZES = ("--max-model-len", "--max-batch-tokens")
+_REPEATED = ("--api-key", "--allowed-host")
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
@@ -27,6 +28,7 @@ class Line:
         self.notes: list[str] = []
         self._settings: dict[str, Given] = {}  # by our name; each remembers the flag that set it
         self._drafts: list[str] = []
+        self._repeated: list[Given] = []
         self._idle: list[str] = []
         for given in flags:
             self._add(given)
@@ -44,7 +46,8 @@ class Line:
             elif isinstance(value, bool):
                 words.append(name if value else f"--no-{name[2:]}")
             else:
-                words.append(f"{name}={'HIDDEN' if hide_key and name == '--api-key' else _text(value)}")
+                words.append(f"{name}={_text(value)}")
+        words += [f"{name}={'HIDDEN' if hide_key and name == '--api-key' else value}" for name, value in self._repeated]
         return words
 
     def _add(self, given: Given) -> None:
@@ -70,6 +73,8 @@ class Line:
             raise TreedraftError(f"{head} takes no dotted keys, as in {flag}.")
         elif name == "--draft":
             self._drafts.append(value)
+        elif name in _REPEATED:
+            self._repeated.append(given)
         elif name.startswith("--no-"):
             self._set(f"--{name[5:]}", Given(flag, False))
         elif name in _SIZES and value in ("-1", "auto"):  # our defaults already fit the cache

@@ -1,57 +1,76 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from treedraft import __version__
 from treedraft.errors import TreedraftError
+from treedraft.server.admission import Admission
 from treedraft.server.bodies import Body, ChatBody, CompletionBody
 from treedraft.server.chat import chat_choices
 from treedraft.server.choices import Choice
 from treedraft.server.completions import completion_choices
 from treedraft.server.errors import as_api_error
 from treedraft.server.exchange import Exchange
-from treedraft.server.guards import Guards
 from treedraft.server.limits import check_limits
 from treedraft.server.link import Link
 from treedraft.server.metrics import Metrics
 from treedraft.server.model import ServedModel
+from treedraft.server.reading import read_body
+from treedraft.server.settings import ServerSettings
 
 _B = TypeVar("_B", bound=Body)
+_LARGE_BODY = 2**18  # bytes
 
 
-def make_app(model: ServedModel, link: Link, metrics: Metrics, api_key: str | None, max_body_bytes: int) -> FastAPI:
+def make_app(
+    model: ServedModel, link: Link, metrics: Metrics, settings: ServerSettings, *, has_several_keys: bool
+) -> FastAPI:
     # FastAPI's pages of docs load their scripts from other hosts.
     app = FastAPI(title="treedraft", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(Guards, api_key=api_key, max_body_bytes=max_body_bytes)
-    for kind in (HTTPException, RequestValidationError, TreedraftError, Exception):
+    for kind in (HTTPException, ClientDisconnect, TreedraftError, Exception):
         app.add_exception_handler(kind, _answer_error)
     for status in (404, 405):
         app.add_exception_handler(status, _answer_no_route)
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "treedraft"}
     card["max_model_len"] = model.max_model_len
 
-    async def answer(body: _B, prepare: Callable[[ServedModel, _B], list[Choice]]) -> Response:
-        arrived_at = time.monotonic()
-        model.check_name(body.model)
-        check_limits(model, body)
-        choices = await asyncio.to_thread(prepare, model, body)  # a long text or a large schema would stall streams
-        return Exchange(link, model.name, body, choices, arrived_at)
+    admission = Admission(settings.max_queue, settings.max_held_tokens)
+    large_bodies = asyncio.Semaphore(2)  # they take turns, so that together they fill neither memory nor the threads
 
-    @app.post("/v1/chat/completions")
-    async def chat(body: ChatBody) -> Response:
-        return await answer(body, chat_choices)
+    async def answer(request: Request, kind: type[_B], make: Callable[[ServedModel, _B], Iterable[Choice]]) -> Response:
+        content, arrived_at = b"".join([part async for part in request.stream()]), time.monotonic()
 
-    @app.post("/v1/completions")
-    async def complete(body: CompletionBody) -> Response:
-        return await answer(body, completion_choices)
+        def prepare() -> tuple[_B, list[Choice]]:
+            body = read_body(kind, content, request.headers.get("content-type", ""), settings.max_body_bytes)
+            body.sent_with(request.auth)
+            model.check_name(body.model)
+            check_limits(model, body)
+            choices = admission.collect(make(model, body))
+            if isinstance(body, CompletionBody) and body.echo and body.logprobs is not None:
+                model.spellings.learn(token for choice in choices[:: body.n] for token in choice.job.request.tokens)
+            return body, choices
+
+        async with large_bodies if len(content) > _LARGE_BODY else contextlib.nullcontext():
+            body, choices = await asyncio.to_thread(prepare)  # a long text or a large schema would stall streams
+        client = request.auth if has_several_keys else object()  # with one key, all clients look alike
+        return Exchange(link, admission, client, model.name, body, choices, arrived_at)
+
+    @app.post("/v1/chat/completions", openapi_extra=_taking(ChatBody))
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatBody, chat_choices)
+
+    @app.post("/v1/completions", openapi_extra=_taking(CompletionBody))
+    async def complete(request: Request) -> Response:
+        return await answer(request, CompletionBody, completion_choices)
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -72,6 +91,11 @@ def make_app(model: ServedModel, link: Link, metrics: Metrics, api_key: str | No
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+def _taking(kind: type[Body]) -> dict[str, Any]:
+    """The routes read their own bodies, since FastAPI would do so on the event loop."""
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": kind.model_json_schema()}}}}
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -1,9 +1,12 @@
 """The fields of requests, over HTTP or in a batch. Types are checked here; ranges are left to `SamplingParams`."""
 
 import dataclasses
+import hashlib
+import itertools
+import json
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -12,38 +15,22 @@ from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
 from treedraft.server.errors import ApiError
+from treedraft.server.foreign_fields import INSTEAD, LACKING, OPENAI_LACKING
 
+__all__ = ["LACKING", "OPENAI_LACKING"]
+
+SCOPES = ("user", "safety_identifier", "prompt_cache_key")  # of the prefix cache, beside the API key and cache_salt
 # These cannot change the output.
-HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"}
-HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+HARMLESS = {*SCOPES, "metadata", "store", "service_tier", "request_id"}
+HARMLESS |= {"prompt_cache_retention", "prompt_cache_options"}
 _SCHEMA_KEYS = {"name", "description", "schema", "strict"}
 _STREAM_OPTIONS = {"include_usage", "continuous_usage_stats", "include_obfuscation"}
 TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")
 
-# Options that are not built, each with the values that ask for nothing: OpenAI's, then vLLM's and SGLang's too.
-OPENAI_LACKING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("audio", "web_search_options"), ()),
-    "best_of": (1,),
-    "echo": (False,),  # in a chat
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-}
-LACKING: dict[str, tuple[Any, ...]] = {
-    **OPENAI_LACKING,
-    **dict.fromkeys(("moderation", "chat_template", "documents", "cache_salt"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("guided_whitespace_pattern", "ebnf", "structural_tag", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("prompt_embeds", "lora_path", "custom_logit_processor", "thinking_token_budget"), ()),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "logits_processors", "stop_regex"), ([],)),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
-    **dict.fromkeys(("return_tokens_as_token_ids", "return_hidden_states"), (False,)),
-    **dict.fromkeys(("skip_special_tokens", "separate_reasoning", "include_reasoning"), (True,)),
-    "length_penalty": (1,),
-    "priority": (0,),
-}
+_FIRST_ERROR = Field(fail_fast=True)  # an error for each wrong item would take hundreds of times the body's size
+_Strings = Annotated[list[str], _FIRST_ERROR]
+_Tokens = Annotated[list[int], _FIRST_ERROR]
+_Objects = Annotated[list[dict[str, Any]], _FIRST_ERROR]
 
 
 def whole(value: Any) -> Any:
@@ -54,12 +41,14 @@ def whole(value: Any) -> Any:
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
     _kept_nulls: ClassVar[tuple[str, ...]] = ()
+    _key_index: int | None = None
 
     model: str | None = None
     stream: bool = False
-    stream_options: dict[str, bool | None] = {}
+    stream_options: Annotated[dict[str, bool | None], _FIRST_ERROR] = {}
     n: int = Field(1, ge=1)
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -69,16 +58,17 @@ class Body(BaseModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    logit_bias: Annotated[dict[str, float], _FIRST_ERROR] | None = None
+    stop: str | _Strings | None = None
+    stop_token_ids: _Tokens | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
     response_format: dict[str, Any] | None = None
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
-    prediction: dict[str, Any] | str | list[int] | None = None
+    prediction: dict[str, Any] | str | _Tokens | None = None
     speculate: bool | None = None
+    cache_salt: str | None = Field(None, min_length=1)
     return_token_ids: bool = False
 
     @model_validator(mode="before")
@@ -90,14 +80,25 @@ class Body(BaseModel):
         if given.get("best_of") == given.get("n"):  # every sample is returned, so there is nothing to choose
             given.pop("best_of", None)
         if isinstance(options := given.get("stream_options"), dict):
-            for name in sorted(options.keys() - _STREAM_OPTIONS):
+            for name in itertools.islice((name for name in options if name not in _STREAM_OPTIONS), 8):
                 checks.warn_once(f"Ignoring the unknown stream option {reprlib.repr(name)}")
         for name in sorted(given.keys() - cls.model_fields.keys() - HARMLESS):
             if name not in LACKING and name not in ChatBody.model_fields:
                 checks.warn_once(f"Ignoring the unknown request field {reprlib.repr(name)}")  # short, and escaped
             elif given[name] not in LACKING.get(name, ()):
-                raise ApiError(400, f"{name} is not supported here. Leave it out.", code="unsupported", param=name)
+                advice = f"Use {INSTEAD[name]}" if name in INSTEAD else "Leave it out"
+                raise ApiError(400, f"{name} is not supported here. {advice}.", code="unsupported", param=name)
         return given
+
+    @model_validator(mode="after")
+    def _prefer_newer_limit(self) -> Self:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        return self
+
+    def sent_with(self, key_index: int | None) -> None:
+        """Notes which of the server's API keys came with it."""
+        self._key_index = key_index
 
     @property
     def stops(self) -> list[str]:
@@ -107,11 +108,17 @@ class Body(BaseModel):
         """`own` holds what the two routes spell differently."""
         given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
         given |= {"json_schema": self._schema(), "prediction": self._prediction(), **own}
+        given["cache_salt"] = self._cache_scope(self.cache_salt or defaults.get("cache_salt"))
         if self.stop is not None:
             given["stop"] = [each for each in self.stops if each]  # clients send "" for none
         if self.top_p == 0:  # OpenAI allows it, for the likeliest token alone
             given |= {"top_p": 1.0, "top_k": 1}
         return SamplingParams(**{**defaults, **{name: value for name, value in given.items() if value is not None}})
+
+    def _cache_scope(self, salt: str | None) -> str | None:
+        """Each part has its own place in a JSON list, so that no value of one can pose as another."""
+        parts = [self._key_index, salt, *map((self.model_extra or {}).get, SCOPES)]
+        return None if all(part is None for part in parts) else hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def _schema(self) -> Any:
         wanted = self.response_format or {"type": "text"}
@@ -121,7 +128,7 @@ class Body(BaseModel):
         if self.json_schema is not None:
             checks.refuse("json_schema", self.json_schema, "left out when response_format asks for JSON")
         if kind == "json_object":
-            return {"type": "object"}
+            return wanted.get("schema") or {"type": "object"}  # llama.cpp takes a schema here
         named = wanted.get("json_schema")
         if isinstance(named, dict) and named.get("schema") is None and named.keys() <= _SCHEMA_KEYS and "name" in named:
             return {"type": "object"}  # OpenAI requires only the name
@@ -156,11 +163,10 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
-    messages: list[dict[str, Any]]
-    max_completion_tokens: int | None = None
+    messages: _Objects
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[dict[str, Any]] = []
+    tools: _Objects = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -177,5 +183,4 @@ class ChatBody(Body):
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise TreedraftError('top_logprobs needs "logprobs": true. Add it.')
-        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        return super().params(defaults, max_tokens=limit, logprobs=self.top_logprobs if self.logprobs else None, **own)
+        return super().params(defaults, logprobs=self.top_logprobs if self.logprobs else None, **own)

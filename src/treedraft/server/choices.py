@@ -9,6 +9,7 @@ from typing import Any
 from treedraft.jobs import Job
 from treedraft.server import logprobs
 from treedraft.server.bodies import Body, ChatBody
+from treedraft.server.writing import Lazy, settled
 
 _COPIED_RUN = 3  # shorter runs match a prediction by chance
 
@@ -19,10 +20,12 @@ class Choice(ABC):
     def __init__(self, index: int, job: Job, body: Body, spellings: logprobs.Spellings) -> None:
         self.index, self.job, self._body, self._spellings = index, job, body, spellings
         self.num_tokens = 0  # of output, written so far
-        self._is_first = True
+        self._is_first, self._is_over = True, False
 
-    def take(self) -> dict[str, Any] | None:
+    def take(self, *, lazily: bool = False) -> dict[str, Any] | None:
         """The choice, with what is new since the last call; None if there is nothing to say yet."""
+        if self._is_over:
+            return None
         request, reply = self.job
         is_last, start = request.finish_reason is not None, self.num_tokens
         if reply is not None and is_last:
@@ -35,15 +38,27 @@ class Choice(ABC):
             return None
         if self._body.return_token_ids:
             choice["token_ids"] = tokens
-            if self._is_first:
-                choice["prompt_token_ids"] = request.tokens[: request.num_prompt]
-        if self._is_first and self._body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = logprobs.for_prompt(self._spellings, request.prompt_logprobs)
+        if self._is_first:
+            choice |= self.about_prompt()
         if is_last:
             speculation = request.speculation
             choice |= {"seed": request.seed, "speculation": {**vars(speculation), "accepted": speculation.accepted}}
-        self._is_first = False
-        return choice
+        self._is_first, self._is_over = False, is_last
+        return choice if lazily else settled(choice)
+
+    def about_prompt(self) -> dict[str, Any]:
+        request = self.job.request
+        fields: dict[str, Any] = {}
+        if self._body.return_token_ids:
+            fields["prompt_token_ids"] = request.tokens[: request.num_prompt]
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = logprobs.for_prompt(self._spellings, request.prompt_logprobs)
+        return fields
+
+    @property
+    def num_output(self) -> int:
+        """Written or not."""
+        return self.num_tokens + len(self._output(self.num_tokens))
 
     def _output(self, start: int) -> list[int]:
         return self.job.request.tokens[self.job.request.num_prompt + start :]
@@ -61,10 +76,25 @@ def head(model_name: str, body: Body) -> dict[str, Any]:
     return {"id": f"{prefix}-{secrets.token_hex(16)}", "object": kind, "created": int(time.time()), "model": model_name}
 
 
+def prompt_fields(body: Body, choice: Choice) -> dict[str, Any]:
+    """A chat has one prompt, and vLLM's clients look for what is known of it beside the choices."""
+    return choice.about_prompt() if isinstance(body, ChatBody) else {}
+
+
+def lazy_reply(start: dict[str, Any], body: Body, choices: Sequence[Choice]) -> dict[str, Any]:
+    """For finished choices, after the `start` that `head` gave. It lacks the usage."""
+    written = Lazy((choice.take(lazily=True) for choice in choices), is_flat=False)
+    return start | {"choices": written} | prompt_fields(body, choices[0])
+
+
+def whole_reply(model_name: str, body: Body, choices: Sequence[Choice]) -> dict[str, Any]:
+    return settled(lazy_reply(head(model_name, body), body, choices)) | {"usage": usage(choices, body.n)}
+
+
 def usage(choices: Sequence[Choice], n: int, with_details: bool = True) -> dict[str, Any]:
     """A prompt counts once, however many samples it has."""
     firsts = [choice.job.request for choice in choices[::n]]
-    prompt, output = sum(request.num_prompt for request in firsts), sum(choice.num_tokens for choice in choices)
+    prompt, output = sum(request.num_prompt for request in firsts), sum(choice.num_output for choice in choices)
     counts: dict[str, Any] = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
     if with_details:
         counts["prompt_tokens_details"] = {"cached_tokens": sum(request.cached_tokens for request in firsts)}
@@ -80,7 +110,7 @@ def usage(choices: Sequence[Choice], n: int, with_details: bool = True) -> dict[
 def _num_predicted(choice: Choice) -> int:
     """OpenAI's meaning: tokens of the prediction that appear in the output, whichever source drafted them."""
     request = choice.job.request
-    prediction, output = request.prediction, request.tokens[request.num_prompt :][: choice.num_tokens]
+    prediction, output = request.prediction, request.tokens[request.num_prompt :][: choice.num_output]
     run = max(min(_COPIED_RUN, len(prediction), len(output)), 1)
     runs = {tuple(prediction[start : start + run]) for start in range(len(prediction) - run + 1)}
     starts = [start for start in range(len(output) - run + 1) if tuple(output[start : start + run]) in runs]

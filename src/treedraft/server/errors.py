@@ -1,15 +1,15 @@
 """Failures, in OpenAI's shape."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from treedraft.errors import ContextLengthError, TreedraftError
+from treedraft.server.writing import to_json
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _LONGEST_MESSAGE = 2000  # a template's or a grammar's error may quote the whole request
@@ -18,8 +18,6 @@ _SHOULD = "Input should be a valid "
 
 
 class ApiError(HTTPException):
-    """An `HTTPException`, because FastAPI lets no other kind out while it reads a body."""
-
     def __init__(
         self,
         status: int,
@@ -44,26 +42,14 @@ class ApiError(HTTPException):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error.__cause__, UnicodeDecodeError) and isinstance(error, HTTPException):
-        return ApiError(400, f"The body is not UTF-8 at byte {error.__cause__.start}. Save it as UTF-8.")
+    if isinstance(error, ClientDisconnect):
+        return ApiError(499, "The client has gone.")
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=error.headers)
-    if isinstance(error, RequestValidationError):
-        return _invalid_body(error.errors())
     if isinstance(error, TreedraftError):
         is_too_long = isinstance(error, ContextLengthError)
         return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
-
-
-def _invalid_body(problems: Sequence[Mapping[str, Any]]) -> ApiError:
-    problems = [{**each, "loc": each["loc"][1:]} for each in problems]  # each starts with "body"
-    problem, path = problems[0], problems[0]["loc"]
-    if problem["type"] == "json_invalid":
-        return ApiError(400, f"The body is not valid JSON at character {path[0]}: {problem['ctx']['error']}.")
-    if not path:
-        return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
-    return ApiError(400, invalid_field(problems), param=str(path[0]))
 
 
 def invalid_field(problems: Sequence[Mapping[str, Any]]) -> str:
@@ -76,7 +62,3 @@ def invalid_field(problems: Sequence[Mapping[str, Any]]) -> str:
         else:
             inner, message = [], _SHOULD + " or ".join(each["msg"].removeprefix(_SHOULD) for each in own)
     return f"{'.'.join(map(str, [field, *inner]))}: {message}."
-
-
-# ASCII only: that survives lone surrogates, and clients that split a stream at Unicode's line separators.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -1,16 +1,18 @@
 """One request's time in the engine, from its submission to the last byte of its reply."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from treedraft.server.admission import Admission
 from treedraft.server.bodies import Body
-from treedraft.server.choices import Choice, head, usage
-from treedraft.server.errors import ApiError, to_json
+from treedraft.server.choices import Choice, head, lazy_reply, prompt_fields, usage
+from treedraft.server.errors import ApiError
 from treedraft.server.link import Group, Link
+from treedraft.server.writing import listed, next_part, pieces
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,20 +24,28 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """A response that runs its own samples, so that they hold the engine exactly as long as the client listens."""
 
-    def __init__(self, link: Link, model_name: str, body: Body, choices: Sequence[Choice], arrived_at: float) -> None:
+    def __init__(
+        self,
+        link: Link,
+        admission: Admission,
+        client: object,
+        model_name: str,
+        body: Body,
+        choices: Sequence[Choice],
+        arrived_at: float,
+    ) -> None:
         super().__init__()
         self._link, self._body, self._choices = link, body, choices
-        self._group = Group([choice.job for choice in choices], arrived_at)
-        self._head = head(model_name, body)
+        self._holding = admission.holding([choice.job.request for choice in choices], client)
+        self._group = Group([choice.job for choice in choices], arrived_at, admission.max_size)
+        self._head, self._is_first = head(model_name, body), True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._link.running(self._group):
+        self._link.check_open()
+        with self._holding, self._link.running(self._group):
             listener = asyncio.create_task(self._notice_disconnect(receive))
             try:
-                if self._body.stream:
-                    await self._stream(send)
-                else:
-                    await self._answer((await self._whole()).encode(), send)
+                await (self._stream(send) if self._body.stream else self._answer(send))
                 # Waits for a slow reader, so that its samples count against the queue while they hold memory.
                 await send({"type": "http.response.body"})
             finally:
@@ -46,22 +56,18 @@ class Exchange(Response):
             pass
         self._group.fail(ApiError(499, "The client has gone."))
 
-    async def _whole(self) -> str:
+    async def _answer(self, send: Send) -> None:
         await self._group.changes()
         while self._group.num_unfinished:
             await self._group.changes()
-
-        def write() -> str:
-            choices = ",".join(to_json(choice.take()) for choice in self._choices)  # one call would hog the GIL
-            rest = to_json({**self._head, "usage": usage(self._choices, self._body.n)})
-            return f'{rest[:-1]},"choices":[{choices}]}}'
-
-        return await asyncio.to_thread(write)  # a batch's logprobs can take seconds
-
-    async def _answer(self, content: bytes, send: Send) -> None:
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(content))]
+        texts = pieces(lazy_reply(self._head, self._body, self._choices) | {"usage": await self._usage()})
+        first, second = await next_part(texts), await next_part(texts)
+        headers = [(b"content-type", b"application/json")]
+        if not second:  # a longer reply is sent as it is written
+            headers.append((b"content-length", b"%d" % len(first)))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": content, "more_body": True})
+        await send({"type": "http.response.body", "body": first + second, "more_body": True})
+        await _send_all(texts, send)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -71,23 +77,38 @@ class Exchange(Response):
             while not is_done:
                 changed = await self._group.changes()
                 is_done = not self._group.num_unfinished
-                if events := "".join(self._chunk(self._choices[index], wants_usage) for index in changed):
-                    await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-            counts = {**self._head, "choices": [], "usage": usage(self._choices, self._body.n)}
-            ending = _event(counts) if wants_usage else ""
+                await _send_all(self._chunks(changed, wants_usage), send)
+            endings = [{**self._head, "choices": [], "usage": await self._usage()}] if wants_usage else []
         except ApiError as error:
-            ending = _event(error.body)
-        await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode(), "more_body": True})
+            endings = [error.body]
+        await _send_all(iter([*(text for ending in endings for text in _event(ending)), "data: [DONE]\n\n"]), send)
 
-    def _chunk(self, choice: Choice, wants_usage: bool | None) -> str:
-        if (news := choice.take()) is None:
-            return ""
-        chunk = {**self._head, "choices": [news]}
-        if wants_usage:
-            is_continuous = self._body.stream_options.get("continuous_usage_stats")
-            chunk["usage"] = usage([choice], 1, with_details=False) if is_continuous else None
-        return _event(chunk)
+    def _chunks(self, changed: list[int], wants_usage: bool | None) -> Iterator[str]:
+        """Steps go on while these are written. A sample that fails meanwhile is left for the error to report."""
+        for choice in (self._choices[index] for index in changed):
+            if choice.job.request.error or (news := choice.take(lazily=True)) is None:
+                yield ""  # looking took time too
+                continue
+            chunk = {**self._head, "choices": listed(news)}
+            if self._is_first:
+                chunk, self._is_first = chunk | prompt_fields(self._body, choice), False
+            if wants_usage:
+                is_continuous = self._body.stream_options.get("continuous_usage_stats")
+                chunk["usage"] = usage([choice], 1, with_details=False) if is_continuous else None
+            yield from _event(chunk)
+
+    async def _usage(self) -> dict[str, Any]:
+        if self._body.prediction:  # comparing it with long outputs can take seconds
+            return await asyncio.to_thread(usage, self._choices, self._body.n)
+        return usage(self._choices, self._body.n)
 
 
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {to_json(content)}\n\n"
+async def _send_all(texts: Iterator[str], send: Send) -> None:
+    while part := await next_part(texts):
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+
+
+def _event(content: dict[str, Any]) -> Iterator[str]:
+    yield "data: "
+    yield from pieces(content)
+    yield "\n\n"

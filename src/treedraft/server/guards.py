@@ -1,19 +1,27 @@
 """Checks made before a request's body has been read."""
 
+import contextlib
 import hashlib
+import ipaddress
 import secrets
+from collections.abc import Collection, Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treedraft.server.errors import ApiError
+from treedraft.server.settings import host_name
 
 
 class Guards:
-    """Middleware for the API key and the size of bodies."""
+    """Middleware for the API keys, the names that the server answers to, and the size of bodies.
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_body_bytes: int) -> None:
-        self._app, self._max_body_bytes = app, max_body_bytes
-        self._digest = None if api_key is None else _digest(api_key.encode(errors="surrogateescape"))
+    It leaves the index of the client's key, or None, in the scope as "auth".
+    """
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str], hosts: Collection[str] | None, max_body_bytes: int) -> None:
+        """`hosts` are allowed beside this machine's own names; None allows any."""
+        self._app, self._hosts, self._max_body_bytes = app, hosts, max_body_bytes
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, size = dict(scope["headers"]), 0
@@ -21,29 +29,47 @@ class Guards:
         async def receive_within_limit() -> Message:  # a chunked body states no length
             nonlocal size
             message = await receive()
-            size += len(message.get("body", b""))
-            if size > self._max_body_bytes:
-                raise self._too_large()
+            self._check_size(size := size + len(message.get("body", b"")))
             return message
 
-        if scope["path"] != "/health" and not self._is_allowed(headers.get(b"authorization", b"")):
-            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
-            error = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        try:
+            self._check_hosts(headers)
+            needs_key = self._digests and scope["path"] != "/health"
+            scope["auth"] = self._key_index(headers.get(b"authorization", b"")) if needs_key else None
+            self._check_size(int(headers.get(b"content-length", 0)))
+        except ApiError as error:
             await error.response()(scope, receive, send)
-        elif int(headers.get(b"content-length", 0)) > self._max_body_bytes:
-            await self._too_large().response()(scope, receive, send)
         else:
             await self._app(scope, receive_within_limit, send)
 
-    def _is_allowed(self, authorization: bytes) -> bool:
-        if self._digest is None:
-            return True
-        scheme, _, key = authorization.partition(b" ")
-        return scheme.lower() == b"bearer" and secrets.compare_digest(_digest(key.strip()), self._digest)
+    def _check_hosts(self, headers: dict[bytes, bytes]) -> None:
+        """A web page can reach loopback under its own name, by pointing that name there."""
+        for header in ("Host", "Origin"):
+            if self._hosts is not None and (value := headers.get(header.lower().encode())) is not None:
+                name = host_name(text := value.decode("latin-1"))
+                if not (name in self._hosts or is_local(name)):
+                    message = f"The {header} {text[:200]!r} is not allowed. Give the server its name as --allowed-host."
+                    raise ApiError(403, message, code="host_not_allowed")
 
-    def _too_large(self) -> ApiError:
-        message = f"The body is over {self._max_body_bytes:,} bytes. Shorten it, or raise --max-body-bytes."
-        return ApiError(413, message, code="request_too_large")
+    def _key_index(self, authorization: bytes) -> int:
+        scheme, _, key = authorization.partition(b" ")
+        given = _digest(key.strip())
+        matches = [secrets.compare_digest(given, digest) for digest in self._digests]
+        if scheme.lower() != b"bearer" or not any(matches):
+            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        return matches.index(True)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            message = f"The body is over {self._max_body_bytes:,} bytes. Shorten it, or raise --max-body-bytes."
+            raise ApiError(413, message, code="request_too_large")
+
+
+def is_local(name: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(name).is_loopback
+    return name == "localhost"
 
 
 def _digest(key: bytes) -> bytes:

@@ -14,6 +14,7 @@ _MAX_SAMPLES = 1024  # prompts times n
 _MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
 _MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 _MAX_TOOLS = 512
+_MAX_MESSAGES = 16_384
 
 
 def check_limits(model: ServedModel, body: Body) -> None:
@@ -25,6 +26,7 @@ def check_limits(model: ServedModel, body: Body) -> None:
     if isinstance(body, CompletionBody):
         _at_most("prompt", len(body.prompts) * body.n, _MAX_SAMPLES, "samples, its prompts times n")
     if isinstance(body, ChatBody):
+        _at_most("messages", len(body.messages), _MAX_MESSAGES, "messages")
         _at_most("tools", len(body.tools), _MAX_TOOLS, "tools")
         for message in body.messages:
             checks.choice("A message's role", message.get("role"), ROLES)

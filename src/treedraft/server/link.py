@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from treedraft.engine.request import Request
 from treedraft.jobs import Job
 from treedraft.server import wire
+from treedraft.server.admission import input_size, token_size, too_large
 from treedraft.server.errors import ApiError
 from treedraft.server.metrics import Metrics
 
@@ -23,8 +25,9 @@ class Group:
     News is noted, not queued: however far a reader falls behind, nothing is held but the samples themselves.
     """
 
-    def __init__(self, jobs: Sequence[Job], arrived_at: float) -> None:
+    def __init__(self, jobs: Sequence[Job], arrived_at: float, max_size: int) -> None:
         self.jobs, self.arrived_at = jobs, arrived_at
+        self._size, self._max_size = sum(input_size(job.request) for job in jobs), max_size
         self.num_unfinished = len(jobs)
         self._changed: set[int] = set()
         self._error: ApiError | None = None
@@ -39,9 +42,12 @@ class Group:
         changed, self._changed = sorted(self._changed), set()
         return changed
 
-    def note(self, index: int) -> None:
+    def note(self, index: int, num_tokens: int) -> None:
         self._changed.add(index)
         self._news.set()
+        self._size += num_tokens * token_size(self.jobs[index].request.params.logprobs)
+        if self._size > self._max_size:
+            self.fail(too_large(self._max_size))
 
     def fail(self, error: ApiError) -> None:
         self._error = self._error or error
@@ -58,11 +64,10 @@ class _Sample:
 
 
 class Link(asyncio.Protocol):
-    def __init__(self, metrics: Metrics, max_queue: int, on_loss: Callable[[], None]) -> None:
-        self._metrics, self._max_queue, self._on_loss = metrics, max_queue, on_loss
-        self._unpacker, self._keys = wire.Unpacker(), itertools.count()
+    def __init__(self, metrics: Metrics, on_loss: Callable[[], None]) -> None:
+        self._metrics, self._on_loss = metrics, on_loss
+        self._unpacker, self._keys, self._groups = wire.Unpacker(), itertools.count(), itertools.count(1)
         self._live: dict[int, _Sample] = {}
-        self._num_held = 0  # finished samples count too, until their reply has been sent
         self._closed_because: str | None = None
 
     def check_open(self) -> None:
@@ -72,16 +77,12 @@ class Link(asyncio.Protocol):
     @contextmanager
     def running(self, group: Group) -> Iterator[None]:
         """However the block is left, the group's samples leave the engine."""
-        self._check_room(len(group.jobs))
         samples = {next(self._keys): _Sample(group, index, job) for index, job in enumerate(group.jobs)}
-        requests = {key: dataclasses.replace(sample.job.request, on_token=None) for key, sample in samples.items()}
-        self._send(wire.Add(requests))
+        self._send(wire.Add(dict(zip(samples, _for_engine(group.jobs, next(self._groups)), strict=True))))
         self._live |= samples
-        self._num_held += len(samples)
         try:
             yield
         finally:
-            self._num_held -= len(samples)
             if unfinished := [key for key in samples if key in self._live]:
                 self._send(wire.Abort(unfinished))
             for key in unfinished:
@@ -125,10 +126,11 @@ class Link(asyncio.Protocol):
         else:
             request.finish_reason, request.error = update.finish_reason, update.error
         if update.accepted is not None:
+            request.speculation.delivered += len(update.tokens)
             request.speculation.drafted += update.drafted
             request.speculation.accepted_per_round.append(update.accepted)
 
-        sample.group.note(sample.index)
+        sample.group.note(sample.index, len(update.tokens))
         if request.error:
             if request.has_model_fault:
                 logger.error("A request failed. %s", request.error)
@@ -144,14 +146,14 @@ class Link(asyncio.Protocol):
         sample.group.num_unfinished -= 1
         self._metrics.finished(sample.job.request, now - sample.group.arrived_at, now - sample.first_at)
 
-    def _check_room(self, count: int) -> None:
-        self.check_open()
-        if count > self._max_queue:
-            raise ApiError(400, f"{count:,} samples are more than --max-queue, {self._max_queue:,}. Ask for fewer.")
-        if self._num_held + count > self._max_queue:
-            message = f"The server already holds {self._num_held:,} of {self._max_queue:,} samples. Try again later."
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-
     def _send(self, message: wire.Add | wire.Abort) -> None:
         if not self._transport.is_closing():
             self._transport.write(wire.pack(message))
+
+
+def _for_engine(jobs: Sequence[Job], group: int) -> Iterator[Request]:
+    """The samples of one prompt share its list, so that it is sent once."""
+    prompt: list[int] = []
+    for request, _ in jobs:
+        prompt = prompt if prompt == request.tokens else request.tokens
+        yield dataclasses.replace(request, tokens=prompt, on_token=None, group=group)

@@ -1,10 +1,11 @@
-"""Logprobs in the API's three shapes, which name tokens by their text."""
+"""Logprobs in the API's three shapes, which name tokens by their text. Each is spelled out only as it is written."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from treedraft.completion import Logprobs
+from treedraft.server.writing import Lazy
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in: JSON has no infinity
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -27,6 +28,11 @@ class Spellings(dict[int, Spelling]):
         self._tokenizer = tokenizer
         # Some decoders drop the leading space of a text's first token.
         self._anchor = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)
+
+    def learn(self, tokens: Iterable[int]) -> None:
+        """For a thread to do what would take the event loop seconds."""
+        for token in set(tokens):
+            _ = self[token]
 
     def __missing__(self, token: int) -> Spelling:
         name = None if self._tokenizer is None else self._tokenizer.convert_ids_to_tokens(token)
@@ -59,33 +65,33 @@ def for_chat(spellings: Spellings, entries: Sequence[Logprobs], num_top: int) ->
         text, content = spellings[token]
         return {"token": text, "logprob": _finite(value), "bytes": list(content) or None}
 
-    content = [
+    content = (
         describe(*next(iter(entry.items()))) | {"top_logprobs": [describe(*each) for each in _ranked(entry)[:num_top]]}
         for entry in entries
-    ]
-    return {"content": content, "refusal": None}
+    )
+    return {"content": Lazy(content), "refusal": None}
 
 
 def for_completions(
     spellings: Spellings, tokens: Sequence[int], entries: Sequence[Logprobs | None], offsets: Sequence[int]
 ) -> dict[str, Any]:
     return {
-        "tokens": [spellings[token].text for token in tokens],
-        "token_logprobs": [entry and _finite(entry[token]) for token, entry in zip(tokens, entries, strict=True)],
-        "top_logprobs": [entry and _by_text(spellings, entry) for entry in entries],
+        "tokens": Lazy(spellings[token].text for token in tokens),
+        "token_logprobs": Lazy(each and _finite(each[token]) for token, each in zip(tokens, entries, strict=True)),
+        "top_logprobs": Lazy(entry and _by_text(spellings, entry) for entry in entries),
         "text_offset": offsets,
     }
 
 
-def for_prompt(spellings: Spellings, entries: Sequence[Logprobs | None]) -> list[dict[int, Any] | None]:
+def for_prompt(spellings: Spellings, entries: Sequence[Logprobs | None]) -> Lazy:
     """vLLM's shape, less the rank."""
-    return [
+    return Lazy(
         entry
         and {
             token: {"logprob": _finite(value), "decoded_token": spellings[token].text} for token, value in entry.items()
         }
         for entry in entries
-    ]
+    )
 
 
 def num_characters(content: bytes) -> int:

@@ -41,6 +41,8 @@ class Metrics:
         self._hits = self._add(Counter, "prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._finished = self._add(Counter, "request_success", "Requests that ended.", "finished_reason")
 
+        self._rounds = self._add(Counter, "spec_decode_num_rounds", "Rounds after prefill, counted for each request.")
+        self._delivered = self._add(Counter, "spec_decode_num_delivered_tokens", "Output tokens of those rounds.")
         self._trees = self._add(Counter, "spec_decode_num_drafts", "Trees verified that held a draft.")
         self._drafted = self._add(Counter, "spec_decode_num_draft_tokens", "Drafts verified.")
         self._verified = self._add(Counter, "spec_decode_num_verified_tokens", "Drafts verified, by vLLM's other name.")
@@ -74,6 +76,9 @@ class Metrics:
         self._preemptions.inc(status.num_preemptions - self._status.num_preemptions)
         self._status = status
         self._generated.inc(sum(len(update.tokens) for update in updates))
+        delivered = [len(update.tokens) for update in updates if update.accepted is not None]
+        self._rounds.inc(len(delivered))
+        self._delivered.inc(sum(delivered))
         for gap in gaps:
             self._between.observe(gap)
         if trees := [update for update in updates if update.drafted]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
@@ -10,6 +9,7 @@ from types import FrameType
 import uvicorn
 
 from treedraft.server.app import make_app
+from treedraft.server.guards import Guards, is_local
 from treedraft.server.link import Link
 from treedraft.server.metrics import Metrics
 from treedraft.server.model import ServedModel
@@ -23,14 +23,26 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients' and proxies' own, so that they 
 
 
 class Server(uvicorn.Server):
-    def __init__(self, model: ServedModel, settings: ServerSettings, channel: socket.socket, num_pages: int) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        settings: ServerSettings,
+        keys: list[str],
+        address: str,
+        channel: socket.socket,
+        num_pages: int,
+    ) -> None:
         self.exit_code = 0
         self._name, self._channel, self._drain_seconds = model.name, channel, settings.drain_seconds
         metrics = Metrics(model.name, num_pages)
-        self._link = Link(metrics, settings.max_queue, self._lose_engine)
-        api_key = settings.api_key or os.environ.get("TREEDRAFT_API_KEY") or None
+        self._link = Link(metrics, self._lose_engine)
+        hosts = None
+        if settings.allowed_host or (is_local(address) and not keys):
+            hosts = {*settings.host_names(), settings.host.lower(), address}
+        app = make_app(model, self._link, metrics, settings, has_several_keys=len(keys) > 1)
+        app.add_middleware(Guards, keys=keys, hosts=hosts, max_body_bytes=settings.max_body_bytes)
         config = uvicorn.Config(
-            make_app(model, self._link, metrics, api_key, settings.max_body_bytes),
+            app,
             log_config=None,
             lifespan="off",
             ws="none",

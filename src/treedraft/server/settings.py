@@ -1,8 +1,13 @@
 """The settings of the server, as opposed to those of the engine. The command line derives its flags from this class."""
 
+import contextlib
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from treedraft import checks
+from treedraft.errors import TreedraftError
 from treedraft.options import described
 
 
@@ -11,19 +16,23 @@ class ServerSettings:
     host: str = described("127.0.0.1", "The address to listen on; 0.0.0.0 for every interface.")
     port: int = described(8000, "The port to listen on; 0 for any free one.")
     served_model_name: str | None = described(None, "The model's name in the API. Default: as given.")
-    api_key: str | None = described(
+    api_key: str | Sequence[str] | None = described(
         None, "Required of clients, except for /health. Default: $TREEDRAFT_API_KEY.", is_secret=True
+    )
+    allowed_host: str | Sequence[str] | None = described(
+        None, "A name that Host and Origin may hold, beside localhost. Default: any, unless on loopback without a key."
     )
     chat_template: str | None = described(None, "A Jinja file, or a template itself, to replace the model's.")
     tool_call_parser: str = described("auto", "How the model writes tool calls: auto, hermes, llama3 or none.")
     reasoning_parser: str = described("auto", "How the model sets its reasoning apart: auto, think or none.")
     max_body_bytes: int = described(16 * 2**20, "Largest request body.")
     max_queue: int = described(4096, "Most samples running or waiting; requests beyond it get a 429.")
+    max_held_tokens: int = described(2**23, "Most tokens in all of one request's samples; a logprob counts as 4.")
     drain_seconds: float = described(30.0, "How long replies under way may go on after SIGTERM.")
     stall_seconds: int = described(120, "How long a client may read nothing of its reply before it is dropped (Linux).")
 
     def __post_init__(self) -> None:
-        for name in ("host", "served_model_name", "api_key", "chat_template"):
+        for name in ("host", "served_model_name", "chat_template"):
             value = getattr(self, name)
             if not (isinstance(value, str) and value) and (value is not None or name == "host"):
                 checks.refuse(name, value, "a non-empty string")
@@ -32,5 +41,37 @@ class ServerSettings:
         checks.choice("reasoning_parser", self.reasoning_parser, ("auto", "think", "none"))
         checks.integer("max_body_bytes", self.max_body_bytes, 1)
         checks.integer("max_queue", self.max_queue, 1)
+        checks.integer("max_held_tokens", self.max_held_tokens, 1)
         checks.number("drain_seconds", self.drain_seconds, 0, 86400)
         checks.integer("stall_seconds", self.stall_seconds, 1, 86400)
+        read_keys("api_key", self.api_key)
+        for name in _each(self.allowed_host):
+            if not (isinstance(name, str) and host_name(name)) or set(name) & set("*, "):
+                checks.refuse("allowed_host", name, "one name or address, such as chat.example.com")
+
+    def api_keys(self) -> list[str]:
+        if self.api_key is None:
+            return read_keys("TREEDRAFT_API_KEY", os.environ.get("TREEDRAFT_API_KEY"))
+        return read_keys("api_key", self.api_key)
+
+    def host_names(self) -> set[str]:
+        return set(map(host_name, _each(self.allowed_host)))
+
+
+def read_keys(source: str, given: str | Sequence[str] | None) -> list[str]:
+    """One key on each line. No header can carry the white space around one, and no message may quote one."""
+    texts = _each(given)
+    if given is not None and not (texts and all(isinstance(text, str) and text.strip() for text in texts)):
+        raise TreedraftError(f"{source} holds an empty key, or one that is not text. Give a key, or leave it unset.")
+    return list(dict.fromkeys(key for text in texts for line in text.split("\n") if (key := line.strip())))
+
+
+def host_name(address: str) -> str:
+    """Without any scheme or port, in lower case; empty if there is none."""
+    with contextlib.suppress(ValueError):
+        return urlsplit(address if "://" in address else f"//{address}").hostname or ""
+    return ""
+
+
+def _each(given: str | Sequence[str] | None) -> list[str]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]  # type: ignore[list-item]

@@ -135,6 +135,7 @@ class _Worker:
         for message in messages:
             if isinstance(message, wire.Add):
                 for key, request in message.requests.items():
+                    request.tokens = list(request.tokens)  # samples arrive sharing their prompt's
                     self._live[key] = _Progress(request, time.monotonic(), request.num_prompt)
                     if request.grammar is None:
                         self._engine.add(request)

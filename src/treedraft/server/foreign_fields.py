@@ -1,0 +1,78 @@
+"""The request fields of other servers that are not built here. Any that could change a reply is refused."""
+
+from typing import Any
+
+
+def _table(*rows: tuple[str, Any]) -> dict[str, Any]:
+    return {name: value for names, value in rows for name in names.split()}
+
+
+# Each with the values that ask for nothing.
+OPENAI_LACKING: dict[str, tuple[Any, ...]] = _table(
+    ("audio web_search_options", ()),
+    ("best_of", (1,)),
+    ("echo", (False,)),  # in a chat
+    ("function_call", ("none", "auto")),
+    ("functions", ([],)),
+    ("modalities", (["text"],)),
+    ("suffix", ("",)),
+    ("verbosity", ("medium",)),
+)
+LACKING: dict[str, tuple[Any, ...]] = OPENAI_LACKING | _table(
+    ("moderation max_output_tokens reasoning instructions previous_response_id", ()),  # OpenAI's other routes
+    # vLLM and SGLang
+    ("chat_template documents truncate_prompt_tokens prompt_embeds lora_path custom_logit_processor", ()),
+    ("guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern", ()),
+    ("structured_outputs ebnf structural_tag thinking_token_budget repetition_detection", ()),
+    ("max_new_tokens min_new_tokens sampling_seed input_ids", ()),
+    ("bad_words allowed_token_ids logits_processors stop_regex logprob_token_ids", ([],)),
+    ("sampling_params custom_params vllm_xargs", ({},)),
+    ("use_beam_search early_stopping include_stop_str_in_output no_stop_trim", (False,)),
+    ("return_tokens_as_token_ids return_hidden_states return_routed_experts", (False,)),
+    ("skip_special_tokens separate_reasoning include_reasoning stream_reasoning", (True,)),
+    ("length_penalty", (1,)),
+    ("priority", (0,)),
+    # llama.cpp
+    ("grammar generation_prompt", ("",)),
+    ("samplers reasoning_budget_message", ()),
+    ("lora preserved_tokens response_fields image_data", ([],)),
+    ("repeat_penalty typical_p typ_p tfs_z n_cmpl", (1,)),
+    ("dry_multiplier xtc_probability dynatemp_range mirostat n_probs n_indent", (0,)),
+    ("top_n_sigma t_max_predict_ms", (0, -1)),
+    ("n_predict repeat_last_n adaptive_target reasoning_budget thinking_budget_tokens", (-1,)),
+    ("min_keep", (0, 1)),
+    ("post_sampling_probs return_tokens thinking_forced_open", (False,)),
+    ("penalize_nl", (True,)),
+    ("reasoning_format", ("auto", "deepseek")),
+    # Ollama, LM Studio, TGI, KoboldCpp, TabbyAPI, Aphrodite and text-generation-webui
+    ("think thinking enable_thinking do_sample max_length add_bos_token truncate adapter_id", ()),
+    ("format grammar_string regex_pattern negative_prompt response_prefix", ("",)),
+    ("options", ({},)),
+    ("stop_sequence stop_sequences stopping_strings banned_strings banned_tokens custom_token_bans", ([], "")),
+    ("rep_pen typical tfs num_beams guidance_scale cfg_scale encoder_repetition_penalty", (1,)),
+    ("top_a mirostat_mode smoothing_factor epsilon_cutoff eta_cutoff penalty_alpha nsigma skew", (0,)),
+    ("no_repeat_ngram_size min_length repetition_penalty_range rep_pen_range", (0,)),
+    ("num_predict", (-1,)),
+    ("ban_eos_token dynamic_temperature temperature_last token_healing watermark", (False,)),
+)
+
+# Our own field for the same job.
+INSTEAD: dict[str, str] = _table(
+    ("max_output_tokens max_new_tokens max_length n_predict num_predict", "max_tokens"),
+    ("min_new_tokens min_length", "min_tokens"),
+    ("repeat_penalty rep_pen", "repetition_penalty"),
+    ("guided_json format", "json_schema"),
+    ("guided_regex guided_choice regex_pattern", "regex"),
+    ("grammar grammar_string guided_grammar ebnf structured_outputs", "json_schema or regex"),
+    ("stop_sequence stop_sequences stopping_strings", "stop"),
+    ("think thinking enable_thinking", "chat_template_kwargs"),
+    ("functions", "tools"),
+    ("function_call", "tool_choice"),
+    ("do_sample", "temperature"),
+    ("sampling_seed", "seed"),
+    ("n_cmpl", "n"),
+    ("n_probs", "logprobs"),
+    ("return_tokens", "return_token_ids"),
+    ("ban_eos_token", "ignore_eos"),
+    ("add_bos_token", "add_special_tokens"),
+)
