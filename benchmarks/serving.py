@@ -56,7 +56,7 @@ class Server:
 
     @property
     def client_settings(self):
-        limits = httpx.Buckets(max_connections=None, max_keepalive_connections=None)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
         return {
             "base_url": self.url,
             "headers": self.headers,
