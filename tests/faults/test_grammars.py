@@ -32,7 +32,7 @@ from faults.harness import (
 from random_models import copy_model, remove_tokenizer
 from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
-from treedraft.engine.grammar import Cursor, Vocabulary
+from treedraft.engine.grammar import GrammarState, Vocabulary
 from treedraft.text.grammars import Grammars
 from treedraft.text.style import reasoning_after
 
@@ -103,7 +103,9 @@ def grammars_with(markers="text"):
 def accepts(grammars, grammar, text):
     """Whether the masks allow each of the text's tokens, and then an end."""
     tokens = [*grammars._tokenizer.encode(text, add_special_tokens=False), EOS_IDS[0]]
-    masks = Cursor(grammars._vocabulary, grammar, [], frozenset(EOS_IDS)).masks([-1, *tokens], range(-1, len(tokens)))
+    masks = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS)).masks(
+        [-1, *tokens], range(-1, len(tokens))
+    )
     return all(node in masks and masks[node][token // 32] >> token % 32 & 1 for node, token in enumerate(tokens))
 
 
@@ -179,14 +181,14 @@ def test_preemption_with_half_the_requests_under_a_schema(overlap, compiled):
 
 
 def test_a_slow_grammar_holds_up_no_other_thread(llm, monkeypatch):
-    has_begun, may_end, restart = threading.Event(), threading.Event(), Cursor._restart
+    has_begun, may_end, restart = threading.Event(), threading.Event(), GrammarState._restart
 
     def held_up(cursor):
         has_begun.set()
         assert may_end.wait(30)  # only a failure takes this long
         restart(cursor)
 
-    monkeypatch.setattr(Cursor, "_restart", held_up)
+    monkeypatch.setattr(GrammarState, "_restart", held_up)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(llm.generate, [JSON], person(0))
         assert has_begun.wait(30)
@@ -279,7 +281,7 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
 def test_a_draft_that_exhausts_the_lexer_leaves_the_cursor_whole():
     grammars = grammars_with()
     grammar = grammars.for_params(SamplingParams(regex="y|x(.{0,300}a.{0,300}){1,300}b"))
-    cursor = Cursor(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
+    cursor = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
     drafts = grammars._tokenizer.encode("x" + "ab a ba aaa" * 60, add_special_tokens=False)
     assert cursor.masks([-1, *drafts], range(-1, len(drafts))) is None
     assert cursor.take(grammars._tokenizer.convert_tokens_to_ids("y"))
@@ -424,14 +426,14 @@ def test_a_grammar_carries_on_from_anywhere_in_a_reply(markers):
         continued = grammars.continued(grammar, "".join(pieces[:cut]))
         assert accepts(grammars, continued, "".join(pieces[cut:]))
         assert accepts(grammars, continued, reply) == (cut == 0) or cut < 5  # a thought may spell out its own marker
-    with pytest.raises(TreedraftError, match="does not fit .* from '.*777"):
+    with pytest.raises(TreedraftError, match=r"does not fit .* from '.*777"):
         grammars.continued(grammar, reply.replace("7", "77777"))
 
 
 def test_a_call_cannot_avoid_its_schema_by_spelling_out_its_marker():
     grammars = grammars_with("added")
     grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], "hermes", True, "none")
-    cursor = Cursor(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
+    cursor = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
     taken = [cursor.take(token) for token in grammars._tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
     assert taken == [True] * 10 + [False]
 
@@ -512,7 +514,7 @@ def test_a_model_needs_a_tokenizer_and_an_end_token(tmp_path):
 
 def test_a_tokenizer_may_have_more_ids_than_the_model():
     grammars = Grammars(grammars_with()._tokenizer, 300, [299])
-    cursor = Cursor(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
+    cursor = GrammarState(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
     mask = cursor.masks([-1], [-1])[0]
     assert (len(mask), int(mask[-1]).bit_length()) == (10, 300 % 32)
 

@@ -80,7 +80,7 @@ class Vocabulary:
         return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
-class Cursor:
+class GrammarState:
     """A request's place in its grammar. Once it has an `error`, it takes no more tokens.
 
     Each compiles the grammar for itself: copies of a matcher share a lexer, so one request could break another's.

@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from treedraft.completion import FinishReason, Logprobs, Speculation
-from treedraft.engine.grammar import Cursor, Vocabulary
+from treedraft.engine.grammar import GrammarState, Vocabulary
 from treedraft.params import SamplingParams
 
 _NO_TOKEN = "No token could be drawn: the model's logits are NaN. If dtype is float16, try bfloat16 or float32."
@@ -26,7 +26,7 @@ class Allocation:
     num_unchanged: int = 0  # of those, the leading ones that it still holds
     drafted: int = 0  # tokens that a draft model has certainly read
     is_drafting: bool = False  # whether its latest round proposed
-    cursor: Cursor | None = None  # the request's
+    cursor: GrammarState | None = None  # the request's
 
     @property
     def longest(self) -> int:
@@ -57,7 +57,7 @@ class Request:
     drafts_by_depth: bytes = b""  # of its latest round, as in `RequestStep`
     page_keys: list[bytes] = field(default_factory=list)
     allocation: Allocation | None = None
-    cursor: Cursor | None = None  # in its grammar, after the tokens that the host has read; outlasts a preemption
+    cursor: GrammarState | None = None  # in its grammar, after the tokens that the host has read; outlasts a preemption
 
     @property
     def num_output(self) -> int:
@@ -68,10 +68,10 @@ class Request:
         """Whether `error` is no fault of the request's."""
         return self.error == _NO_TOKEN
 
-    def compile_grammar(self, vocabulary: Vocabulary) -> Cursor | None:
+    def compile_grammar(self, vocabulary: Vocabulary) -> GrammarState | None:
         """Can take seconds, without the GIL, so another thread may do it before the engine is given the request."""
         if self.cursor is None and self.grammar is not None:
-            self.cursor = Cursor(vocabulary, self.grammar, self.tokens[self.num_prompt :], self.stop_ids)
+            self.cursor = GrammarState(vocabulary, self.grammar, self.tokens[self.num_prompt :], self.stop_ids)
         return self.cursor
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
