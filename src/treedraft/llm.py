@@ -1,6 +1,7 @@
 """The Python API."""
 
 import gc
+import itertools
 import logging
 import os
 from collections import deque
@@ -15,7 +16,7 @@ from treedraft.distributed.torchrun import is_worker
 from treedraft.engine.engine import Engine
 from treedraft.engine.request import Request
 from treedraft.engine.startup import start_engine
-from treedraft.errors import TreedraftError
+from treedraft.errors import RankError, TreedraftError
 from treedraft.fair_lock import FairLock
 from treedraft.following import work_under_torchrun
 from treedraft.jobs import Job, JobMaker, open_model
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _PORTION = 256  # samples that a call queues at a time, since a compiled grammar can hold megabytes
+_CUT = "The reply was cut short: the LLM was closed, or a step was interrupted or failed. Send the request again."
 
 
 class LLM:
@@ -36,6 +38,8 @@ class LLM:
     `model` is a hub name or a folder. The options are listed in docs/usage.md; the main ones are `draft` ("ngram",
     "none", "mtp", a drafter's hub name or folder, or a list of drafters) and `tree` ("auto", "chain:K",
     "dynamic:DEPTH,TOPK,NODES", or a list of child-rank paths).
+
+    A call without `params` samples as the model's generation_config.json says.
 
     Under torchrun, with `tensor_parallel`, it returns on rank 0 alone. The others exit when it is closed.
     """
@@ -50,7 +54,9 @@ class LLM:
         self.max_model_len: int = self._engine.max_model_len
         self._vocabulary = self._engine.vocabulary
         self._maker = JobMaker(files, self.max_model_len)
-        self._encoder = self._maker.encoder
+        self._files, self._encoder = files, self._maker.encoder
+        self._groups = itertools.count(1)
+        self._has_lost_rank = False
         self._lock = FairLock()
         self._abandoned: deque[Request] = deque()
 
@@ -125,9 +131,11 @@ class LLM:
                 first = jobs[start].request
                 while not (first.allocation or first.num_output or first.finish_reason):
                     self._advance(first)
+                self._check_not_cut(first)
             for job in jobs:
                 while job.request.finish_reason is None:
                     self._advance(job.request)
+                self._check_not_cut(job.request)
         finally:
             self._abandon(jobs)
         for index, job in enumerate(jobs):
@@ -135,20 +143,30 @@ class LLM:
                 logger.warning("Completion %d was aborted. %s", index, job.request.error)
         return [job.completion() for job in jobs]
 
+    def _check_not_cut(self, request: Request) -> None:
+        """Raises if it was aborted with all the others. A failure of its own is left to its `Completion`."""
+        if request.finish_reason != "abort":
+            return
+        with self._lock:  # another thread's step may still be failing
+            if request.error is None or self._has_lost_rank:
+                raise RankError(request.error) if request.error else TreedraftError(_CUT)
+
     def _jobs(self, prompts: Sequence[list[int]], params: Params) -> list[Job]:
         """Checks every request before any of them runs."""
-        each = (
-            [params or SamplingParams()] * len(prompts)
-            if params is None or isinstance(params, SamplingParams)
-            else params
-        )
+        if params is None:
+            params = SamplingParams(**self._files.sampling_defaults)
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         if (
             not isinstance(each, list | tuple)
             or len(each) != len(prompts)
             or not all(isinstance(one, SamplingParams) for one in each)
         ):
             checks.refuse("params", params, f"one SamplingParams, or a list of {len(prompts)} (one for each prompt)")
-        return [job for prompt, one in zip(prompts, each, strict=True) for job in self._maker.samples(prompt, one)]
+        jobs = [job for prompt, one in zip(prompts, each, strict=True) for job in self._maker.samples(prompt, one)]
+        group = next(self._groups)
+        for job in jobs:
+            job.request.group = group
+        return jobs
 
     def _submit(self, jobs: Sequence[Job]) -> None:
         for job in jobs:  # outside the lock, so that other threads' requests run meanwhile
@@ -161,7 +179,11 @@ class LLM:
     def _advance(self, request: Request) -> None:
         with self._lock:
             if request.finish_reason is None:  # another thread may have finished it
-                self._open_engine().step()
+                try:
+                    self._open_engine().step()
+                except RankError:
+                    self._has_lost_rank = True
+                    raise
 
     def _abandon(self, jobs: Sequence[Job]) -> None:
         """Never blocks: the garbage collector may close a stream in the middle of a step."""
@@ -186,7 +208,10 @@ class LLM:
 
 
 class Stream(Iterator[str]):
-    """Pieces of a reply's text, as they arrive. Closing it, or dropping it, aborts the request."""
+    """Pieces of a reply's text, as they arrive. Closing it, or dropping it, aborts the request.
+
+    If anything else aborts the request, the stream raises after its last piece.
+    """
 
     def __init__(self, llm: LLM, job: Job) -> None:
         self._llm, self._job = llm, job
@@ -213,6 +238,8 @@ class Stream(Iterator[str]):
                 return piece
             if self.completion is None:
                 self._llm._advance(request)
+        if not self._is_closed:
+            self._llm._check_not_cut(request)
         if request.error is not None:
             raise TreedraftError(request.error)
         raise StopIteration

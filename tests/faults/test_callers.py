@@ -4,6 +4,7 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from faults.harness import (
     with_overlap,
 )
 from support import assert_same, make_llm
+from treedraft import LLM, TreedraftError
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +67,41 @@ def test_usable_after_an_interrupt_in_the_middle_of_a_step(llm, part, method, ov
     completions = llm.generate(prompts, params)
     assert_same(completions, plain(prompts, params, SMALL))
     assert_speculated(completions)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, MemoryError])
+def test_a_stream_that_another_call_cuts_raises(llm, monkeypatch, failure):
+    cut, closed = llm.stream(STORY, greedy(200)), llm.stream(STORY, greedy(200))
+    next(cut)
+    closed.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._engine.round, "launch", mock.Mock(side_effect=failure))
+        with pytest.raises(failure):
+            llm.generate([STORY], greedy(20))
+    with pytest.raises(TreedraftError, match="cut short"):
+        list(cut)
+    assert (cut.completion.finish_reason, list(closed)) == ("abort", [])
+
+
+def test_a_call_that_another_thread_cuts_raises(monkeypatch):
+    llm = make_llm(SMALL, draft="none")
+
+    def close_meanwhile():
+        (thread := threading.Thread(target=llm.close)).start()
+        thread.join()
+
+    before_second_call(monkeypatch, LLM, "_advance", close_meanwhile)
+    with pytest.raises(TreedraftError, match="cut short"):
+        llm.generate([STORY], greedy(20))
+
+
+def test_each_call_is_a_group_of_its_own(llm, monkeypatch):
+    groups, add = [], llm._engine.add
+    monkeypatch.setattr(llm._engine, "add", lambda request: groups.append(request.group) or add(request))
+    llm.generate(PROMPTS[:2], greedy(1))
+    drain([llm.stream(STORY, greedy(1)), llm.stream(STORY, greedy(1))])
+    assert groups[0] == groups[1]
+    assert len(set(groups)) == 3
 
 
 @both_modes

@@ -1,9 +1,11 @@
 """What goes wrong for one request, or one caller, stays there."""
 
+import pytest
 import torch
 
 from faults.harness import COPYING, COUNTING, SMALL, assert_speculated, greedy, plain
 from support import assert_same, make_llm
+from treedraft import TreedraftError
 
 
 def test_nan_logits_fail_their_own_request():
@@ -28,7 +30,10 @@ def test_closing_the_engine_aborts_an_open_stream():
     stream = llm.stream(COUNTING, greedy(60))
     text = next(stream)
     llm.close()
-    text += "".join(stream)
+    pieces = []
+    with pytest.raises(TreedraftError, match="cut short"):
+        pieces.extend(stream)
+    text += "".join(pieces)
     assert (stream.completion.finish_reason, stream.completion.text) == ("abort", text)
     assert plain([COUNTING], [greedy(60)], SMALL)[0].text.startswith(text)
 
