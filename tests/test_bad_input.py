@@ -3,11 +3,8 @@
 import json
 from math import inf, nan
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import httpx
 
 from random_models import SMALL, copy_model, eager_llm, edit_json, edit_tensors, remove_tokenizer, save_random_model
 from support import make_llm, reference
@@ -137,37 +134,6 @@ def test_missing_shard_or_broken_index(tmp_path):
 )
 def test_not_a_model(model, cause):
     assert_refused(cause, model)
-
-
-def hub_error(kind, status):
-    return kind("refused", response=httpx.Response(status, request=httpx.Request("HEAD", "/config.json")))
-
-
-@pytest.mark.parametrize(
-    ("failing", "error", "cause"),
-    [
-        ("config.json", hub_error(hub_errors.RepositoryNotFoundError, 404), "no such model"),
-        ("config.json", hub_error(hub_errors.GatedRepoError, 403), "gated.*hf auth login"),
-        ("config.json", hub_error(hub_errors.RemoteEntryNotFoundError, 404), "has no config.json"),
-        ("config.json", hub_errors.LocalEntryNotFoundError("offline"), "neither cached nor served"),
-        ("model.safetensors", hub_error(hub_errors.HfHubHTTPError, 503), "downloading model.safetensors failed"),
-        ("model.safetensors", OSError(28, "No space left on device"), "No space left"),
-        ("model.safetensors", httpx.ReadTimeout(""), r"failed \(ReadTimeout"),
-        ("model.safetensors", RuntimeError("CAS service error\ndetails"), r"failed \(CAS service error\)"),
-    ],
-)
-def test_hub_failure(tmp_path, monkeypatch, failing, error, cause):
-    remove_tokenizer(copy_model(tmp_path))
-
-    def download(name, filename):
-        if filename == failing:
-            raise error
-        if not (tmp_path / filename).exists():
-            raise hub_error(hub_errors.RemoteEntryNotFoundError, 404)
-        return tmp_path / filename
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert_refused(f"someone/model .*{cause}", "someone/model")
 
 
 def test_a_mistyped_drafter_is_told_the_kinds(tmp_path):

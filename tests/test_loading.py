@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from random_models import (
     EMBEDDING,
@@ -223,33 +223,6 @@ def test_published_configs_mean_what_transformers_takes_them_to(tmp_path, family
     assert (ours.eps, ours.tied_head) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
     assert ours.windows == (getattr(theirs, "sliding_window", None),) * 2
     assert ours.max_positions == (131072 if "yarn" in str(settings) else theirs.max_position_embeddings)
-
-
-def assert_encodes_as_transformers(model):
-    ours, theirs = Source(model).load_tokenizer(), AutoTokenizer.from_pretrained(model)
-    text = " Count  12345, don't STOP: cafe\u0301 你好 🙂\r\n\n<|im_end|> end "
-    assert type(ours) is type(theirs)
-    assert (ours.encode(text), ours.eos_token_id) == (theirs.encode(text), theirs.eos_token_id)
-
-
-@pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "LlamaTokenizer", "Qwen2Tokenizer", None])
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
-def test_the_tokenizer_is_the_one_transformers_chooses(tmp_path, model_type, tokenizer_class):
-    edit_json(copy_model(tmp_path, model_type=model_type) / "tokenizer_config.json", tokenizer_class=tokenizer_class)
-    assert_encodes_as_transformers(tmp_path)
-
-
-def test_a_tokenizer_class_named_in_the_models_config(tmp_path):
-    edit_json(copy_model(tmp_path, tokenizer_class="Qwen2Tokenizer") / "tokenizer_config.json", tokenizer_class=None)
-    assert_encodes_as_transformers(tmp_path)
-
-
-def test_a_tokenizer_that_transformers_corrects_by_the_models_name(tmp_path, monkeypatch):
-    """These models name a SentencePiece class for a byte-level vocabulary, which would drop every space."""
-    monkeypatch.chdir(tmp_path)
-    name = "deepseek-ai/DeepSeek-R1-Distill-Llama-8B"
-    edit_json(copy_model(tmp_path / name) / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
-    assert_encodes_as_transformers(name)
 
 
 TEMPLATE = (

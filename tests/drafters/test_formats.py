@@ -38,6 +38,21 @@ LAYOUTS = {
         "eagle3",
         EAGLE3.set(architectures=["Eagle3LlamaForCausalLM"], model_type="qwen3", tie_word_embeddings=True),
     ),
+    "modelopt-eagle3": (
+        "eagle3",
+        EAGLE3.set(
+            eagle_config={LAYER_IDS: [1, 3, 4], "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True}
+            | {"use_mtp_layernorm": False, "next_layer_regular": True, "parallel_draft_step": 1},
+            **{LAYER_IDS: [2, 4, 5]},
+        ),
+    ),
+    "angelslim-dflash": ("dflash-zlab", ZLAB.set(architectures=["QwenDFlashDraftModel"], num_anchors=512)),
+    "modelopt-dspark": (
+        "dspark-deepspec",
+        as_specforge(DSPARK.unset("enable_confidence_head", "confidence_head_with_markov")).set(
+            architectures=["DFlashDraftModel"], shift_label=True, use_confidence_head=True
+        ),
+    ),
     "speculators-eagle3-with-training-tensors": (
         "eagle3-speculators",
         SPECULATORS.set(architectures=["Eagle3Speculator"])
@@ -99,6 +114,10 @@ def sliding(saved, *kinds):
     return saved.set(layer_types=[f"{kind}_attention" for kind in kinds], sliding_window=12, use_sliding_window=True)
 
 
+def nested(**keys):
+    return ZLAB.set(dflash_config=ZLAB.config["dflash_config"] | keys)
+
+
 def causal(query, key, anchor):
     return key <= query
 
@@ -157,6 +176,7 @@ VARIANTS = {
     "eagle3": eagle(EAGLE3),
     "eagle3-fc-norm": eagle(FC_NORM),
     "eagle3-one-tap": eagle(EAGLE3.set(eagle_config={LAYER_IDS: [3]}).random({"fc.weight": [128, 128]}), (4,)),
+    "angelslim-taps": eagle(EAGLE3.set(aux_hidden_states_layer_ids=[6, 0, 2]), (7, 1, 3)),
     "eagle3-no-taps": eagle(EAGLE3.set(eagle_config={"use_aux_hidden_state": False}).drop("fc."), (8,)),
     "eagle3-target-head": eagle(EAGLE3.set(draft_vocab_size=None).drop("lm_head", "d2t", "t2d")),
     "eagle3-narrow": eagle(narrow_eagle3()),
@@ -193,6 +213,20 @@ VARIANTS = {
         logit_cap=4,
     ),
     "zlab-causal": fill_in(ZLAB.set(is_causal=True), sees=(causal, causal)),
+    "modelopt-causal": fill_in(nested(causal=True), sees=(causal, causal)),
+    "modelopt-sliding": fill_in(nested(use_swa=True, swa_window_size=12), sees=(near, near)),
+    "modelopt-sliding-and-causal": fill_in(
+        nested(use_swa=True, causal=True).set(sliding_window=12), sees=(near_and_causal, near_and_causal)
+    ),
+    "zlab-nested-window": fill_in(
+        sliding(nested(use_swa=True, swa_window_size=12), "sliding", "full").set(sliding_window=99),
+        sees=(near_and_causal, everything),
+    ),
+    "zlab-anchor-first": block(nested(sample_from_anchor=True), (2, 5, 7), size=8),
+    "zlab-logit-scale": fill_in(ZLAB.set(logit_scale=0.5), logit_scale=0.5),
+    "zlab-taps-by-their-inputs": fill_in(nested(target_layer_ids=None, layer_ids=[3, 1, 6]), (3, 1, 6)),
+    "deepspec-fill-in": fill_in(DFLASH.set(dspark_bonus_anchor=True), (2, 4, 7), 7),
+    "speculators-causal": fill_in(as_speculators(ZLAB, "dflash", is_causal=True), sees=(causal, causal)),
     "zlab-sliding": fill_in(sliding(ZLAB, "sliding", "full"), sees=(near_and_causal, everything)),
     "zlab-sliding-from-a-layer-on": fill_in(
         sliding(ZLAB).unset("layer_types").set(max_window_layers=1), sees=(everything, near_and_causal)
@@ -271,6 +305,22 @@ REFUSED = {
     "gemma4-dspark": (DSPARK.set(architectures=["Gemma4DSparkModel"]), "Gemma4DSparkModel is not supported"),
     "gemma4-eagle3": (EAGLE3.set(architectures=["Gemma4Eagle3Model"]), "Gemma4Eagle3Model is not supported"),
     "unknown-markov-head": (DSPARK.set(markov_head_type="lstm"), "markov_head_type.*lstm"),
+    "interleaved-rope": (ZLAB.set(is_neox_style=False), "sets is_neox_style to False"),
+    "scaled-values": (nested(attention_value_scale=0.6), "sets attention_value_scale to 0.6"),
+    "unknown-block-switch": (nested(new_trick=False), "sets new_trick to False"),
+    "unknown-eagle-switch": (EAGLE3.set(eagle_config={"new_trick": 2}), "sets new_trick to 2"),
+    "eagle3-switch-on-a-block": (ZLAB.set(norm_output=True), "sets norm_output"),
+    "eagle3-switch-on-eagle1": (EAGLE1.set(norm_before_residual=True), "sets norm_before_residual"),
+    "block-switch-on-eagle3": (EAGLE3.set(logit_scale=0.5), "sets logit_scale"),
+    "taps-on-eagle1": (EAGLE1.set(target_layer_ids=[3]), "sets target_layer_ids"),
+    "scaled-markov-head": (DSPARK.set(logit_scale=0.5), "logit_scale must be 1"),
+    "unknown-layer-type": (ZLAB.set(layer_types=["linear_attention"] * 2), "layer type.*linear_attention"),
+    "sliding-without-a-window": (nested(use_swa=True).set(sliding_window=None), "sliding_window must be"),
+    "taps-that-disagree": (
+        EAGLE3.set(eagle_config={LAYER_IDS: [2, 4, 5]}, **{LAYER_IDS: [2, 4, 5]}),
+        f"eagle_config.{LAYER_IDS} and {LAYER_IDS} disagree",
+    ),
+    "causality-that-disagrees": (nested(causal=True).set(is_causal=False), "is_causal and causal disagree"),
     "eagle1-layers": (EAGLE1.set(num_hidden_layers=2), "several layers"),
     "eagle3-layers": (speculators_layer(num_hidden_layers=2), "several layers"),
     "other-vocabulary": (EAGLE3.set(vocab_size=32000), "another model, with a vocabulary size of 32000"),
@@ -284,6 +334,18 @@ REFUSED = {
 def test_a_checkpoint_that_we_cannot_run_is_refused_by_name(saved, message, tmp_path):
     with pytest.raises(TreedraftError, match=message):
         spied(saved.write(tmp_path), "chain:2")
+
+
+def test_an_override_of_none_sets_a_refused_key_aside(tmp_path):
+    saved, formulas = eagle(EAGLE3.set(eagle_config={"new_trick": 2, LAYER_IDS: [0, 1, 2]}, **{LAYER_IDS: [2, 4, 5]}))
+    overrides = {"new_trick": None, f"eagle_config.{LAYER_IDS}": None}
+    assert_follows(formulas, saved.write(tmp_path), draft_config_overrides=overrides)
+
+
+def test_a_mask_embedding_in_a_file_of_its_own_is_refused(tmp_path):
+    torch.save(torch.ones(128), ZLAB.write(tmp_path) / "mask_embedding.pt")
+    with pytest.raises(TreedraftError, match=r"mask_embedding\.pt, which is not supported"):
+        spied(tmp_path, "chain:2")
 
 
 def test_a_pickled_object_is_refused(tmp_path):

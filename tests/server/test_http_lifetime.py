@@ -79,8 +79,11 @@ def test_a_llama_style_server_from_its_first_reply_to_its_drain(copy):
 
 
 def poison(tensors):
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    tensors["model.embed_tokens.weight"][POISONED] = float("nan")
+    """One token overflows in the first layer. Every weight is finite, or the server would not start."""
+    embedding = tensors["model.embed_tokens.weight"]
+    tensors["lm_head.weight"] = embedding.clone()
+    embedding[:, 0], embedding[POISONED, 0] = 0, 100
+    tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
 
 
 def assert_a_client_that_reads_nothing_is_dropped(server, stream):

@@ -1,25 +1,29 @@
 """From the `draft` option to drafters."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treedraft.drafters.base import Context, Drafter
 from treedraft.drafters.block import BlockConfig, BlockDrafter
 from treedraft.drafters.draft_model import DraftModel
-from treedraft.drafters.eagle import Eagle1, Eagle3
+from treedraft.drafters.eagle import Eagle1, Eagle3, EagleConfig
 from treedraft.drafters.formats import block, detection, eagle
+from treedraft.drafters.formats.common import section
+from treedraft.drafters.formats.keys import check_keys
 from treedraft.drafters.mtp import Mtp, mtp_config, mtp_name
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.config import check_not_next_n, with_overrides
+from treedraft.models.config import check_not_next_n, fp8_block, with_overrides
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.geometry import ModelConfig
+from treedraft.models.hub import pin
 from treedraft.models.source import Source
 from treedraft.options import Options
 
@@ -32,6 +36,17 @@ class Opened(NamedTuple):
     load: Callable[[Context], Drafter]
     max_depth: int = MAX_DEPTH
     model: ModelFiles | None = None  # if it is a whole language model
+
+
+def pin_drafters(options: Options) -> Options:
+    """With each drafter on the hub at one commit, for all ranks."""
+
+    def pinned(name: Any) -> Any:
+        with _naming_the_kinds():
+            return pin(name) if isinstance(name, str) and name not in ("ngram", "mtp", "none") else name
+
+    draft: Any = options.draft
+    return replace(options, draft=type(draft)(map(pinned, draft)) if isinstance(draft, list | tuple) else pinned(draft))
 
 
 def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Opened]:
@@ -57,56 +72,77 @@ def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> 
 
 def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> Opened:
     if name == "mtp":
-        return _own_layer(target, options.draft_window)
-    source = Source(name)
-    try:
+        return _own_layer(target, options)
+    with _naming_the_kinds():
+        source = Source(name)
         saved = ModelFiles(source, source.read_config(), target.random_weights)
-    except TreedraftError as error:
-        raise TreedraftError(f"{error} A drafter is ngram, mtp, none, a hub name or a folder.") from error
     check_not_next_n(saved.raw, saved.name)
-    tensors = saved.tensor_names()
+    saved.check_not_modelopt()
+    overrides = options.draft_config_overrides and detection.flattened(options.draft_config_overrides)
     try:
+        fp8_block(saved.raw)
         raw = with_overrides(
-            detection.flattened(saved.raw),
-            options.draft_config_overrides,
-            "draft_config_overrides",
-            detection.OPTIONAL_KEYS,
+            detection.flattened(saved.raw), overrides, "draft_config_overrides", detection.OPTIONAL_KEYS
         )
-        files, family = replace(saved, raw=raw), detection.detect(raw, tensors)
-        if family == "eagle1":
-            return _trained_on_features(Eagle1, eagle.eagle1(raw, target.config), files, options.draft_window)
-        if family == "eagle3":
-            return _trained_on_features(Eagle3, eagle.eagle3(raw, target.config, tensors), files, options.draft_window)
-        if family == "block":
-            return _trained_on_features(BlockDrafter, block.block(raw, target.config), files, options.draft_window)
+        files, family = replace(saved, raw=raw), detection.detect(raw, saved.tensor_names)
+        opened = None if family == "model" else _of_family(family, saved, files, target.config, options)
     except TreedraftError as error:
         raise TreedraftError(f"{source.name} cannot draft for {target.name}: {error}") from None
-    return _draft_model(files, options.draft_window)
+    saved.tensor_names()  # a drafter without weights is refused before the target's are downloaded
+    return opened or _draft_model(files, options)
 
 
-def _own_layer(target: ModelFiles, window: int | None) -> Opened:
+def _of_family(family: str, saved: ModelFiles, files: ModelFiles, target: ModelConfig, options: Options) -> Opened:
+    """`files` are those `saved`, with the config flattened and overridden."""
+    kind: Callable[..., Drafter]
+    config: BlockConfig | EagleConfig
+    check_keys(family, files.raw, section(saved.raw, "dflash_config") | section(saved.raw, "eagle_config"))
+    if family == "eagle1":
+        kind, config = Eagle1, eagle.eagle1(files.raw, target)
+    elif family == "eagle3":
+        kind, config = Eagle3, eagle.eagle3(files.raw, target, files.tensor_names)
+    elif files.source.find("mask_embedding.pt"):
+        raise TreedraftError("it has a mask_embedding.pt, which is not supported. Use another drafter.")
+    else:
+        kind, config = BlockDrafter, block.block(files.raw, target)
+    return _trained_on_features(kind, config, files, options)
+
+
+@contextmanager
+def _naming_the_kinds() -> Iterator[None]:
+    try:
+        yield
+    except TreedraftError as error:
+        raise TreedraftError(f"{error} A drafter is ngram, mtp, none, a hub name or a folder.") from error
+
+
+def _own_layer(target: ModelFiles, options: Options) -> Opened:
     prefix = f"{mtp_name(target.config)}."
-    return _trained_on_features(Mtp, mtp_config(target), target, window, lambda name: not name.startswith(prefix))
+    return _trained_on_features(Mtp, mtp_config(target), target, options, lambda name: not name.startswith(prefix))
 
 
 def _trained_on_features(
     family: Callable[..., Drafter],
     config: Any,
     files: ModelFiles,
-    window: int | None,
+    options: Options,
     is_spare: Callable[[str], bool] = _SPARE.__contains__,
 ) -> Opened:
+    _check_divides(files, config.layers, options)
+    config = replace(config, layers=config.layers.with_window(options.draft_window))
+
     def load(context: Context) -> Drafter:
         checkpoint = _checkpoint(files, context, config.layers, is_rounded=True)
-        drafter = family(context, checkpoint, replace(config, layers=config.layers.with_window(window)))
+        drafter = family(context, checkpoint, config)
         checkpoint.finish(is_spare)
         return drafter
 
     return Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
 
 
-def _draft_model(files: ModelFiles, window: int | None) -> Opened:
-    config = files.config.with_window(window)
+def _draft_model(files: ModelFiles, options: Options) -> Opened:
+    config = files.config.with_window(options.draft_window)
+    _check_divides(files, config, options)
 
     def load(context: Context) -> Drafter:
         # FP8 is coarser than the CPU's int8, and its errors would add up over this many layers.
@@ -116,11 +152,14 @@ def _draft_model(files: ModelFiles, window: int | None) -> Opened:
     return Opened(load, model=files)
 
 
-def _checkpoint(files: ModelFiles, context: Context, layers: ModelConfig, *, is_rounded: bool) -> Checkpoint:
+def _check_divides(files: ModelFiles, layers: ModelConfig, options: Options) -> None:
     try:
-        layers.check_divides(context.target.ranks.count)
+        layers.check_divides(options.tensor_parallel)
     except TreedraftError as error:
         raise TreedraftError(f"In the drafter {files.name}, {error}") from None
+
+
+def _checkpoint(files: ModelFiles, context: Context, layers: ModelConfig, *, is_rounded: bool) -> Checkpoint:
     checkpoint = files.checkpoint(context.device, context.dtype, layers.stored_dtype, context.target.ranks)
     checkpoint.is_rounded = is_rounded
     return checkpoint

@@ -12,7 +12,7 @@ from treedraft.distributed.driver import Driver
 from treedraft.distributed.torchrun import place_among
 from treedraft.distributed.worker import Worker
 from treedraft.drafters.base import Context
-from treedraft.drafters.loading import Opened, open_drafters
+from treedraft.drafters.loading import Opened, open_drafters, pin_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.drafters.vocabulary import check_same_tokenizer
@@ -38,6 +38,7 @@ from treedraft.runner.prefill import Prefill
 from treedraft.runner.relay import Relaying, carry_out
 from treedraft.runner.round import Round
 from treedraft.runner.slots import Slots
+from treedraft.runner.trial import check_logits
 from treedraft.runner.warm_up import WarmUp, compiler_threads
 
 logger = logging.getLogger(__name__)
@@ -81,6 +82,7 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
         raise TreedraftError(
             'max_draft_depth and max_draft_topk are ceilings for tree="auto". Leave them out, or the tree.'
         )
+    options = pin_drafters(options)
     drafters = open_drafters(options, files, shape)
     for drafter in drafters:
         if drafter.model:
@@ -215,6 +217,8 @@ def _assemble(
     num_pages, max_len = member.least(sizes) if member else sizes
     for stack in stacks:
         stack.allocate(1 + num_pages)
+    if not files.random_weights:
+        check_logits(files.name, target, slots.sequences)
 
     if on_gpu and options.cuda_graphs is not False:
         round_.graphs = Graphs()

@@ -14,6 +14,7 @@ from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
 from treedraft.limits import SCALE_GRAIN
 from treedraft.models.config import DTYPES
+from treedraft.models.damage import check_tensor
 from treedraft.models.matrix import Matrix, stack
 from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
@@ -156,7 +157,9 @@ class StoredCheckpoint(Checkpoint):
         if (percent := 100 - 100 * len(self._unused) // len(self._tensors)) > self._percent:
             self._percent = percent
             progress.info("Loading %s: %d%%", self.name, percent)
-        return tensor.to(self.device).contiguous()
+        loaded = tensor.to(self.device).contiguous()
+        check_tensor(tensor, loaded, name, self.name)
+        return loaded
 
 
 class RandomCheckpoint(Checkpoint):

@@ -23,6 +23,7 @@ ARCHITECTURES = {
     "Qwen3MoeForCausalLM": "qwen3_moe",
     "DeepseekV3ForCausalLM": "deepseek_v3",
 }
+RUNNABLE = "Use a 16-bit, float32 or block-scaled FP8 checkpoint."
 # What transformers assumes for keys that a config leaves out.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -148,13 +149,14 @@ def parse_layers(raw: Mapping[str, Any], family: str) -> ModelConfig:
 
 def fp8_block(raw: Mapping[str, Any]) -> tuple[int, int] | None:
     """The rows and columns that share a scale, if the checkpoint is quantised."""
-    if not (settings := raw.get("quantization_config")):
+    # The second is MLX's key, and the third an older one of compressed-tensors.
+    if not (settings := raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config")):
         return None
     method = settings.get("quant_method", "an unnamed method") if isinstance(settings, dict) else settings
     block = settings.get("weight_block_size") if isinstance(settings, dict) else None
     if method != "fp8" or block is None:
         detail = "fp8 without block scales" if method == "fp8" else method
-        raise TreedraftError(f"it is quantised with {detail}. Use a 16-bit, float32 or block-scaled FP8 checkpoint.")
+        raise TreedraftError(f"it is quantised with {detail}. {RUNNABLE}")
     checks.choice("The FP8 format", settings.get("fmt", "e4m3"), ("e4m3",))
     if (
         not isinstance(block, list)

@@ -8,11 +8,11 @@ import torch
 from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from treedraft.models.config import check_switched_on, fp8_block, parse_decoder, with_overrides
+from treedraft.models.config import RUNNABLE, check_switched_on, fp8_block, parse_decoder, with_overrides
 from treedraft.models.geometry import ModelConfig
 from treedraft.models.ranks import ALONE, Ranks
 from treedraft.models.source import Source
-from treedraft.models.weight_files import stored_names
+from treedraft.models.weight_files import check_index, stored_names
 from treedraft.params import SamplingParams
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
@@ -43,7 +43,18 @@ class ModelFiles:
         """Of a whole language model."""
         config = parse_decoder(self.raw, self.name)
         check_switched_on(config, self.overrides, self.name)
+        self.check_not_modelopt()
+        if not self.random_weights:
+            check_index(self.source, config)
         return config
+
+    def check_not_modelopt(self) -> None:
+        """NVIDIA's FP8 and FP4 builds declare their quantisation in a file of its own."""
+        settings = (self.source.read_json("hf_quant_config.json") or {}).get("quantization")
+        if isinstance(settings, dict) and (method := settings.get("quant_algo")):
+            raise TreedraftError(
+                f"{self.name} is quantised with ModelOpt's {method}, says its hf_quant_config.json. {RUNNABLE}"
+            )
 
     @cached_property
     def tokenizer(self) -> Any | None:

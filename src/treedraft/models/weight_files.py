@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
+from treedraft.models.config import RUNNABLE
+from treedraft.models.geometry import ModelConfig
+from treedraft.models.hub import WEIGHT_FILES
 from treedraft.models.source import Source
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -23,6 +26,10 @@ _DTYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
 }
 _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<scales>_scale_inv)?")
+_DECODER_TENSOR = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|rotary_emb|layers\.(?P<layer>\d+)\..+))"
+    r"\.(weight|bias|e_score_correction_bias|inv_freq|gate_up_proj|down_proj)(_scale_inv)?"
+)
 
 Part = tuple[slice, ...]  # of a tensor; () is all of it
 
@@ -43,6 +50,37 @@ def stored_names(source: Source) -> list[str]:
     return list(_open(layout) if isinstance(layout, Path) else layout)
 
 
+def check_index(source: Source, config: ModelConfig) -> None:
+    """Refuses, before any shard is downloaded, a language model whose tensors' names show that it would not load."""
+    for filename in WEIGHT_FILES:
+        if (source.folder / filename).is_file():  # which is read instead of any shards
+            return
+        if names := _index(source, filename):
+            break
+    else:
+        return
+    problem = _mismatch(names, config)
+    if problem and not source.find(filename):
+        raise TreedraftError(f"{source.name} {problem}")
+
+
+def _mismatch(names: Collection[str], config: ModelConfig) -> str | None:
+    layers = set()
+    for name in names:
+        match = _DECODER_TENSOR.fullmatch(name)
+        layer = int(match["layer"]) if match and match["layer"] else 0
+        is_stray_scale = name.endswith("_scale_inv") and not config.is_fp8
+        if not match or is_stray_scale or layer >= config.num_layers + config.num_mtp_layers:
+            return (
+                f"has tensors that its config does not account for: {name}. "
+                f"It may be quantised, or a variant that is not supported. {RUNNABLE}"
+            )
+        layers.add(layer)
+    if absent := set(range(config.num_layers)) - layers:
+        return f"lacks the tensors model.layers.{min(absent)}.*. Check that its weights match its config.json."
+    return None
+
+
 def _paths(source: Source) -> list[Path]:
     if isinstance(layout := _layout(source), Path):
         return [layout]
@@ -51,23 +89,31 @@ def _paths(source: Source) -> list[Path]:
 
 def _layout(source: Source) -> Path | dict[str, Any]:
     """The one file of weights, or each tensor's shard."""
-    for filename in ("model.safetensors", "pytorch_model.bin"):
+    for filename in WEIGHT_FILES:
         if path := source.find(filename):
             return path
-        if (index := source.read_json(f"{filename}.index.json")) is not None:
-            if not isinstance(shards := index.get("weight_map"), dict):
-                raise TreedraftError(f"{filename}.index.json of {source.name} has no weight_map. Download it again.")
+        if (shards := _index(source, filename)) is not None:
             return shards
-    raise TreedraftError(
+    raise source.missing(
+        "its weights",
         f"{source.name} has no model.safetensors, pytorch_model.bin or index of shards. "
-        'Download its weights, or use load_format="dummy" for random ones.'
+        'Download its weights, or use load_format="dummy" for random ones.',
     )
+
+
+def _index(source: Source, filename: str) -> dict[str, Any] | None:
+    if (index := source.read_json(f"{filename}.index.json")) is None:
+        return None
+    if not isinstance(shards := index.get("weight_map"), dict):
+        raise TreedraftError(f"{filename}.index.json of {source.name} has no weight_map. Download it again.")
+    return shards
 
 
 def _shard(source: Source, filename: str) -> Path:
     if path := source.find(filename):
         return path
-    raise TreedraftError(f"{source.name} lacks the shard {filename}, which its index names. Download it again.")
+    what = f"the shard {filename}"
+    raise source.missing(what, f"{source.name} lacks {what}, which its index names. Download it again.")
 
 
 def _open(path: Path) -> dict[str, StoredTensor]:

@@ -6,6 +6,7 @@ import socket
 
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
+from treedraft.models.hub import pin
 from treedraft.options import Options
 from treedraft.server.logs import log_to_stderr
 from treedraft.server.process import EngineProcess
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 def run(model: str, options: Options, settings: ServerSettings) -> int:
     log_to_stderr()
     keys = settings.api_keys()
+    model = pin(model)  # for both processes
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.

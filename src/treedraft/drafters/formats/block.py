@@ -4,44 +4,44 @@ from typing import Any
 
 from treedraft import checks
 from treedraft.drafters.block import BlockConfig
-from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, section, taps
+from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps, section, taps
+from treedraft.drafters.formats.keys import agreed
 from treedraft.drafters.markov import KINDS, HeadsConfig
-from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import architecture_of, is_on, parse_layers
 from treedraft.models.geometry import ModelConfig
 
+_DFLASH = ("DFlashDraftModel", "QwenDFlashDraftModel")  # Z Lab's layout, and AngelSlim's name for it
+
 
 def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
-    """DFlash and DSpark in the layouts of Z Lab, DeepSpec, SpecForge and speculators."""
-    if "selector_rank" in raw or "conv_kernel_size" in raw:
-        raise TreedraftError("it is DFlash 2, which is not supported. Use a DFlash or DSpark drafter.")
-    if (projector := raw.get("projector_type")) not in (None, "dspark"):
-        raise TreedraftError(f"its projector_type {projector!r} is not supported. Use a DFlash or DSpark drafter.")
-    if architecture_of(raw) == "DSparkDraftModel" and projector is None and "speculators_model_type" not in raw:
-        raise TreedraftError("it is the DSpark drafter of DeepSeek-V4, which is not supported. Use another drafter.")
-
+    """DFlash and DSpark in the layouts of Z Lab, DeepSpec, SpecForge, AngelSlim, ModelOpt and speculators."""
     raw = {**_defaults(raw), **raw}
-    if isinstance(raw.get("layer_types"), list):
-        raw["use_sliding_window"] = "sliding_attention" in raw["layer_types"]
-    layers = parse_layers(raw, "qwen3")  # whatever the target is
+    layers = parse_layers(raw | {"use_sliding_window": False}, "qwen3")  # whatever the target is
     check_made_for(target, layers, raw)
     size = checks.integer("block_size", raw.get("block_size"), 2, MAX_DEPTH)
-    config = BlockConfig(
-        layers=layers,
+    windows, causal = _attention(raw, layers.num_layers)
+    is_speculators = "speculators_model_type" in raw  # whose windows count back from the root, and include it
+    heads, logit_scale = _heads(raw), _factor(raw, "logit_scale") or 1.0
+    if heads.rank and logit_scale != 1:  # which would scale the head's bias too
+        checks.refuse("With a Markov head, logit_scale", logit_scale, "1")
+    return BlockConfig(
+        layers=replace(layers, windows=tuple(window and window + is_speculators for window in windows)),
         draft_vocab_size=draft_vocab_size(raw, target),
-        taps=_taps(raw, target, layers.num_layers),
+        taps=named_taps(target, raw) or (default_taps(target) if is_speculators else _spread_taps(target, layers)),
         size=size,
         mask_token=checks.integer("mask_token_id", raw.get("mask_token_id"), 0, target.vocab_size - 1),
-        anchor_first=architecture_of(raw) != "DFlashDraftModel" or projector == "dspark",
-        ahead=tuple(_ahead(raw, window, size) for window in layers.windows),
-        window_from_anchor=False,
-        heads=_heads(raw),
+        anchor_first=_is_anchor_first(raw, size),
+        ahead=tuple(
+            0 if is_causal else size if is_speculators else (window or size) - 1
+            for window, is_causal in zip(windows, causal, strict=True)
+        ),
+        window_from_anchor=is_speculators,
+        heads=heads,
         embedding_scale=_factor(raw, "input_embedding_scale") or 1.0,
-        logit_scale=_factor(raw, "output_multiplier") or 1.0,
+        logit_scale=logit_scale * (_factor(raw, "output_multiplier") or 1.0),
         logit_cap=_factor(raw, "final_logit_softcapping"),
     )
-    return _as_speculators(config, raw) if "speculators_model_type" in raw else config
 
 
 def _defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,48 +55,45 @@ def _defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
         }
     if "speculators_model_type" in raw:
         return {"block_size": 8}
+    if "use_confidence_head" in raw:  # ModelOpt
+        return dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), raw["use_confidence_head"])
     if raw.get("projector_type") == "dspark":  # SpecForge builds the head if its loss has a weight
         return {"enable_confidence_head": _factor(raw, "confidence_head_alpha") is not None}
-    return {"block_size": 16} if architecture_of(raw) == "DFlashDraftModel" else {}
+    return {"block_size": 16} if architecture_of(raw) in _DFLASH else {}
 
 
-def _ahead(raw: Mapping[str, Any], window: int | None, size: int) -> int:
-    """Sliding layers are causal unless the config says otherwise, and their window then reaches both ways."""
-    is_causal = window is not None if raw.get("is_causal") is None else is_on(raw, "is_causal")
-    return 0 if is_causal else (window or size) - 1
+def _attention(raw: Mapping[str, Any], num_layers: int) -> tuple[tuple[int | None, ...], list[bool]]:
+    """Each layer's window, and whether it is causal. One that is not reaches both ways."""
+    kinds = {"use_sliding_window": True} if raw.get("layer_types") else {}  # which alone then say who slides
+    slides = [window is not None for window in parse_layers({**raw, **kinds, "sliding_window": 1}, "qwen3").windows]
+    causal = [each and not is_on(raw, "sliding_window_non_causal") for each in slides]
+    if is_on(raw, "use_swa") and not any(slides):  # every layer slides, and is no more causal for that
+        slides = [True] * num_layers
+    width = raw.get("swa_window_size") or raw.get("sliding_window", 4096)
+    windows = tuple(checks.integer("sliding_window", width, 1) if each else None for each in slides)
+    said = agreed({key: _flag(raw, key) for key in ("is_causal", "causal")})
+    return windows, causal if said is None else [said] * num_layers
 
 
-def _as_speculators(config: BlockConfig, raw: Mapping[str, Any]) -> BlockConfig:
-    anchor_first = is_on(raw, "sample_from_anchor")
-    if raw.get("sample_from_anchor") is None:  # its readers disagree on the default, and the suggested depth settles it
-        methods = section(raw, "speculators_config").get("proposal_methods")
-        depth = (
-            methods[0].get("speculative_tokens")
-            if isinstance(methods, list) and methods and isinstance(methods[0], dict)
-            else None
-        )
-        anchor_first = depth == config.size or (depth != config.size - 1 and raw["speculators_model_type"] == "dspark")
-    windows = config.layers.windows
-    return replace(
-        config,
-        layers=replace(config.layers, windows=tuple(window and window + 1 for window in windows)),  # and the root
-        anchor_first=anchor_first,
-        ahead=tuple(0 if window and not is_on(raw, "sliding_window_non_causal") else config.size for window in windows),
-        window_from_anchor=True,
-    )
+def _is_anchor_first(raw: Mapping[str, Any], size: int) -> bool:
+    fills_in = _flag(raw, "dspark_bonus_anchor")
+    meanings = {key: _flag(raw, key) for key in ("sample_from_anchor", "shift_label")}
+    if (said := agreed(meanings | {"dspark_bonus_anchor": None if fills_in is None else not fills_in})) is not None:
+        return said
+    if "speculators_model_type" not in raw:
+        return architecture_of(raw) not in _DFLASH or raw.get("projector_type") == "dspark"
+    # Its readers disagree on the default, and the suggested depth settles it.
+    methods = section(raw, "speculators_config").get("proposal_methods")
+    first = methods[0] if isinstance(methods, list) and methods and isinstance(methods[0], dict) else {}
+    depth = first.get("speculative_tokens")
+    return depth == size or (depth != size - 1 and raw["speculators_model_type"] == "dspark")
 
 
-def _taps(raw: Mapping[str, Any], target: ModelConfig, num_layers: int) -> tuple[int, ...]:
-    if "speculators_model_type" in raw:
-        ids = raw.get("aux_hidden_state_layer_ids")
-        return (
-            default_taps(target) if ids is None else taps(target, "aux_hidden_state_layer_ids", ids, after_layer=False)
-        )
-    ids = raw.get("target_layer_ids")
-    if ids is None and num_layers == 1:
-        ids = [target.num_layers // 2]
-    elif ids is None:
-        ids = [round(1 + index * (target.num_layers - 4) / (num_layers - 1)) for index in range(num_layers)]
+def _spread_taps(target: ModelConfig, layers: ModelConfig) -> tuple[int, ...]:
+    """Z Lab's default."""
+    count, ids = layers.num_layers, [target.num_layers // 2]
+    if count > 1:
+        ids = [round(1 + index * (target.num_layers - 4) / (count - 1)) for index in range(count)]
     return taps(target, "target_layer_ids", ids, after_layer=True)
 
 
@@ -108,6 +105,10 @@ def _heads(raw: Mapping[str, Any]) -> HeadsConfig:
         confidence=is_on(raw, "enable_confidence_head"),
         confidence_reads_token=rank > 0 and is_on(raw, "confidence_head_with_markov"),
     )
+
+
+def _flag(raw: Mapping[str, Any], key: str) -> bool | None:
+    return None if raw.get(key) is None else is_on(raw, key)
 
 
 def _factor(raw: Mapping[str, Any], key: str) -> float | None:

@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treedraft import checks
+from treedraft.drafters.formats.keys import TAP_KEYS, agreed
 from treedraft.errors import TreedraftError
 from treedraft.models.geometry import ModelConfig
 
@@ -32,6 +33,12 @@ def taps(target: ModelConfig, key: str, ids: Any, *, after_layer: bool) -> tuple
     if not all(0 <= count <= target.num_layers for count in counts):
         raise _for_another_model(f"the layers {list(ids)} ({key}), and this one has {target.num_layers} layers")
     return counts
+
+
+def named_taps(target: ModelConfig, raw: Mapping[str, Any]) -> tuple[int, ...] | None:
+    """Under whichever keys the config names them."""
+    given = {key: after_layer for key, after_layer in TAP_KEYS.items() if raw.get(key) is not None}
+    return agreed({key: taps(target, key, raw[key], after_layer=after_layer) for key, after_layer in given.items()})
 
 
 def default_taps(target: ModelConfig) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 from treedraft.drafters.formats.common import section
+from treedraft.drafters.formats.keys import KNOWN_KEYS, TAP_KEYS
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ARCHITECTURES, architecture_of
 
@@ -12,6 +13,7 @@ _ARCHITECTURES: dict[str, Family] = {
     "Qwen3DSparkModel": "block",
     "DSparkDraftModel": "block",
     "DFlashDraftModel": "block",
+    "QwenDFlashDraftModel": "block",
     "Qwen3Eagle3Model": "eagle3",
     "LlamaForCausalLMEagle3": "eagle3",
     "Eagle3LlamaForCausalLM": "eagle3",
@@ -19,25 +21,24 @@ _ARCHITECTURES: dict[str, Family] = {
     "Qwen2ForCausalLMEagle": "eagle1",
 }
 # Keys that `draft_config_overrides` may add to a config that leaves them out
-OPTIONAL_KEYS = (
-    *("draft_vocab_size", "target_hidden_size", "target_layer_ids", "eagle_aux_hidden_state_layer_ids", "eagle_config"),
-    *("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output"),
-    *("aux_hidden_state_layer_ids", "block_size", "mask_token_id", "sample_from_anchor", "is_causal"),
-    "sliding_window_non_causal",
-)
+OPTIONAL_KEYS = (*KNOWN_KEYS, *TAP_KEYS)
 
 
 def flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with its nested layer geometry and block settings on top, where overrides reach them."""
+    """The config with its nested layer geometry and settings on top, where overrides reach them."""
     flat = dict(raw)
     for key in ("transformer_layer_config", "dflash_config"):
         flat.pop(key, None)
         flat |= {name: value for name, value in section(raw, key).items() if value is not None or name not in flat}
+    for name, value in section(flat, "eagle_config").items():
+        whole_name = f"eagle_config.{name}"  # under which a key may mean something else
+        flat.setdefault(whole_name if whole_name in TAP_KEYS else name, value)
+    flat.pop("eagle_config", None)
     return flat
 
 
-def detect(raw: Mapping[str, Any], tensors: Collection[str] | None) -> Family:
-    """`tensors` are the checkpoint's names, or None for random weights."""
+def detect(raw: Mapping[str, Any], tensor_names: Callable[[], Collection[str] | None]) -> Family:
+    """`tensor_names` may download the weights. It gives None for random ones."""
     if "speculators_model_type" in raw:
         kind = str(raw["speculators_model_type"])
         if kind not in _SPECULATORS:
@@ -51,7 +52,10 @@ def detect(raw: Mapping[str, Any], tensors: Collection[str] | None) -> Family:
             f"its architecture {architecture} is not supported. Use EAGLE, EAGLE-3, DFlash, DSpark or a small model."
         )
     # EAGLE's authors give their drafters a plain language model's name.
-    if "draft_vocab_size" in raw or "midlayer.hidden_norm.weight" in (tensors or ()):
+    if "draft_vocab_size" in raw:
+        return "eagle3"
+    tensors = tensor_names()
+    if "midlayer.hidden_norm.weight" in (tensors or ()):
         return "eagle3"
     is_eagle = raw.get("num_hidden_layers") == 1 if tensors is None else "fc.weight" in tensors
     return "eagle1" if is_eagle else "model"

@@ -1,54 +1,46 @@
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from treedraft import checks
 from treedraft.drafters.eagle import EagleConfig
-from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, section, taps
+from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps
 from treedraft.models.config import is_on, parse_layers
 from treedraft.models.geometry import ModelConfig
 
 _TRAINED_CONTEXT = 2048  # acceptance collapses on text much longer than a drafter was trained on
-_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def eagle1(raw: Mapping[str, Any], target: ModelConfig) -> EagleConfig:
     return EagleConfig(_layer(raw, target), target.vocab_size)
 
 
-def eagle3(raw: Mapping[str, Any], target: ModelConfig, tensors: Collection[str] | None) -> EagleConfig:
-    """The original layout and those of SpecForge, AngelSlim, speculators and DeepSpec."""
-    nested = section(raw, "eagle_config")
-    switches = {**nested, **raw}
+def eagle3(
+    raw: Mapping[str, Any], target: ModelConfig, tensor_names: Callable[[], Collection[str] | None]
+) -> EagleConfig:
+    """The original layout and those of SpecForge, AngelSlim, ModelOpt, speculators and DeepSpec."""
     layers = _layer(raw, target)
-    if "ttt_length" in raw and "target_layer_ids" in raw:  # DeepSpec
-        layers = replace(layers, head_norms=True)
-    elif "speculators_model_type" in raw:
-        kind = checks.choice("The model_type of its layer", raw.get("model_type"), ("llama", "qwen3"))
-        layers = replace(layers, head_norms=kind == "qwen3")
-    else:  # whatever model_type says
-        layers = replace(layers, head_norms=any(name.endswith("q_norm.weight") for name in tensors or ()))
-
-    if switches.get("use_aux_hidden_state") is False:
+    if raw.get("use_aux_hidden_state") is False:
         checks.integer("Without taps, hidden_size", layers.hidden_size, target.hidden_size, target.hidden_size)
         counts: tuple[int, ...] = ()
-    elif raw.get("target_layer_ids") is not None:
-        counts = taps(target, "target_layer_ids", raw["target_layer_ids"], after_layer=True)
-    elif raw.get(_LAYER_IDS) is not None:
-        counts = taps(target, _LAYER_IDS, raw[_LAYER_IDS], after_layer=False)
-    elif nested.get(_LAYER_IDS) is not None:  # the same name, nested, counts one layer later
-        counts = taps(target, f"eagle_config.{_LAYER_IDS}", nested[_LAYER_IDS], after_layer=True)
     else:
-        counts = default_taps(target)
-    return EagleConfig(
+        counts = named_taps(target, raw) or default_taps(target)
+    config = EagleConfig(
         layers=layers,
         draft_vocab_size=draft_vocab_size(raw, target),
         taps=counts,
-        norm_before_fc=is_on(switches, "norm_before_fc"),
-        fc_norm=is_on(switches, "fc_norm") or is_on(switches, "use_aux_norm"),
-        norm_before_residual=is_on(switches, "norm_before_residual"),
-        norm_output=is_on(switches, "norm_output"),
+        norm_before_fc=is_on(raw, "norm_before_fc"),
+        fc_norm=is_on(raw, "fc_norm") or is_on(raw, "use_aux_norm"),
+        norm_before_residual=is_on(raw, "norm_before_residual"),
+        norm_output=is_on(raw, "norm_output"),
     )
+    if "ttt_length" in raw and "target_layer_ids" in raw:  # DeepSpec
+        head_norms = True
+    elif "speculators_model_type" in raw:
+        head_norms = checks.choice("The model_type of its layer", raw.get("model_type"), ("llama", "qwen3")) == "qwen3"
+    else:  # whatever model_type says
+        head_norms = any(name.endswith("q_norm.weight") for name in tensor_names() or ())
+    return replace(config, layers=replace(layers, head_norms=head_norms))
 
 
 def _layer(raw: Mapping[str, Any], target: ModelConfig) -> ModelConfig:

@@ -1,0 +1,83 @@
+"""A model's tokenizer, as it was saved.
+
+`AutoTokenizer` would rebuild it after the class that its config names, which is often wrong, and chooses differently
+with each release and with the packages that are installed.
+"""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treedraft.errors import TreedraftError
+
+if TYPE_CHECKING:
+    from treedraft.models.source import Source
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # the first that a model has is read
+_TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", _TEMPLATE)
+# What the classes that configs name assume for a role that they leave out
+_ASSUMED = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Qwen2Tokenizer": {"eos_token": "<|endoftext|>"},
+}
+
+
+def load_tokenizer(source: "Source") -> Any | None:
+    vocabulary = next(filter(None, map(source.find, _VOCABULARIES)), None)
+    if vocabulary is None:
+        return None
+    texts = _texts(source, vocabulary.name)
+    settings = source.read_json("tokenizer_config.json") or {}
+    try:
+        # transformers sees only these files, and in UTF-8: it misreads UTF-16 and byte-order marks.
+        with tempfile.TemporaryDirectory() as copy:
+            Path(copy, _NAMED_TEMPLATES).mkdir()
+            for name in texts:
+                content = (source.folder / name).read_bytes()
+                Path(copy, name).write_bytes(content.decode(json.detect_encoding(content)).encode())
+            return _load(copy, vocabulary, settings, source.read_config())
+    except ModuleNotFoundError as error:
+        raise TreedraftError(
+            f"Reading {vocabulary.name} of {source.name} needs sentencepiece and protobuf ({error}). Install them."
+        ) from error
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise TreedraftError(
+            f"The tokenizer of {source.name} cannot be loaded from {vocabulary.name} ({error}). Download it again."
+        ) from error
+
+
+def _texts(source: "Source", vocabulary: str) -> list[str]:
+    """The names of the tokenizer's text files, which are then on disk."""
+    if not (source.folder / _TEMPLATE).is_file() and source.find(_TEMPLATE):  # listed only with the first download
+        source.fetch_all(_NAMED_TEMPLATES)
+    own = {"tokenizer.json": [vocabulary], "vocab.json": [vocabulary, "merges.txt"]}.get(vocabulary, [])
+    named = [f"{_NAMED_TEMPLATES}/{path.name}" for path in (source.folder / _NAMED_TEMPLATES).glob("*.jinja")]
+    return [*filter(source.find, (*own, *_SETTINGS)), *named]
+
+
+def _load(folder: str, vocabulary: Path, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    import transformers  # slow to import
+
+    named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type"))
+    kind, adds_bos = transformers.TokenizersBackend, settings.get("add_bos_token")
+    if vocabulary.name == "tokenizer.model":
+        from treedraft.models.sentence_pieces import convert
+
+        convert(vocabulary, settings).save(f"{folder}/tokenizer.json")
+        named, adds_bos = "LlamaTokenizer", adds_bos is not False
+    elif vocabulary.name == "vocab.json":  # which does not say how text is split
+        kind = transformers.Qwen2Tokenizer if named.lower().startswith("qwen") else transformers.GPT2Tokenizer
+    tokenizer = kind.from_pretrained(folder)
+    for role, token in _ASSUMED.get(named.removesuffix("Fast"), {}).items():
+        if role not in settings and getattr(tokenizer, role) is None and token in tokenizer.get_added_vocab():
+            setattr(tokenizer, role, token)
+    # transformers 5 drops the setting. Before it, only Llama's class let it take a first token away.
+    has_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    if (adds_bos and not has_bos) or (adds_bos is False and has_bos and named.startswith("Llama")):
+        tokenizer.add_bos_token = adds_bos
+    tokenizer.backend_tokenizer.no_truncation()  # trainers leave theirs in tokenizer.json
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer

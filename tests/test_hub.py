@@ -1,0 +1,221 @@
+"""Models by hub name, against a stand-in for the hub on loopback."""
+
+import hashlib
+import json
+import pickle
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from safetensors.torch import load_file, save
+
+from random_models import SMALL, complete
+from support import DATA, assert_same
+from treedraft import TreedraftError
+from treedraft.models import hub as our_hub
+from treedraft.models.source import Source
+
+NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
+INDEX, SHARD = "model.safetensors.index.json", "part-1.safetensors"
+
+
+def repository(folder=SMALL, factor=1):
+    tensors = {name: each * factor for name, each in load_file(folder / "model.safetensors").items()}
+    places = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    shards = {
+        place: save({name: tensors[name] for name in places if places[name] == place}) for place in places.values()
+    }
+    texts = {path.name: path.read_bytes() for path in folder.glob("*.json")}
+    return texts | shards | {INDEX: json.dumps({"weight_map": places}).encode()}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0].replace("%2F", "/")
+        revision, _, filename = path.partition("/tree/" if "/tree/" in path else "/resolve/")[2].partition("/")
+        hub.asked.append((revision, filename))
+        refusal = hub.on_request(filename)
+        commit = hub.main if revision == "main" else revision
+        files = hub.commits[commit]
+        body = files.get(filename)
+        if "/tree/" in path and (names := [name for name in files if name.startswith(filename)]):
+            body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
+        status, headers = refusal or ((404, hub.absent) if body is None else (200, {}))
+        body = body if status == 200 else b""
+        self.send_response(status)
+        usual = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
+        for header in (usual | headers).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.commits, server.main, server.asked = {OLD: repository(), NEW: repository(factor=0.5)}, OLD, []
+        server.on_request, server.absent = lambda filename: None, {"X-Error-Code": "EntryNotFound"}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        for key, value in {"CACHE": str(tmp_path), "OFFLINE": False, "DISABLE_IMPLICIT_TOKEN": True}.items():
+            monkeypatch.setattr(constants, f"HF_HUB_{key}", value)
+            monkeypatch.setenv(f"HF_HUB_{key}", str(value))  # for other ranks
+        monkeypatch.setenv("HF_ENDPOINT", endpoint)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return complete(SMALL, ["Hi"])
+
+
+def refuse(hub, status, only=None, **headers):
+    answer = status, {f"X-Error-{key}": value for key, value in headers.items()}
+    hub.on_request = lambda filename: answer if only in (None, filename) else None
+
+
+def test_a_push_during_the_download_changes_nothing(hub, expected):
+    hub.on_request = lambda filename: setattr(hub, "main", OLD if filename == "config.json" else NEW)
+    assert_same(complete(NAME, ["Hi"]), expected)
+    hub.on_request, hub.main = lambda filename: None, NEW
+    assert Source(NAME).commit == NEW
+
+
+def test_a_name_takes_its_commit_to_other_processes(hub):
+    sent = pickle.dumps(Source(NAME).name)
+    hub.main = NEW
+    assert Source(pickle.loads(sent)).find(SHARD).read_bytes() == hub.commits[OLD][SHARD]
+
+
+@pytest.mark.cpu
+def test_all_ranks_read_one_commit_of_model_and_drafter(hub, expected):
+    drafter = NAME.replace("model", "drafter")
+    [completion] = complete(NAME, ["Hi"], draft=drafter, tree="chain:2", tensor_parallel=2, device="cpu")
+    assert completion.token_ids == expected[0].token_ids
+    assert [filename for revision, filename in hub.asked if revision == "main"] == ["config.json"] * 4  # HEAD and GET
+
+
+def test_a_mirror_that_says_only_404(hub, expected):
+    hub.absent = {}
+    for _ in ("downloaded", "cached"):
+        assert_same(complete(NAME, ["Hi"]), expected)
+
+
+@pytest.mark.parametrize("failure", [401, 429, 503, "silence", "offline"])
+def test_a_cached_model_starts_after_one_question(hub, expected, monkeypatch, failure):
+    complete(NAME, ["Hi"])
+    hub.asked.clear()
+    over = threading.Event()
+    if failure == "silence":
+        monkeypatch.setattr(our_hub, "_PATIENCE", 0.1)
+        hub.on_request = lambda filename: over.wait() and None
+    else:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", failure == "offline")
+        refuse(hub, failure)
+    assert_same(complete(NAME, ["Hi"]), expected)
+    over.set()
+    assert len(hub.asked) == (failure != "offline")
+
+
+def test_an_unfinished_update_leaves_the_cached_model_usable(hub, expected):
+    complete(NAME, ["Hi"])
+    hub.main = NEW
+    refuse(hub, 403, SHARD, Message="Quota exceeded")
+    with pytest.raises(TreedraftError, match=rf"downloading {SHARD} failed \(HTTP 403: Quota exceeded\)"):
+        complete(NAME, ["Hi"])
+    refuse(hub, 503)
+    assert_same(complete(NAME, ["Hi"]), expected)
+
+
+@pytest.mark.parametrize("lacking", [SHARD, "generation_config.json"])
+def test_half_a_cached_model_is_refused_with_the_hubs_reason(hub, lacking):
+    complete(NAME, ["Hi"])
+    (Source(NAME).folder / lacking).unlink()
+    refuse(hub, 503, Message="Back soon")
+    with pytest.raises(TreedraftError, match=f"cached copy .* {lacking}.*HTTP 503: Back soon"):
+        complete(NAME, ["Hi"])
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "only", "cause"),
+    [
+        (404, "RepoNotFound", None, "no such model.*Because"),
+        (403, "GatedRepo", None, "gated.*Because.*hf auth login"),
+        (404, "EntryNotFound", None, "has no config.json"),
+        (403, "Other", "generation_config.json", "generation_config.json failed.*403: Because"),
+        (403, "Other", "tokenizer.json", "tokenizer.json failed.*403: Because"),
+        (404, "EntryNotFound", SHARD, f"lacks the shard {SHARD}"),
+    ],
+)
+def test_refusals(hub, status, code, only, cause):
+    refuse(hub, status, only, Code=code, Message="Because")
+    with pytest.raises(TreedraftError, match=f"{NAME} .*{cause}"):
+        complete(NAME, ["Hi"])
+
+
+def test_a_full_disk_is_named(hub, monkeypatch):
+    def download(*arguments, **keywords):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(TreedraftError, match="No space left"):
+        Source(NAME)
+
+
+def test_named_chat_templates_come_along(hub):
+    hub.commits[OLD] |= {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
+    for _ in ("downloaded", "cached"):
+        assert Source(NAME).load_tokenizer().chat_template == {"default": "plain", "tool_use": "tools"}
+        refuse(hub, 503)
+
+
+def edit(files, filename, change):
+    files[filename] = json.dumps(change(json.loads(files.get(filename, "{}")))).encode()
+
+
+def with_tensor(name):
+    return INDEX, lambda index: {"weight_map": index["weight_map"] | {name: SHARD}}
+
+
+@pytest.mark.parametrize(
+    ("filename", "change", "cause"),
+    [
+        (
+            "hf_quant_config.json",
+            lambda _: {"quantization": {"quant_algo": "NVFP4"}},
+            "quantised with ModelOpt's NVFP4",
+        ),
+        ("config.json", lambda raw: raw | {"quantization": {"bits": 4}}, "quantised with an unnamed method"),
+        ("config.json", lambda raw: raw | {"num_hidden_layers": 3}, "lacks the tensors model.layers.2"),
+        ("config.json", lambda raw: raw | {"num_hidden_layers": 1}, "not account for: model.layers.1"),
+        (*with_tensor("model.layers.0.mlp.up_proj.qweight"), "qweight. It may be quantised"),
+        (*with_tensor("model.layers.0.mlp.up_proj.weight_scale_inv"), "scale_inv. It may be quantised"),
+        (*with_tensor("vision_tower.proj.weight"), "not account for: vision_tower"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_its_shards(hub, filename, change, cause):
+    edit(hub.commits[OLD], filename, change)
+    with pytest.raises(TreedraftError, match=cause):
+        complete(NAME, ["Hi"])
+    assert not [filename for _, filename in hub.asked if filename.startswith("part-")]
+
+
+@pytest.mark.parametrize("drafter", ["eagle3", "dflash-zlab"])
+def test_a_drafter_for_another_model_is_refused_before_its_weights(hub, drafter):
+    hub.commits[OLD] = {path.name: path.read_bytes() for path in (DATA / drafter).iterdir()}
+    with pytest.raises(TreedraftError, match="trained for another model"):
+        complete(SMALL, ["Hi"], draft=NAME)
+    assert (OLD, "model.safetensors") not in hub.asked
