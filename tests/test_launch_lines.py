@@ -334,6 +334,22 @@ def test_the_key_of_vllm_is_a_last_resort(launch, monkeypatch):
     assert launch("m").served[2].api_key is None  # the server reads its own variable
 
 
+def test_keys_and_hosts_may_be_several(launch):
+    for keys in ("--api-key a b", "--api-key a --api-key=b"):
+        settings = launch(f"m {keys} --allowed-host x.example --allowed-host y.example").served[2]
+        assert (settings.api_keys(), settings.host_names()) == (["a", "b"], {"x.example", "y.example"})
+    model, _, settings = launch("--api-key a m").served
+    assert (model, settings.api_keys()) == ("m", ["a"])
+
+
+@pytest.mark.parametrize("name", ["TREEDRAFT_API_KEY", "VLLM_API_KEY"])
+def test_an_empty_key_in_the_environment_is_refused(launch, monkeypatch, name):
+    monkeypatch.setenv(name, "")
+    code, served, log = launch("m")
+    assert (code, served) == (1, None)
+    assert name in log
+
+
 def test_the_exit_code_is_the_servers(launch):
     assert launch("m", exit_code=3).code == 3
 

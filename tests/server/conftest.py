@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from http_support import KEY, connect, template
+from http_support import KEY, MAX_HELD, OTHER_KEY, connect, template
 from serving import Server
 
 from random_models import edit_json
@@ -23,7 +23,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(model):
     flags = [word for name, value in OPTIONS.items() for word in (f"--{name.replace('_', '-')}", value)]
-    limits = ("--max-queue", 48, "--max-body-bytes", 2**20)
+    limits = ("--max-queue", 48, "--max-body-bytes", 2**20, "--max-held-tokens", MAX_HELD, "--api-key", KEY, OTHER_KEY)
     with Server(model, "--draft", DATA / "llama-small", *flags, *limits, key=KEY) as running:
         yield running.ready()
         assert "Traceback" not in running.log

@@ -9,7 +9,8 @@ import openai
 
 from support import DATA
 
-KEY = "sesame"
+KEY, OTHER_KEY = "sesame", "barley"
+MAX_HELD = 420_000  # tokens of one request
 HI = [{"role": "user", "content": "Repeat: the cat saw a red fox."}]
 TEXT = "The cat saw a red fox, and"
 ENDLESS = {"prompt": TEXT, "max_tokens": 900, "ignore_eos": True}

@@ -4,7 +4,7 @@ import json
 
 import openai
 import pytest
-from http_support import ENDLESS, TEXT, chat, complete, complete_chunks, pieces, sent
+from http_support import ENDLESS, OTHER_KEY, TEXT, chat, complete, complete_chunks, connect, pieces, sent
 from serving import wait_for
 from soak import soak
 
@@ -35,6 +35,25 @@ def test_a_full_queue_is_a_429_until_there_is_room(server, client):
     assert len(complete(client, n=48, max_tokens=1).choices) == 48
 
 
+def test_output_that_outgrows_the_limit_ends_its_request(server, client):
+    fields = {"prompt": [7] * 800, "prompt_logprobs": 20, "n": 6, "logprobs": 20, "max_tokens": 100, "stop": "\0" * 99}
+    assert complete(client, **fields | {"max_tokens": 1, "n": 1}).choices
+    with pytest.raises(openai.BadRequestError, match="max-held-tokens"):
+        complete(client, ignore_eos=True, **fields)
+    assert_all_pages_return(server)
+
+
+def test_the_prefix_cache_is_shared_only_within_a_scope(server, client):
+    def cached(client, **fields):
+        return complete(client, [9] * 70, max_tokens=1, **fields).usage.prompt_tokens_details.cached_tokens
+
+    scopes = [{name: "a"} for name in ("user", "safety_identifier", "prompt_cache_key", "cache_salt")]
+    scopes += [{}, {"user": "b"}, {"user": "a", "cache_salt": "b"}, {"user": "ab"}]
+    with connect(server, OTHER_KEY) as other:
+        for scope in scopes:
+            assert [cached(each, **scope) for each in (client, other, client, other)] == [0, 0, 64, 64]
+
+
 def test_a_reader_that_stalls_delays_nobody_and_loses_nothing(server, client):
     body = {"prompt": [7] * 400, "max_tokens": 8, "ignore_eos": True, "seed": 0, "logprobs": 1}
     before = server.metric("request_success_total")
@@ -59,6 +78,8 @@ def test_metrics_count_what_replies_report(server, client):
         "by depth": "spec_decode_num_accepted_tokens_per_pos_total",
         "verified": "spec_decode_num_verified_tokens_total",
         "verified by depth": "spec_decode_num_verified_tokens_per_pos_total",
+        "rounds": "spec_decode_num_rounds_total",
+        "delivered": "spec_decode_num_delivered_tokens_total",
         "first": "time_to_first_token_seconds_count",
         "gaps": "inter_token_latency_seconds_count",
         "whole": "e2e_request_latency_seconds_count",
@@ -78,10 +99,13 @@ def test_metrics_count_what_replies_report(server, client):
         "by depth": speculation["accepted"],
         "verified": speculation["drafted"],
         "verified by depth": speculation["drafted"],
+        "rounds": len(speculation["accepted_per_round"]),
+        "delivered": 23,
         "first": 1,
         "gaps": len(speculation["accepted_per_round"]),
         "whole": 1,
     }
+    assert speculation["delivered"] == 23  # prefill draws the first
     assert (server.metric("planner_depth"), server.metric("planner_nodes")) == (3, 6)
 
 
@@ -108,6 +132,6 @@ def test_preemption_loses_no_token_and_repeats_none(server, client, llm):
 
 
 def test_a_short_soak(server):
-    outcomes, _ = soak(server, num_requests=60, num_clients=16, num_cases=8)
+    outcomes, _ = soak(server, num_requests=60, num_clients=12, num_cases=8)
     assert outcomes.keys() == {"equal", "dropped", "refused"}
     assert_all_pages_return(server)

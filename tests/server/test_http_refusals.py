@@ -5,7 +5,7 @@ import json
 
 import openai
 import pytest
-from http_support import HI, TEXT, TOOLS, chat, complete, connect
+from http_support import ENDLESS, HI, TEXT, TOOLS, chat, complete, connect
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 DEEP = functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(150), {})
@@ -50,6 +50,14 @@ def post(server, path, content):
         ({"best_of": 2}, "best_of"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"guided_choice": ["a"]}, "guided_choice"),
+        ({"grammar": 'root ::= "a"'}, "grammar is not supported here. Use json_schema or regex."),
+        ({"repeat_penalty": 1.1}, "Use repetition_penalty"),
+        ({"n_predict": 5}, "Use max_tokens"),
+        ({"typical_p": 0.9}, "typical_p"),
+        ({"dry_multiplier": 0.8}, "dry_multiplier"),
+        ({"options": {"temperature": 0}}, "options"),
+        ({"cache_salt": ""}, "cache_salt"),
+        ({"n": 48, "regex": "a" * 9000}, "--max-held-tokens"),
     ],
 )
 def test_a_bad_field_on_either_route(server, fields, cause):
@@ -69,6 +77,9 @@ def test_a_bad_field_on_either_route(server, fields, cause):
         (COMPLETIONS, {"prompt": ["a"] * 1025}, "1,024 samples"),
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "tools": TOOLS}, "tools"),
+        (COMPLETIONS, {"prompt": [7] * 900, "n": 6, "prompt_logprobs": 20}, "--max-held-tokens"),
+        (COMPLETIONS, ENDLESS | {"n": 6, "logprobs": 20, "stream": True}, "--max-held-tokens"),
+        (CHAT, {"messages": [{"role": "user"}] * 16_385}, "16,384 messages"),
         (CHAT, {"messages": []}, "conversation"),
         (CHAT, {"messages": HI, "max_tokens": 0}, "max_tokens"),
         (CHAT, {"messages": [{"role": "assistant", "content": None, "function_call": {}}]}, "function_call"),
@@ -93,6 +104,18 @@ def test_a_bad_field_of_one_route(server, path, body, cause):
 @pytest.mark.parametrize("content", [b"", b"{", b"[]", b"null", b"\xff\xfe\xfd", b"[" * 50_000], ids=range(6))
 def test_a_body_that_is_no_json_object(server, content):
     assert "body" in refusal(post(server, CHAT, content))["message"]
+
+
+def test_a_body_that_a_form_could_send(server):
+    for headers in ({}, {"Content-Type": "text/plain"}):
+        response = server.http.post(COMPLETIONS, content=b'{"prompt": "a"}', headers=headers)
+        assert "application/json" in refusal(response)["message"]
+
+
+def test_the_schema_describes_the_bodies(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for path, required in ((CHAT, "messages"), (COMPLETIONS, "prompt")):
+        assert paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]["required"] == [required]
 
 
 def test_a_body_in_a_windows_code_page(server):
@@ -136,6 +159,7 @@ def test_the_key_guards_everything_but_health(server):
 def test_fields_that_ask_for_nothing_pass_and_an_unknown_one_is_logged_once(server, client):
     idle = {"user": "ada", "metadata": {"a": "b"}, "best_of": 1, "tools": None, "n": None, "stop": "", "audio": None}
     idle |= {"function_call": "auto", "stream_options": {"include_obfuscation": False}}
+    idle |= {"grammar": "", "repeat_penalty": 1.0, "n_predict": -1, "mirostat": 0}
     plain = chat(client, seed=0, max_tokens=4).choices[0].message
     for _ in range(2):
         assert chat(client, seed=0, max_tokens=4, **idle, **{"novel\nfield": 1}).choices[0].message == plain

@@ -55,6 +55,29 @@ def test_a_reported_seed_repeats_the_reply(client):
     assert chat(client, temperature=2, max_tokens=12, seed=first.seed).choices[0].message == first.message
 
 
+def test_seed_minus_one_draws_a_seed(client):
+    assert len({chat(client, seed=-1, max_tokens=1).choices[0].seed for _ in range(3)} - {-1}) == 3
+
+
+def test_the_newer_name_of_the_limit_wins_on_both_routes(client):
+    for ask in (chat, complete):
+        assert ask(client, max_tokens=9, max_completion_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+
+
+def test_a_chat_tells_of_its_prompt_beside_the_choices(client, llm):
+    [wanted] = llm.chat(HI, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    fields = {"max_tokens": 3, "n": 2, "prompt_logprobs": 0, "return_token_ids": True}
+    for reply in (chat(client, **fields), chat_chunks(client, **fields)[0]):
+        assert reply.prompt_token_ids == reply.choices[0].prompt_token_ids
+        assert reply.prompt_logprobs == reply.choices[0].prompt_logprobs
+        assert reply.prompt_token_ids[1:] == [next(iter(entry)) for entry in wanted.prompt_logprobs[1:]]
+
+
+def test_a_schema_where_llama_cpp_takes_it_is_enforced(client):
+    wanted = {"type": "json_object", "schema": {"const": "Bern"}}
+    assert complete(client, response_format=wanted, temperature=0).choices[0].text == '"Bern"'
+
+
 def test_a_stop_string_cuts_ids_logprobs_and_usage_at_every_offset(client, llm):
     settings = {"temperature": 0, "max_tokens": 16, "ignore_eos": True, "logprobs": 1}
     [whole] = llm.generate(TEXT, SamplingParams(**settings))

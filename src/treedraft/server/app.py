@@ -20,6 +20,7 @@ from treedraft.server.choices import Choice
 from treedraft.server.completions import completion_choices
 from treedraft.server.errors import as_api_error
 from treedraft.server.exchange import Exchange
+from treedraft.server.guards import Guards
 from treedraft.server.limits import check_limits
 from treedraft.server.link import Link
 from treedraft.server.metrics import Metrics
@@ -31,11 +32,10 @@ _B = TypeVar("_B", bound=Body)
 _LARGE_BODY = 2**18  # bytes
 
 
-def make_app(
-    model: ServedModel, link: Link, metrics: Metrics, settings: ServerSettings, *, has_several_keys: bool
-) -> FastAPI:
+def make_app(model: ServedModel, link: Link, metrics: Metrics, settings: ServerSettings, address: str) -> FastAPI:
     # FastAPI's pages of docs load their scripts from other hosts.
     app = FastAPI(title="treedraft", version=__version__, docs_url=None, redoc_url=None)
+    app.add_middleware(Guards, settings=settings, address=address)
     for kind in (HTTPException, ClientDisconnect, TreedraftError, Exception):
         app.add_exception_handler(kind, _answer_error)
     for status in (404, 405):
@@ -44,6 +44,7 @@ def make_app(
     card["max_model_len"] = model.max_model_len
 
     admission = Admission(settings.max_queue, settings.max_held_tokens)
+    has_several_keys = len(settings.api_keys()) > 1
     large_bodies = asyncio.Semaphore(2)  # they take turns, so that together they fill neither memory nor the threads
 
     async def answer(request: Request, kind: type[_B], make: Callable[[ServedModel, _B], Iterable[Choice]]) -> Response:

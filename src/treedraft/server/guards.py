@@ -4,12 +4,11 @@ import contextlib
 import hashlib
 import ipaddress
 import secrets
-from collections.abc import Collection, Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treedraft.server.errors import ApiError
-from treedraft.server.settings import host_name
+from treedraft.server.settings import ServerSettings, host_name
 
 
 class Guards:
@@ -18,10 +17,13 @@ class Guards:
     It leaves the index of the client's key, or None, in the scope as "auth".
     """
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], hosts: Collection[str] | None, max_body_bytes: int) -> None:
-        """`hosts` are allowed beside this machine's own names; None allows any."""
-        self._app, self._hosts, self._max_body_bytes = app, hosts, max_body_bytes
-        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
+    def __init__(self, app: ASGIApp, settings: ServerSettings, address: str) -> None:
+        """`address` is the one that the server is bound to."""
+        self._app, self._max_body_bytes = app, settings.max_body_bytes
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in settings.api_keys()]
+        self._hosts = None  # any is allowed
+        if settings.allowed_host or (_is_local(address) and not self._digests):
+            self._hosts = {*settings.host_names(), settings.host.lower()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, size = dict(scope["headers"]), 0
@@ -47,7 +49,7 @@ class Guards:
         for header in ("Host", "Origin"):
             if self._hosts is not None and (value := headers.get(header.lower().encode())) is not None:
                 name = host_name(text := value.decode("latin-1"))
-                if not (name in self._hosts or is_local(name)):
+                if not (name in self._hosts or _is_local(name)):
                     message = f"The {header} {text[:200]!r} is not allowed. Give the server its name as --allowed-host."
                     raise ApiError(403, message, code="host_not_allowed")
 
@@ -66,7 +68,7 @@ class Guards:
             raise ApiError(413, message, code="request_too_large")
 
 
-def is_local(name: str) -> bool:
+def _is_local(name: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
     return name == "localhost"

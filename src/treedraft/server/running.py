@@ -9,7 +9,6 @@ from types import FrameType
 import uvicorn
 
 from treedraft.server.app import make_app
-from treedraft.server.guards import Guards, is_local
 from treedraft.server.link import Link
 from treedraft.server.metrics import Metrics
 from treedraft.server.model import ServedModel
@@ -27,7 +26,6 @@ class Server(uvicorn.Server):
         self,
         model: ServedModel,
         settings: ServerSettings,
-        keys: list[str],
         address: str,
         channel: socket.socket,
         num_pages: int,
@@ -36,13 +34,8 @@ class Server(uvicorn.Server):
         self._name, self._channel, self._drain_seconds = model.name, channel, settings.drain_seconds
         metrics = Metrics(model.name, num_pages)
         self._link = Link(metrics, self._lose_engine)
-        hosts = None
-        if settings.allowed_host or (is_local(address) and not keys):
-            hosts = {*settings.host_names(), settings.host.lower(), address}
-        app = make_app(model, self._link, metrics, settings, has_several_keys=len(keys) > 1)
-        app.add_middleware(Guards, keys=keys, hosts=hosts, max_body_bytes=settings.max_body_bytes)
         config = uvicorn.Config(
-            app,
+            make_app(model, self._link, metrics, settings, address),
             log_config=None,
             lifespan="off",
             ws="none",

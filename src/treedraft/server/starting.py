@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def run(model: str, options: Options, settings: ServerSettings) -> int:
     log_to_stderr()
-    keys = settings.api_keys()
+    settings.api_keys()  # an empty one in the environment is refused before anything loads
     model = pin(model)  # for both processes
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
         logger.info("Loading %s", model)
@@ -32,7 +32,7 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
         Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids).warm_up()
         ready = engine.wait_until_ready()
         served.attach(ready.max_model_len)
-        server = Server(served, settings, keys, listener.getsockname()[0], engine.channel, ready.num_pages)
+        server = Server(served, settings, listener.getsockname()[0], engine.channel, ready.num_pages)
         try:
             listener.listen()  # only now, so that a probe is refused while the model loads, and not left waiting
         except OSError as error:
