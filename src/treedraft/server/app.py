@@ -18,24 +18,26 @@ from treedraft.server.bodies import Body, ChatBody, CompletionBody
 from treedraft.server.chat import chat_choices
 from treedraft.server.choices import Choice
 from treedraft.server.completions import completion_choices
+from treedraft.server.engine_client import EngineClient
 from treedraft.server.errors import as_api_error
-from treedraft.server.exchange import Exchange
-from treedraft.server.guards import Guards
 from treedraft.server.limits import check_limits
-from treedraft.server.link import Link
 from treedraft.server.metrics import Metrics
+from treedraft.server.middleware import AuthAndLimits
 from treedraft.server.model import ServedModel
 from treedraft.server.reading import read_body
+from treedraft.server.response import GenerationResponse
 from treedraft.server.settings import ServerSettings
 
 _B = TypeVar("_B", bound=Body)
 _LARGE_BODY = 2**18  # bytes
 
 
-def make_app(model: ServedModel, link: Link, metrics: Metrics, settings: ServerSettings, address: str) -> FastAPI:
+def make_app(
+    model: ServedModel, engine: EngineClient, metrics: Metrics, settings: ServerSettings, address: str
+) -> FastAPI:
     # FastAPI's pages of docs load their scripts from other hosts.
     app = FastAPI(title="treedraft", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(Guards, settings=settings, address=address)
+    app.add_middleware(AuthAndLimits, settings=settings, address=address)
     for kind in (HTTPException, ClientDisconnect, TreedraftError, Exception):
         app.add_exception_handler(kind, _answer_error)
     for status in (404, 405):
@@ -63,7 +65,7 @@ def make_app(model: ServedModel, link: Link, metrics: Metrics, settings: ServerS
         async with large_bodies if len(content) > _LARGE_BODY else contextlib.nullcontext():
             body, choices = await asyncio.to_thread(prepare)  # a long text or a large schema would stall streams
         client = request.auth if has_several_keys else object()  # with one key, all clients look alike
-        return Exchange(link, admission, client, model.name, body, choices, arrived_at)
+        return GenerationResponse(engine, admission, client, model.name, body, choices, arrived_at)
 
     @app.post("/v1/chat/completions", openapi_extra=_taking(ChatBody))
     async def chat(request: Request) -> Response:
@@ -84,7 +86,7 @@ def make_app(model: ServedModel, link: Link, metrics: Metrics, settings: ServerS
 
     @app.get("/health")
     async def health() -> Response:
-        link.check_open()
+        engine.check_open()
         return Response()
 
     @app.get("/metrics")

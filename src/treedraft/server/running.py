@@ -9,7 +9,7 @@ from types import FrameType
 import uvicorn
 
 from treedraft.server.app import make_app
-from treedraft.server.link import Link
+from treedraft.server.engine_client import EngineClient
 from treedraft.server.metrics import Metrics
 from treedraft.server.model import ServedModel
 from treedraft.server.settings import ServerSettings
@@ -33,9 +33,9 @@ class Server(uvicorn.Server):
         self.exit_code = 0
         self._name, self._channel, self._drain_seconds = model.name, channel, settings.drain_seconds
         metrics = Metrics(model.name, num_pages)
-        self._link = Link(metrics, self._lose_engine)
+        self._engine = EngineClient(metrics, self._lose_engine)
         config = uvicorn.Config(
-            make_app(model, self._link, metrics, settings, address),
+            make_app(model, self._engine, metrics, settings, address),
             log_config=None,
             lifespan="off",
             ws="none",
@@ -48,7 +48,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-        self._transport, _ = await self._loop.create_unix_connection(lambda: self._link, sock=self._channel)
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self._engine, sock=self._channel)
         await super().startup(sockets)
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]
@@ -69,7 +69,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     def _cut_off(self) -> None:
-        self._link.close("The server is shutting down.")
+        self._engine.close("The server is shutting down.")
 
     def _lose_engine(self) -> None:
         if not self._is_done:

@@ -11,7 +11,7 @@ from treedraft.server.errors import ApiError
 from treedraft.server.settings import ServerSettings, host_name
 
 
-class Guards:
+class AuthAndLimits:
     """Middleware for the API keys, the names that the server answers to, and the size of bodies.
 
     It leaves the index of the client's key, or None, in the scope as "auth".

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from treedraft import TreedraftError
 from treedraft.options import Options
 from treedraft.server import ServerSettings, serve
-from treedraft.server.guards import Guards
+from treedraft.server.middleware import AuthAndLimits
 
 
 def ask(settings, address="127.0.0.1", **headers):
@@ -17,7 +17,7 @@ def ask(settings, address="127.0.0.1", **headers):
         await JSONResponse(scope["auth"])(scope, receive, send)
 
     async def get():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(Guards(app, settings, address))) as client:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(AuthAndLimits(app, settings, address))) as client:
             return await client.get("http://127.0.0.1:8000/v1/models", headers=headers)
 
     return asyncio.run(get())

@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 from treedraft.server.admission import Admission
 from treedraft.server.bodies import Body
 from treedraft.server.choices import Choice, head, lazy_reply, prompt_fields, usage
+from treedraft.server.engine_client import EngineClient, Group
 from treedraft.server.errors import ApiError
-from treedraft.server.link import Group, Link
 from treedraft.server.writing import listed, next_part, pieces
 
 _STREAM_HEADERS = [
@@ -21,12 +21,12 @@ _STREAM_HEADERS = [
 ]
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """A response that runs its own samples, so that they hold the engine exactly as long as the client listens."""
 
     def __init__(
         self,
-        link: Link,
+        engine: EngineClient,
         admission: Admission,
         client: object,
         model_name: str,
@@ -35,14 +35,14 @@ class Exchange(Response):
         arrived_at: float,
     ) -> None:
         super().__init__()
-        self._link, self._body, self._choices = link, body, choices
+        self._engine, self._body, self._choices = engine, body, choices
         self._holding = admission.holding([choice.job.request for choice in choices], client)
         self._group = Group([choice.job for choice in choices], arrived_at, admission.max_size)
         self._head, self._is_first = head(model_name, body), True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._link.check_open()
-        with self._holding, self._link.running(self._group):
+        self._engine.check_open()
+        with self._holding, self._engine.running(self._group):
             listener = asyncio.create_task(self._notice_disconnect(receive))
             try:
                 await (self._stream(send) if self._body.stream else self._answer(send))

@@ -63,7 +63,7 @@ class _Sample:
     latest_at: float = 0.0
 
 
-class Link(asyncio.Protocol):
+class EngineClient(asyncio.Protocol):
     def __init__(self, metrics: Metrics, on_loss: Callable[[], None]) -> None:
         self._metrics, self._on_loss = metrics, on_loss
         self._unpacker, self._keys, self._groups = wire.Unpacker(), itertools.count(), itertools.count(1)
