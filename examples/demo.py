@@ -24,17 +24,9 @@ class Run:
     decode_seconds: float
 
     @property
-    def num_decoded(self) -> int:
-        """The first token comes from prefill, which is the same work both ways."""
-        return len(self.completion.token_ids) - 1
-
-    @property
     def tokens_per_second(self) -> float:
-        return self.num_decoded / self.decode_seconds
-
-    @property
-    def tokens_per_round(self) -> float:
-        return self.num_decoded / len(self.completion.speculation.accepted_per_round)
+        """The first token comes from prefill, which is the same work both ways."""
+        return (len(self.completion.token_ids) - 1) / self.decode_seconds
 
 
 def harmless(text: str) -> str:
@@ -62,7 +54,7 @@ def compare(plain: Run, speculative: Run) -> bool:
     table.add_row("Text", *(Text(harmless(run.completion.text), overflow="fold") for run in runs))
     table.add_row("Tokens", *(str(len(run.completion.token_ids)) for run in runs))
     table.add_row("Tokens/s", *(f"{run.tokens_per_second:.1f}" for run in runs))
-    table.add_row("Tokens per round", *(f"{run.tokens_per_round:.2f}" for run in runs))
+    table.add_row("Tokens per round", *(f"{run.completion.speculation.tokens_per_round:.2f}" for run in runs))
     console.print("", table)
     is_same = plain.completion.token_ids == speculative.completion.token_ids
     console.out(f"Speed-up in decoding: {speculative.tokens_per_second / plain.tokens_per_second:.2f}x")

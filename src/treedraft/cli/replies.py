@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from treedraft.cli.output import write
 from treedraft.cli.status import Status
-from treedraft.completion import Completion
+from treedraft.completion import Completion, Speculation
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 
@@ -71,14 +71,13 @@ class Printer:
 
     def _summarise(self, completions: Sequence[Completion], start: float, first_at: float | None, end: float) -> None:
         tokens = sum(len(each.token_ids) for each in completions)
-        rounds = [accepted for each in completions for accepted in each.speculation.accepted_per_round]
         parts = ["1 token" if tokens == 1 else f"{tokens} tokens"]
         if first_at is None:
             parts.append(f"{tokens / (end - start):.1f} tokens/s with prefill")
         else:  # the first token comes from prefill
             parts.append(f"{(tokens - 1) / (end - first_at):.1f} tokens/s")
-        if rounds:
-            parts.append(f"{(tokens - len(completions)) / len(rounds):.2f} tokens per round")
+        if (total := Speculation.total(completions)).accepted_per_round:
+            parts.append(f"{total.tokens_per_round:.2f} tokens per round")
         if first_at is not None:
             parts.append(f"first token in {first_at - start:.2f} s")
         if self._params.temperature > 0:
