@@ -140,6 +140,35 @@ def test_the_reported_seed_repeats_a_sample(cli, llm):
     assert out == expected.text + "\n"
 
 
+def test_the_models_defaults_fill_what_is_not_set(cli, tmp_path, monkeypatch):
+    model = shutil.copytree(TARGET, tmp_path / "model")
+    (model / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "max_new_tokens": 4}')
+    (tmp_path / "in").write_text('{"prompt": "Hi"}\n{"prompt": "Hi", "top_k": 0, "max_tokens": 2}')
+    seen, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda engine, request: seen.append(request.params) or add(engine, request))
+
+    def used():
+        settings = [(each.temperature, each.top_k, each.max_tokens) for each in seen]
+        seen.clear()
+        return settings
+
+    with make_llm(model, tree="chain:1") as llm:
+        seen.clear()
+        llm.generate("Hi")
+        llm.chat([user("Hi")])
+        list(llm.stream("Hi"))
+        llm.generate("Hi", SamplingParams(max_tokens=1))
+    assert used() == [(0.6, 20, 4)] * 3 + [(1, 0, 1)]
+    files = f"--input={tmp_path / 'in'}", f"--output={tmp_path / 'out'}"
+    for line, expected in {
+        ("generate",): [(0.6, 20, 4)],
+        ("chat", "--temperature=1"): [(1, 20, 4)],
+        ("generate", *files, "--top-k=5"): [(0.6, 5, 4), (0.6, 0, 2)],
+    }.items():
+        assert cli(*line, "--tree=chain:1", model=model, stdin=b"Hi").code == 0
+        assert used() == expected
+
+
 def test_every_sample_is_printed(cli, llm):
     first, second = llm.generate("Max was", SamplingParams(n=2, seed=3, temperature=3, max_tokens=8))
     assert first.text != second.text

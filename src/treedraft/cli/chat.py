@@ -3,22 +3,19 @@ import re
 import typer
 
 from treedraft.cli import stdin
-from treedraft.cli.flags import AsJson, Model, System
+from treedraft.cli.flags import AsJson, Model, Sampling, System
 from treedraft.cli.loading import has_chat_template, load, open_for_text
 from treedraft.cli.replies import Messages, Printer, opening
 from treedraft.cli.status import Status
 from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options
-from treedraft.params import SamplingParams
 
 _COMMANDS = "/clear forgets the conversation, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
 
 
-def chat(
-    model: Model, *, system: System = None, as_json: AsJson = False, params: SamplingParams, options: Options
-) -> None:
+def chat(model: Model, *, system: System = None, as_json: AsJson = False, sampling: Sampling, options: Options) -> None:
     """Hold a conversation, a line for each turn. /clear forgets it, /exit leaves, and Ctrl-C stops a reply."""
-    if params.n > 1:
+    if sampling.alone.n > 1:
         raise TreedraftError("A chat has one reply to each turn, and --n is above 1. Use `treedraft generate`.")
     with Status() as status:
         opened = open_for_text(model, options, status)
@@ -26,6 +23,7 @@ def chat(
             raise TreedraftError(
                 f"{model} has no chat template. Use `treedraft generate`, or an instruction-tuned model."
             )
+        params = sampling.for_model(opened.files)
         with load(opened, options, status) as llm:
             _converse(Printer(llm, params, status, as_json), opening(system), status)
 

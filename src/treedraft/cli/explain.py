@@ -6,7 +6,7 @@ import typer
 
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.units import figure
-from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, System
+from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, Sampling, System
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.new_file import new_file
 from treedraft.cli.output import write
@@ -30,16 +30,17 @@ def explain(
     output: Annotated[Path, typer.Option("--output", metavar="FILE", help="The page.")] = Path("explain.html"),
     system: System = None,
     raw: Raw = False,
-    params: SamplingParams,
+    sampling: Sampling,
     options: Options,
 ) -> None:
     """Write an HTML page that shows one reply round by round, and what limits its speed-up."""
     for name in REFUSED_PARAMS:
-        if getattr(params, name) != getattr(SamplingParams(), name):
+        if getattr(sampling.alone, name) != getattr(SamplingParams(), name):
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
     with Status() as status:
         text, fill = the_prompt(text, prompt), new_file(output, "--output")
         opened = open_for_text(model, options, status)
+        params = sampling.for_model(opened.files)
         if is_raw(opened, raw, system, status):
             request = Prompt(params, text)
         else:

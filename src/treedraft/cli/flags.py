@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, dataclass, fields
 from types import GenericAlias, NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typer
 
@@ -15,6 +15,9 @@ from treedraft.options import Options
 from treedraft.params import SamplingParams
 from treedraft.server.settings import ServerSettings
 
+if TYPE_CHECKING:
+    from treedraft.models.files import ModelFiles
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
 PromptArgument = Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")]
 PromptFlag = Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as a flag.")]
@@ -22,16 +25,28 @@ Raw = Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain t
 System = Annotated[str | None, typer.Option("--system", help="The system message.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print each completion as a line of JSON.")]
 
-_GROUPS = (SamplingParams, Options, ServerSettings)
+
+class Sampling:
+    """The sampling flags that the user gave."""
+
+    def __init__(self, **given: Any) -> None:
+        self.given, self.alone = given, SamplingParams(**given)  # checked before any model is opened
+
+    def for_model(self, files: "ModelFiles") -> SamplingParams:
+        return SamplingParams(**files.sampling_defaults | self.given)
+
+
+_GROUPS = (Sampling, Options, ServerSettings)
+_FROM_MODEL = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 _HELP = {  # for fields with none in their metadata
-    "max_tokens": "Most tokens to generate. Default: the room left.",
+    "max_tokens": "Most tokens to generate.",
     "min_tokens": "Do not stop within this many tokens.",
     "temperature": "0 is greedy.",
     "top_k": "Keep this many likeliest tokens; 0 keeps all.",
     "top_p": "Keep the likeliest tokens that add up to this probability.",
     "min_p": "Drop tokens below this share of the likeliest one's probability.",
-    "seed": "Default: a random one, which is reported.",
+    "seed": "Default, or -1: a random one, which is reported.",
     "presence_penalty": "Subtracted from the logit of a token already in the output.",
     "frequency_penalty": "Subtracted once for each time the token is in the output.",
     "repetition_penalty": "Above 1, discourages tokens in the prompt or the output.",
@@ -46,6 +61,7 @@ _HELP = {  # for fields with none in their metadata
     "regex": "A regular expression that the whole output must match.",
     "prediction": "Text that the output is expected to resemble. It changes only the speed.",
     "speculate": "Verify drafts. It changes only the speed.",
+    "cache_salt": "Requests share cached prefixes only if their salts are equal.",
 }
 
 
@@ -61,9 +77,8 @@ def with_flags(command: Callable[..., None], hidden: Collection[str] = ()) -> Ca
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         for name, group in groups.items():
-            arguments[name] = group(
-                **{flag.field.name: flag.value(arguments.pop(flag.field.name)) for flag in flags[name]}
-            )
+            values = {flag.field.name: flag.value(arguments.pop(flag.field.name)) for flag in flags[name]}
+            arguments[name] = group(**{key: value for key, value in values.items() if value is not None})
         command(**arguments)
 
     parameters = [each for name, each in signature.parameters.items() if name not in groups]
@@ -88,7 +103,10 @@ class _Flag:
         description = self.field.metadata.get("help") or _HELP.get(self.field.name, "")
         settings: dict[str, Any] = {}
         kind: Any = self.scalar
-        if self.item is not None:
+        if self.field.name in _FROM_MODEL:
+            description += f" Default: the model's, or else {'the room left' if default is None else default}."
+            default = None
+        elif self.item is not None:
             settings["show_default"] = default if isinstance(default, str) else False
             kind, default, description = GenericAlias(list, self.item), None, f"{description} May be repeated."
         elif self.scalar is None:
@@ -102,7 +120,7 @@ class _Flag:
 
     def value(self, given: Any) -> Any:
         if given is None or given == []:
-            return self.field.default
+            return None
         if self.item is not None:
             return given[0] if len(given) == 1 and self.scalar is not None else list(given)
         if self.scalar is not None:
@@ -116,6 +134,7 @@ class _Flag:
 
 
 def _flags_of(group: Any) -> list[_Flag]:
+    group = SamplingParams if group is Sampling else group
     hints = get_type_hints(group)
     return [_Flag(field, _scalar(hints[field.name]), _item(hints[field.name])) for field in fields(group)]
 

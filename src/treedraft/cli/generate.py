@@ -5,14 +5,13 @@ import typer
 
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.result_file import open_results
-from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, System
+from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, Sampling, System
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.replies import Printer, opening
 from treedraft.cli.status import Status
 from treedraft.cli.stdin import the_prompt
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
-from treedraft.params import SamplingParams
 
 
 def generate(
@@ -21,7 +20,7 @@ def generate(
     *,
     prompt: PromptFlag = None,
     source: Annotated[
-        Path | None, typer.Option("--input", metavar="FILE", help="Prompts, one a line, as JSON Lines or plain text.")
+        Path | None, typer.Option("--input", metavar="FILE", help="Prompts: JSON Lines, CSV, TSV or plain lines.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", metavar="FILE", help="For the results of --input, as JSON Lines.")
@@ -30,7 +29,7 @@ def generate(
     system: System = None,
     raw: Raw = False,
     as_json: AsJson = False,
-    params: SamplingParams,
+    sampling: Sampling,
     options: Options,
 ) -> None:
     """Answer one prompt, or a file of them, through the model's chat template if it has one."""
@@ -39,11 +38,11 @@ def generate(
             raise TreedraftError("A batch needs both --input FILE and --output FILE.")
         if text is not None or prompt is not None:
             raise TreedraftError("There is a prompt as well as --input. Give one of them.")
-        return _batch(model, source, output, resume, system, raw, params, options)
+        return _batch(model, source, output, resume, system, raw, sampling, options)
     with Status() as status:
         text = the_prompt(text, prompt)
         opened = open_for_text(model, options, status)
-        raw = is_raw(opened, raw, system, status)
+        raw, params = is_raw(opened, raw, system, status), sampling.for_model(opened.files)
         request = text if raw else [*opening(system), {"role": "user", "content": text}]
         with load(opened, options, status) as llm:
             printer = Printer(llm, params, status, as_json)
@@ -60,21 +59,28 @@ def _batch(
     resume: bool,
     system: str | None,
     raw: bool,
-    params: SamplingParams,
+    sampling: Sampling,
     options: Options,
 ) -> None:
     """Both files are checked before the model loads."""
     with Status() as status, open_prompts(source) as prompts, open_results(output, prompts, resume) as results:
-        if results.num_finished == prompts.num_rows:
-            return status.note(f"{output} already has every row.")
-        status.note(f"Reading {source} as {'JSON Lines' if prompts.is_json else 'plain text, a prompt on each line'}.")
         opened = open_for_text(model, options, status)
-        # Imported last, so that `--help` does not wait for the server's libraries.
+        # Imported last, so that `--help` does not wait for PyTorch and the server's libraries.
+        from treedraft.cli.batch.provenance import Provenance
         from treedraft.cli.batch.rows import RowReader
         from treedraft.cli.batch.run import Run
 
-        reader = RowReader(model, prompts.is_json, is_raw(opened, raw, system, status), system, params)
-        run = Run(prompts, results, reader, status)
+        raw = is_raw(opened, raw, system, status)
+        # Results without a record were made without the model's defaults, and the rest must match them.
+        params = sampling.alone if results.has_unrecorded else sampling.for_model(opened.files)
+        provenance = Provenance(opened.files, options, params, system, raw)
+        results.continue_as(provenance)
+        if results.num_finished == prompts.num_rows:
+            return status.note(f"{output} already has every row.")
+        if results.has_unrecorded:
+            status.note(f"{output} has results that record no model or settings. Only the same flags will match them.")
+        status.note(f"Reading {source} as {prompts.description}.")
+        run = Run(prompts, results, RowReader(model, prompts.is_json, raw, system, params), status)
         with load(opened, options, status) as llm:
             try:
                 run.to_end(llm, opened.files)

@@ -1,8 +1,8 @@
 """Standard input, typed or piped."""
 
-import codecs
 import contextlib
 import io
+import json
 import logging
 import sys
 from collections.abc import Iterator
@@ -10,13 +10,6 @@ from collections.abc import Iterator
 from treedraft.errors import TreedraftError
 
 logger = logging.getLogger(__name__)
-
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def is_terminal() -> bool:
@@ -30,7 +23,7 @@ def piped_lines() -> Iterator[str]:
         return
     try:
         if isinstance(stdin, io.TextIOWrapper) and isinstance(stdin.buffer, io.BufferedReader):
-            stdin.reconfigure(encoding=encoding_of(stdin.buffer.peek(4)), errors="strict", newline=None)
+            stdin.reconfigure(encoding=json.detect_encoding(stdin.buffer.peek(4)), errors="strict", newline=None)
         yield from stdin
     except UnicodeError:
         raise TreedraftError("Standard input is neither UTF-8 nor UTF-16 text. Convert it to UTF-8.") from None
@@ -59,14 +52,6 @@ def typed_lines(prompt: str) -> Iterator[str]:
             return
         else:
             yield line
-
-
-def encoding_of(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero byte in a Latin character.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(start[:2].find(0), "utf-8-sig")
 
 
 def the_prompt(argument: str | None, flag: str | None) -> str:

@@ -1,8 +1,9 @@
-"""The input file, a line at a time."""
+"""The input file, a row at a time."""
 
-import codecs
 import contextlib
 import io
+import itertools
+import json
 import re
 import shutil
 import tempfile
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from treedraft.cli.stdin import encoding_of
+from treedraft.cli.batch.table import SUFFIXES, Table
 from treedraft.errors import TreedraftError
 
 MAX_LINE = 2**25  # characters
@@ -20,14 +21,14 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OBJECT = re.compile(r'\s*\{\s*"')
 _ROW = re.compile(r'\s*\{.*"(prompt|messages|body)"\s*:')
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-
-# Marks bytes that do not decode, so that they spoil one line only. "surrogateescape" cannot do so for UTF-16.
-codecs.register_error("treedraft.mark", lambda error: ("\udc80", error.end))
+_BINARY = ("\x1f\udc8b", "PK\3\4", "PAR1", "\udcd0\udccf\x11")  # gzip; zip, with .xlsx and .ods; Parquet; .xls
 
 
 class Line(NamedTuple):
     number: int
-    text: str
+    text: str  # of a table's row, its cells with their columns' names, so that another way of saving it changes nothing
+    cells: dict[str, str] | None = None  # of a table's row
+    fault: str | None = None
 
     @property
     def checksum(self) -> int:
@@ -35,10 +36,13 @@ class Line(NamedTuple):
         return zlib.crc32(self.text.encode(errors="surrogatepass")) or 1
 
     def checked_text(self) -> str:
+        if self.fault is not None:
+            raise TreedraftError(self.fault)
         if len(self.text) > MAX_LINE:
             raise TreedraftError(f"The line has over {MAX_LINE:,} characters. Put one request on each line.")
         if found := _NOT_TEXT.search(self.text):
-            raise TreedraftError(f"Character {found.start() + 1} is neither UTF-8 nor UTF-16 text. Save it as UTF-8.")
+            before = self.text[max(found.start() - 20, 0) : found.start()]
+            raise TreedraftError(f"The character after {before!r} is neither UTF-8 nor UTF-16. Save the file as UTF-8.")
         return self.text
 
 
@@ -47,32 +51,51 @@ class PromptFile:
 
     def __init__(self, path: Path, stream: IO[bytes]) -> None:
         self.path = path
-        encoding = encoding_of(stream.read(4))
-        self._text = io.TextIOWrapper(stream, encoding, errors="treedraft.mark", newline=None)
+        # Bytes that are not UTF-8 become surrogates, which fail their own row and no other.
+        self._text = io.TextIOWrapper(stream, json.detect_encoding(stream.read(4)), "surrogateescape", newline=None)
+        first = next((text for text in self._lines() if text.strip()), None)
+        if first is None:
+            raise TreedraftError(f"{path} is empty. Put a prompt, or a row of JSON, on each line.")
+        if first.startswith(_BINARY):
+            raise TreedraftError(f"{path} is compressed or binary. Give JSON Lines, CSV in UTF-8, or plain text.")
+        self.is_json = _is_json(path, first.removesuffix("\n"))
+        self._table = None if self.is_json else Table.find(path, self._lines, MAX_LINE)
         self.checksums = array("I")  # by line number
         self.num_rows = 0
         for line in self:
-            if not self.num_rows:
-                self.is_json = _is_json(path, line.text)
             self.checksums.extend(0 for _ in range(line.number - len(self.checksums)))
             self.checksums.append(line.checksum)
             self.num_rows += 1
         if not self.num_rows:
-            raise TreedraftError(f"{path} is empty. Put a prompt, or a row of JSON, on each line.")
+            raise TreedraftError(f"{path} has a header and no rows. Put a prompt in each row below it.")
+
+    @property
+    def description(self) -> str:
+        if self._table is not None:
+            return f"a table, with its header in row {self._table.header_row}"
+        return "JSON Lines" if self.is_json else "plain text, a prompt on each line"
 
     def __iter__(self) -> Iterator[Line]:
-        """Skips blank lines, and numbers the rest as an editor does."""
+        """Skips blank rows, and numbers the rest as an editor does, or for a table as a spreadsheet does."""
+        if self._table is None:
+            lines = (Line(number, text.removesuffix("\n")) for number, text in enumerate(self._lines(), 1))
+            yield from (line for line in lines if line.text.strip())
+            return
+        for number, cells, fault in self._table.rows(self._lines()):
+            yield Line(number, "\t".join(itertools.chain(*sorted(cells.items()))), cells, fault)
+
+    def _lines(self) -> Iterator[str]:
+        """From the start. One that is too long is cut just past the limit."""
         with _reading(self.path):
             self._text.seek(0)
-            for number, text in enumerate(iter(lambda: self._text.readline(MAX_LINE + 1), ""), 1):
+            for text in iter(lambda: self._text.readline(MAX_LINE + 1), ""):
                 rest = text
                 while len(rest) > MAX_LINE and not rest.endswith("\n"):
                     rest = self._text.readline(MAX_LINE + 1)
                 if len(text) <= MAX_LINE or text.endswith("\n"):
                     # Joining files leaves byte-order marks inside, and `copy` on Windows adds a Ctrl-Z.
-                    text = text.removesuffix("\n").removeprefix("\ufeff").removesuffix("\x1a")
-                if text.strip():
-                    yield Line(number, text)
+                    text = text.removesuffix("\n").removeprefix("\ufeff").removesuffix("\x1a") + "\n"
+                yield text
 
 
 @contextlib.contextmanager
@@ -94,12 +117,14 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise TreedraftError(f"{path} cannot be read ({error.strerror}). Check its path.") from None
+    except UnicodeError as error:
+        raise TreedraftError(f"{path} cannot be read as text ({error}). Save it as UTF-8.") from None
 
 
 def _is_json(path: Path, first_line: str) -> bool:
     suffix = path.suffix.lower()
-    if first_line.startswith(("\x1f\udc80", "PK\3\4", "PAR1")):
-        raise TreedraftError(f"{path} is compressed or binary. Give JSON Lines or plain text.")
+    if suffix in SUFFIXES:
+        return _ROW.match(first_line) is not None
     if suffix != ".txt" and re.match(r"\s*\[\s*(\{|$)" if suffix != ".json" else r"\s*\[", first_line):
         raise TreedraftError(f"{path} is a JSON array. Put one object on each line, as `jq -c '.[]'` does.")
     if suffix != ".txt" and first_line.strip() == "{":

@@ -3,18 +3,23 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from treedraft.cli.batch.prompt_file import Line, PromptFile
 from treedraft.cli.replies import json_line
 from treedraft.errors import TreedraftError
 
-_START = b'{"line": '
+if TYPE_CHECKING:
+    from treedraft.cli.batch.provenance import Provenance
+
+_START = b'{"line": 1, "custom_id": '  # of every result, but for the number
+_HOLE = bytes(8)  # more zeros in a row than text has in any encoding
 
 
 class ResultFile:
@@ -22,6 +27,12 @@ class ResultFile:
         self._path, self._prompts, self._stack = path, prompts, stack
         self._finished = bytearray(len(prompts.checksums))  # by line number
         self._file = self._open(path)
+        self._runs: list[Any] = []  # the different records of the finished rows; None for rows without one
+        self._num_bytes, self._has_waste = 0, False
+
+    @property
+    def has_unrecorded(self) -> bool:
+        return None in self._runs
 
     @property
     def num_finished(self) -> int:
@@ -32,7 +43,8 @@ class ResultFile:
 
     def write(self, line: Line, result: dict[str, Any]) -> None:
         """Unbuffered, so that a kill costs at most the end of the last line."""
-        rest = json_line({"line": line.number, **result, "checksum": line.checksum}).encode()
+        record = {"line": line.number, **result, "run": self._provenance.record, "checksum": line.checksum}
+        rest = json_line(record).encode()
         with _writing(self._path):
             while rest:
                 rest = rest[self._file.write(rest) :]
@@ -40,51 +52,63 @@ class ResultFile:
     def is_empty(self) -> bool:
         return os.fstat(self._file.fileno()).st_size == 0
 
-    def resume(self) -> None:
-        """Keeps finished rows. Failed ones go, since they run again. Changes nothing until all has been checked."""
-        num_bytes, has_failures = 0, False
-        for text, number in self._results():
-            num_bytes += len(text)
-            if number is None:
-                has_failures = True
-            else:
-                self._finished[number] = 1
-        if has_failures:
-            self._drop_failures()
-        else:
-            self._file.truncate(num_bytes)
+    def read(self) -> None:
+        """Finds the finished rows, and refuses anything that is not a result of this input."""
+        for text, result in self._results():
+            self._num_bytes += len(text)
+            if result is None:
+                self._has_waste = True
+                continue
+            self._finished[result["line"]] = 1
+            if result.get("run") not in self._runs:
+                self._runs.append(result.get("run"))
 
-    def _results(self) -> Iterator[tuple[bytes, int | None]]:
-        """Each whole line, with the number of the input line that it finishes."""
-        checksums = self._prompts.checksums
+    def continue_as(self, provenance: "Provenance") -> None:
+        """Refuses another run's results. Only then does the file change: all but finished rows go, to run again."""
+        self._provenance = provenance
+        for run in self._runs:
+            if run is not None and (difference := provenance.difference(run)):
+                raise TreedraftError(f"{self._path} was made with {difference}. Use that, or choose another --output.")
+        with _writing(self._path):
+            if self._has_waste:
+                self._drop_waste()
+            elif not self.is_empty():
+                self._file.truncate(self._num_bytes)
+
+    def _results(self) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+        """Each whole line, with its result if that finishes a row."""
+        checksums, is_ours = self._prompts.checksums, False
         with self._path.open("rb") as file:
             for position, text in enumerate(file, 1):
-                if not text.endswith(b"\n") and _START.startswith(text[: len(_START)]):
-                    return  # cut short by a kill
-                if not text.strip():
+                # A kill cuts the last line short. A power cut leaves zeros for the blocks that never reached the disk.
+                start, _, after_zeros = text.partition(b"\0")
+                if not text.endswith(b"\n") and not after_zeros.strip(b"\0") and _is_torn(start):
+                    return
+                if not text.strip() or (is_ours and _HOLE in text and (_is_torn(start) or _as_result(start))):
                     yield text, None
                     continue
-                try:
-                    result = json.loads(text)
-                    number, checksum, error = int(result["line"]), result["checksum"], result["error"]
-                except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+                if (result := _as_result(start if not after_zeros.strip(b"\0") else text)) is None:
                     raise TreedraftError(
                         f"Line {position} of {self._path} is not a result of this command. Choose another --output."
-                    ) from None
-                if error is None and not (0 < number < len(checksums) and checksums[number] == checksum):
+                    )
+                is_ours, number = True, result["line"]
+                if result["error"] is not None:
+                    yield text, None
+                elif 0 < number < len(checksums) and checksums[number] == result["checksum"]:
+                    yield text, result if text.endswith(b"\n") else None
+                else:
                     raise TreedraftError(
                         f"Line {number} of {self._prompts.path} has changed since its result was written to "
                         f"{self._path}. Restore it, or choose another --output."
                     )
-                yield text, number if error is None and text.endswith(b"\n") else None
 
-    def _drop_failures(self) -> None:
+    def _drop_waste(self) -> None:
         """By way of a copy, so that a kill meanwhile loses nothing."""
         path = self._path.resolve()
         with tempfile.TemporaryDirectory(prefix=f"{path.name}.", dir=path.parent) as folder:
             copy = Path(folder, path.name)
             with copy.open("wb") as file:
-                file.writelines(text for text, number in self._results() if number is not None)
+                file.writelines(text for text, result in self._results() if result is not None)
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(path, copy)
@@ -106,6 +130,30 @@ class ResultFile:
         return file
 
 
+def _as_result(text: bytes) -> dict[str, Any] | None:
+    try:
+        result = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    match result:
+        case {"line": int(), "custom_id": _, "checksum": int(), "error": None | {"code": str(), "message": str()}}:
+            match result.get("run"):
+                case None | {"settings": dict()} if result.keys() & {"completions", "response"}:
+                    return result
+    return None
+
+
+def _is_torn(text: bytes) -> bool:
+    """Whether it could be the start of a result. A whole value of JSON is someone's data."""
+    if not _START.startswith(re.sub(rb"\d+", b"1", text[:64], count=1)[: len(_START)]):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(text.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def open_results(path: Path, prompts: PromptFile, resume: bool) -> Iterator[ResultFile]:
     with contextlib.ExitStack() as stack:
@@ -116,7 +164,7 @@ def open_results(path: Path, prompts: PromptFile, resume: bool) -> Iterator[Resu
             if not results.is_empty():
                 if not resume:
                     raise TreedraftError(f"{path} exists. Add --resume to finish it, or choose another --output.")
-                results.resume()
+                results.read()
         yield results
 
 

@@ -10,7 +10,7 @@ from treedraft.cli.batch.rows import Row
 from treedraft.cli.replies import as_record
 from treedraft.server.bodies import Body, ChatBody, CompletionBody
 from treedraft.server.chat import chat_choices
-from treedraft.server.choices import head, usage
+from treedraft.server.choices import whole_reply
 from treedraft.server.completions import completion_choices
 from treedraft.server.model import ServedModel
 
@@ -29,7 +29,7 @@ class Results:
 
     def prepare(self, row: Row, body: Body) -> Task:
         if isinstance(body, CompletionBody):
-            return Task(row, body, completion_choices(self._model, body))
+            return Task(row, body, list(completion_choices(self._model, body)))
         assert isinstance(body, ChatBody)
         choices = chat_choices(self._model if row.is_openai else self._lenient, body)
         if body.tools and body.tool_choice == "auto" and self._model.tool_style is None:
@@ -39,8 +39,7 @@ class Results:
     def success(self, task: Task) -> Json:
         row, body, choices = task
         if row.is_openai:
-            reply = head(self._model.name, body) | {"choices": [choice.take() for choice in choices]}
-            reply["usage"] = usage(choices, body.n)
+            reply = whole_reply(self._model.name, body, choices)
             response = {"status_code": 200, "request_id": _new_id("req_"), "body": reply}
             return _result(row, {"id": _new_id("batch_req_"), "response": response})
         records = [as_record(job.completion()) for job in task.jobs]

@@ -1,8 +1,10 @@
 """What a line asks for. Every field is used, refused or named in a warning."""
 
+import contextlib
 import difflib
 import json
 import logging
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +17,21 @@ from treedraft.cli.replies import opening
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
-from treedraft.server.bodies import HARMLESS, LACKING, OPENAI_LACKING, Body, ChatBody, CompletionBody, whole
+from treedraft.server.bodies import HARMLESS, SCOPES, Body, ChatBody, CompletionBody, whole
 from treedraft.server.errors import ApiError, invalid_field
+from treedraft.server.foreign_fields import LACKING, OPENAI_LACKING
 
 logger = logging.getLogger(__name__)
 
 _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _KNOWN = {*ChatBody.model_fields, *CompletionBody.model_fields, "system"}
 _CHAT = {*ChatBody.model_fields} - {*CompletionBody.model_fields, "max_completion_tokens", "top_logprobs"}
-_NO_EFFECT = HARMLESS | {"stream_options"}
+_NO_EFFECT = HARMLESS - set(SCOPES) | {"stream_options"}
 # Outside a body, a name such as "documents" or "priority" is more likely a data set's than another engine's.
 _OUTSIDE_BODY = _KNOWN - {"stream_options", "return_token_ids"} | OPENAI_LACKING.keys()
+# In a table, these are text even if they look like a number or like JSON.
+_TEXTS = {"prompt", "system", "custom_id", "model", "regex", "prediction", "stop", "cache_salt"}
+_DECIMALS = {name for name, value in vars(SamplingParams()).items() if isinstance(value, float)}
 _MOST_WARNINGS = 100
 _MOST_DEPTH = 200
 
@@ -58,7 +64,10 @@ class RowReader:
     def read(self, row: Row) -> Body:
         """Fills the row in place, so that one that is refused still has its `custom_id`."""
         text = row.line.checked_text()
-        fields = _parse(text) if self.is_json else {"prompt": text}
+        if row.line.cells is not None:
+            fields = _from_cells(row.line.cells)
+        else:
+            fields = _without_nulls("A row", _parse(text)) if self.is_json else {"prompt": text}
         if not isinstance(custom_id := fields.pop("custom_id", None), str | int | None):
             checks.refuse("custom_id", custom_id, "a string or an integer")
         row.custom_id, row.is_openai = custom_id, "body" in fields and not fields.keys() & {"prompt", "messages"}
@@ -124,7 +133,37 @@ class RowReader:
             logger.warning("Line %d %s", row.line.number, message)
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _from_cells(cells: dict[str, str]) -> dict[str, Any]:
+    """A column is a setting however its name is capitalised and spaced. The others keep their names and their text."""
+    fields: list[tuple[str, Any]] = []
+    for column, text in cells.items():
+        name = re.sub(r"[\s-]+", "_", column.lower())
+        fields.append((name, _setting(name, text)) if name in _OUTSIDE_BODY | {"custom_id"} else (column, text))
+    if not (row := _object(fields)).keys() & {"prompt", "messages"}:
+        raise TreedraftError("The row's prompt is empty. Fill it in, or clear the row.")
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def _setting(name: str, text: str) -> Any:
+    """Text that is no value of the setting's is passed on as it is, to be refused by name."""
+    if name in _TEXTS and not (name == "stop" and text.startswith('["')):
+        return text
+    text = text.strip()
+    if name in _DECIMALS:
+        with contextlib.suppress(ValueError):
+            return float(text.replace(",", "."))
+    elif re.fullmatch(r"-?\d+(\.\d{3}|[.,]\d+E\+\d+)", text, re.IGNORECASE):
+        # 1.000 is a thousand in much of the world, and a spreadsheet shows a long seed with its last digits lost.
+        checks.refuse(name, text, "written in digits alone")
+    try:
+        return _parse(text.lower() if text.lower() in ("true", "false") else text)
+    except TreedraftError:
+        if text.startswith(("[", "{")):
+            checks.refuse(name, text, "valid JSON")
+        return text
+
+
+def _parse(text: str) -> Any:
     try:
         value = json.loads(text, object_pairs_hook=_object, strict=False)
     except TreedraftError:
@@ -136,7 +175,7 @@ def _parse(text: str) -> dict[str, Any]:
         raise TreedraftError("The line's JSON is nested too deeply, or has too long a number.") from None
     if _depth(value) > _MOST_DEPTH:  # it could be read, but perhaps not written back
         raise TreedraftError(f"The line's JSON is nested too deeply, with over {_MOST_DEPTH} levels.")
-    return _without_nulls("A row", value)
+    return value
 
 
 def _depth(value: Any) -> int:

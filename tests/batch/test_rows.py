@@ -1,5 +1,4 @@
 import codecs
-import contextlib
 import dataclasses
 import gc
 import json
@@ -7,41 +6,23 @@ import math
 import os
 import re
 import sys
-from typing import NamedTuple
 
 import pytest
+from batch_support import jsonl, tokens, user
 from transformers import AutoTokenizer
 
 from random_models import copy_model
-from support import DATA, DEAD_END, TARGET, make_llm
+from support import DATA, DEAD_END, TARGET
 from treedraft import SamplingParams, kernels
 from treedraft.cli import main
 from treedraft.cli.batch import prompt_file
 from treedraft.cli.batch.pool import Pool
-from treedraft.cli.batch.prompt_file import open_prompts
-from treedraft.cli.batch.result_file import open_results
 from treedraft.engine.engine import Engine
-from treedraft.jobs import OpenedModel, open_model
-from treedraft.options import Options
 
 SHORT = SamplingParams(temperature=0, max_tokens=3)
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-class StepOutput(NamedTuple):
-    code: int
-    results: dict  # by line number, in the file's order
-    err: str
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
-
-
-def jsonl(*rows):
-    return b"".join((row if isinstance(row, bytes) else json.dumps(row).encode()) + b"\n" for row in rows)
 
 
 def openai_row(url="/v1/chat/completions", **body):
@@ -52,67 +33,10 @@ def choices(result):
     return result["response"]["body"]["choices"]
 
 
-def tokens(result):
-    return [each["token_ids"] for each in result["completions"]]
-
-
-@pytest.fixture(scope="module")
-def opened():
-    return OpenedModel(open_model(TARGET, Options()))
-
-
 @pytest.fixture
 def with_tools(opened, monkeypatch):
     closed = "{{ '<think></think>' if enable_thinking is false }}"
     monkeypatch.setattr(opened.files.tokenizer, "chat_template", (DATA / "templates/hermes.jinja").read_text() + closed)
-
-
-@pytest.fixture(scope="module")
-def llm(opened):
-    with make_llm(opened, dtype="float32", draft="none") as llm:
-        yield llm
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "out.jsonl"
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, opened, llm):
-    """The command, with a model that is already loaded."""
-    monkeypatch.setattr("treedraft.cli.generate.load", lambda *_: contextlib.nullcontext(llm))
-    monkeypatch.setattr("treedraft.cli.generate.open_for_text", lambda *_: opened)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(["generate", str(TARGET), "--temperature=0", "--max-tokens=3", *arguments])
-        out, err = capsys.readouterr()
-        assert out == ""
-        return stopped.value.code, err
-
-    return run
-
-
-@pytest.fixture
-def batch(command, tmp_path, output):
-    def run(content, *arguments, name="in.jsonl"):
-        (tmp_path / name).write_bytes(content)
-        code, err = command(f"--input={tmp_path / name}", f"--output={output}", *arguments)
-        results = [json.loads(line) for line in output.read_bytes().splitlines()] if output.exists() else []
-        by_line = {result["line"]: result for result in results}
-        assert len(by_line) == len(results)
-        return StepOutput(code, by_line, err)
-
-    return run
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """The rows that reach the engine."""
-    tasks, add = [], Pool.add
-    monkeypatch.setattr(Pool, "add", lambda pool, task: tasks.append(task) or add(pool, task))
-    return tasks
 
 
 def test_each_kind_of_row_equals_the_python_api(llm, tmp_path, output):
@@ -131,10 +55,10 @@ def test_each_kind_of_row_equals_the_python_api(llm, tmp_path, output):
 
 
 def test_openai_rows_get_openai_results(batch, llm):
-    chat = openai_row(model="gpt", messages=HI, max_completion_tokens=4, logprobs=True, top_logprobs=2, user="u")
+    chat = openai_row(model="gpt", messages=HI, max_completion_tokens=4, logprobs=True, top_logprobs=2, store=True)
     text = openai_row("/v1/completions", model="gpt", prompt="Max was", logprobs=1, stream=False)
     code, results, err = batch(jsonl(chat, text))
-    assert (code, err.count("names the model gpt"), err.count("user, which has no effect")) == (0, 1, 1)
+    assert (code, err.count("names the model gpt"), err.count("store, which has no effect")) == (0, 1, 1)
 
     [expected] = llm.chat(HI, dataclasses.replace(SHORT, max_tokens=4, logprobs=2))
     body = results[1]["response"]["body"]
@@ -274,7 +198,7 @@ def test_other_fields_are_copied_and_named_once(batch):
 def test_a_bad_line_is_named_and_loses_no_other(batch, llm):
     bad = [
         (b'{"prompt": "Hi', "not valid JSON"),
-        (b'{"prompt": "caf\xe9"}', "Character 16 is neither UTF-8"),
+        (b'{"prompt": "caf\xe9"}', "caf' is neither UTF-8"),
         (b'{"prompt": "\\ud800"}', "not valid Unicode"),
         (b'{"prompt": "a", "prompt": "b"}', "given twice"),
         (b"[" * 100_000, "nested too deeply"),
@@ -335,12 +259,11 @@ def test_encodings_and_blank_lines(batch, asked, mark, encoding, newline, is_jso
     ]
 
 
-def test_damaged_utf16_and_an_overlong_line_cost_one_line_each(batch, monkeypatch):
+def test_an_overlong_line_costs_no_other(batch, monkeypatch):
     monkeypatch.setattr(prompt_file, "MAX_LINE", 8)
-    content = f"Hi\n\ud800x\n{'x' * 30}\n12345678\nHo".encode("utf-16", "surrogatepass")[:-1]
-    results = batch(content, name="in.txt").results
+    results = batch(f"Hi\n{'x' * 30}\n12345678\nHo".encode(), name="in.txt").results
     failed = {number: result["error"] is not None for number, result in results.items()}
-    assert failed == {1: False, 2: True, 3: True, 4: False, 5: True}
+    assert failed == {1: False, 2: True, 3: False, 4: False}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/fd")
@@ -367,62 +290,6 @@ def test_rows_run_together_in_a_window_and_are_written_as_they_finish(batch, ask
     assert err.splitlines()[-1].startswith("21 of 21 rows done")
 
 
-def test_resume_after_ctrl_c(batch, asked, monkeypatch, output):
-    def interrupted(engine, step=Engine.step):
-        if output.read_bytes():
-            raise KeyboardInterrupt
-        step(engine)
-
-    content = jsonl({"prompt": "Hi", "ignore_eos": True}, {"prompt": "Ho", "max_tokens": 1})
-    with monkeypatch.context() as patch:
-        patch.setattr(Engine, "step", interrupted)
-        code, results, err = batch(content)
-    assert (code, list(results), "--resume" in err) == (130, [2], True)
-    code, results, _ = batch(content, "--resume")
-    assert (code, list(results), [task.row.line.number for task in asked]) == (0, [2, 1], [1, 2, 1])
-    assert batch(content, "--resume") == (0, results, f"{output} already has every row.\n")
-
-
-@pytest.mark.parametrize("kept", [3, 40, -1])
-def test_resume_after_a_kill_inside_a_line(batch, asked, output, kept):
-    content = jsonl({"prompt": "Hi", "max_tokens": 1}, {"prompt": "Ho"})
-    before = batch(content, "--resume").results
-    first, second = output.read_bytes().splitlines(keepends=True)
-    output.write_bytes(first + second[:kept])
-    code, after, _ = batch(content, "--resume")
-    assert (code, after[1], tokens(after[2])) == (0, before[1], tokens(before[2]))
-    assert [task.row.line.number for task in asked] == [1, 2, 2]
-
-
-def test_resume_replaces_the_failures_of_corrected_lines(batch, tmp_path):
-    before = batch(jsonl(b"{oops", {"prompt": "Hi"})).results
-    code, after, _ = batch(jsonl({"prompt": "Ho"}, {"prompt": "Hi"}, {"prompt": "More"}), "--resume")
-    assert (code, after[2]) == (0, before[2])
-    assert [after[number]["error"] for number in (1, 2, 3)] == [None] * 3
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
-
-
-def test_an_existing_output_is_left_alone(batch, command, output, tmp_path):
-    def refused(cause, *arguments):
-        before = output.read_bytes()
-        code, err = command(f"--input={source}", f"--output={output}", *arguments)
-        assert (code, output.read_bytes()) == (1, before)
-        assert cause in err
-
-    source = tmp_path / "in.jsonl"
-    batch(jsonl({"prompt": "Hi"}))
-    refused("Add --resume")
-    refused("both --input and --output", f"--input={output}", "--resume")
-    if sys.platform != "win32":
-        with open_prompts(source) as prompts, open_results(output, prompts, resume=True):
-            refused("Another run", "--resume")
-    source.write_bytes(jsonl({"prompt": "New"}, {"prompt": "Hi"}))
-    refused(f"Line 1 of {source} has changed", "--resume")
-    for foreign in (b"My notes", b'{"line": 1}\n'):
-        output.write_bytes(foreign)
-        refused("is not a result", "--resume")
-
-
 @pytest.mark.parametrize(
     ("content", "arguments", "cause"),
     [
@@ -430,6 +297,7 @@ def test_an_existing_output_is_left_alone(batch, command, output, tmp_path):
         (b'[{"prompt": "Hi"}]', [], "is a JSON array"),
         (b'{\n  "prompt": "Hi"\n}', [], "several lines"),
         (b"\x1f\x8b\x08\x00", [], "compressed"),
+        ("Hi\nHo".encode("utf-16")[:-1], [], "cannot be read as text"),
         (b"Hi", ["--input=missing/in"], "cannot be read"),
         (b"Hi", ["--output=missing/out"], "cannot be written"),
         (b"Hi", ["Hi"], "a prompt as well"),
