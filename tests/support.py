@@ -4,7 +4,6 @@ import json
 import weakref
 from pathlib import Path
 
-import pytest
 import torch
 
 from treedraft import LLM
@@ -57,15 +56,11 @@ def reference(name, filename="expected.json"):
     return json.loads((DATA / name / filename).read_text())
 
 
-def assert_same(actual, expected, exact=True):
-    """Two lists of completions agree bit for bit, or else with logprobs that differ only by rounding."""
+def assert_same(actual, expected):
+    """Two lists of completions agree bit for bit."""
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         assert (ours.text, ours.finish_reason) == (theirs.text, theirs.finish_reason)
-        for name in ("logprobs", "prompt_logprobs"):
-            entries, wanted = getattr(ours, name), getattr(theirs, name)
-            if exact or wanted is None:
-                assert entries == wanted
-            else:
-                assert entries == [entry and pytest.approx(entry, abs=1e-3) for entry in wanted]
+        assert ours.logprobs == theirs.logprobs
+        assert ours.prompt_logprobs == theirs.prompt_logprobs

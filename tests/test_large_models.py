@@ -23,7 +23,7 @@ from random_models import (
     save_random_model,
     write_config,
 )
-from support import DATA, ON_GPU, TARGET, assert_same, make_llm, reference, tokens_per_round
+from support import DATA, TARGET, assert_same, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.kernels import mix_experts
 from treedraft.kernels.packing import widened
@@ -50,7 +50,7 @@ def test_mtp_changes_nothing_and_trees_beat_chains():
     for tree in ("chain:3", "dynamic:3,4,16", "auto"):
         with make_llm(TRAINED, draft="mtp", tree=tree) as llm:
             completions = llm.generate(PROMPTS, PARAMS)
-        assert_same(completions, plain, exact=ON_GPU)
+        assert_same(completions, plain)
         gains[tree] = tokens_per_round(completions)
     assert gains["dynamic:3,4,16"] > gains["chain:3"] > 2.5
     assert gains["auto"] > 2
@@ -125,7 +125,7 @@ def test_an_fp8_model_drafts_with_its_fp8_mtp_layer(tmp_path):
     quantise(folder, [32, 32])
     with make_llm(folder, draft="none") as plain, make_llm(folder, draft="mtp", tree="chain:3") as llm:
         completions = llm.generate(PROMPTS, PARAMS)
-        assert_same(completions, plain.generate(PROMPTS, PARAMS), exact=ON_GPU)
+        assert_same(completions, plain.generate(PROMPTS, PARAMS))
     assert tokens_per_round(completions) > 2.5
 
 
@@ -156,7 +156,7 @@ def test_random_fp8_weights_run(tmp_path):
     [plain] = complete(folder, [[1, 2]], load_format="dummy")
     params = [SCORED, replace(SCORED, prediction=plain.token_ids)]
     drafted, predicted = complete(folder, [[1, 2]] * 2, params, load_format="dummy", draft="mtp", tree="dynamic:2,2,5")
-    assert_same([drafted, predicted], [plain] * 2, exact=ON_GPU)
+    assert_same([drafted, predicted], [plain] * 2)
     assert len(plain.token_ids) == SCORED.max_tokens
     assert drafted.speculation.drafted > 0
     assert predicted.speculation.accepted > drafted.speculation.accepted

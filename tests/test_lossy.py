@@ -86,4 +86,4 @@ def test_min_tokens_holds(reckless):
 def test_logprobs_are_those_of_the_tokens_that_were_accepted(reckless):
     completion = tempted(reckless, 300, logprobs=0)
     [scored] = plain([JSON + completion.token_ids], greedy(1, prompt_logprobs=0), SMALL)
-    assert completion.logprobs == [pytest.approx(entry, abs=1e-3) for entry in scored.prompt_logprobs[len(JSON) :]]
+    assert completion.logprobs == scored.prompt_logprobs[len(JSON) :]

@@ -221,7 +221,7 @@ def test_logprobs_are_the_raw_models(llm):
     [forced] = llm.generate([STORY], SamplingParams(regex="@", logprobs=3))
     assert forced.text == "@"
     token, *likeliest = forced.logprobs[0].items()
-    assert dict(likeliest) == pytest.approx(free.logprobs[0], abs=1e-3)
+    assert dict(likeliest) == free.logprobs[0]
     assert token[1] < -3
 
 

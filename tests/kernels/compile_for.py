@@ -20,6 +20,7 @@ from twins import twin
 from treedraft import LLM, SamplingParams, kernels
 from treedraft.bench.shapes import CONFIGS
 from treedraft.kernels import dispatch
+from treedraft.kernels.cpu import library
 from treedraft.kernels.gpu import tilings
 from treedraft.kernels.gpu.experts import mix_experts
 from treedraft.kernels.tables import Experts, Routing, Weight
@@ -103,7 +104,7 @@ def main(name, dtype="bfloat16", sample=1):
     needs = compile_instead_of_launching(target, shared_kib * 1024)
     compile_tilings(getattr(torch, dtype), int(sample))
     twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
-    dispatch.uses_triton = lambda tensor: True
+    dispatch.uses_triton, library.is_available = lambda tensor: True, lambda: False
     for operation in (getattr(kernels, name) for name in kernels.__all__):
         shadow = functools.partial(compile_then_define, twin(operation), operation.__wrapped__)
         setattr(sys.modules[twin(operation).__module__], operation.__name__, shadow)

@@ -10,7 +10,7 @@ from treedraft import kernels
 from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu.attention import attend_into
 from treedraft.kernels.rows import Segment, root_rows, segment_rows
-from treedraft.kernels.tables import AttentionSpec
+from treedraft.kernels.tables import AttentionSpec, Rows
 
 LLAMA = AttentionSpec(2, 4, 128, 128, 128, 128**-0.5)
 SPECS = {
@@ -141,3 +141,34 @@ def test_a_node_has_the_bits_of_decoding_and_of_prefill(name, dtype):
 def test_in_c_a_node_has_the_bits_of_decoding_and_of_prefill(spec):
     spec = replace(spec, group=min(spec.group, 7))
     assert_nodes_decode_and_prefill_alike(spec, [1, 50, 63, 64, 65, 128, 250], 14, torch.float32, in_c=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("spec", [SPECS["values inside keys"], AttentionSpec(3, 2, 11, 11, 11, 0.2, window=70)])
+def test_in_c_a_cache_of_16_bits_is_widened_exactly(spec, dtype):
+    rng = random.Random(0)
+    tables, _, rows, queries, cache = scene(spec, [1, 60, 200], dtype, lambda *args: tree_rows(rng, *args, [1, 9, 5]))
+    attend = kernels.prepare_attention(rows, tables.sequences.pages, spec)
+    assert torch.equal(attend(queries, cache), attend(queries.float(), cache.float()).to(dtype))
+
+
+@pytest.mark.parametrize("in_c", [True, False])
+@pytest.mark.parametrize("name", ["odd sizes", "window", "no first key"])
+def test_on_a_cpu_prompt_rows_keep_their_bits_in_one_pass_with_trees(name, in_c):
+    """There a prompt row is a root whose prefix is its position, and `starts` only counts the live rows."""
+    spec, rng = SPECS[name], random.Random(0)
+    tables, slots, trees, queries, cache = scene(
+        spec, [60, 130, 200], torch.float32, lambda tables, slots: tree_rows(rng, tables, slots[:2], [9, 5])
+    )
+    prompt = segment_rows(tables.sequences, [Segment(int(slots[2]), 50, 200)])
+    chunk = torch.randn(150, *queries.shape[1:])
+    prepare = kernels.prepare_attention if in_c else definition_of(kernels.prepare_attention)
+
+    def attend(rows, queries):
+        return prepare(rows, tables.sequences.pages, spec)(queries, cache)
+
+    blank = Rows.blank(150, prompt.starts)
+    roots = prompt._replace(prefixes=prompt.positions, depths=blank.depths, paths=blank.paths)
+    mixed = Rows(*map(torch.cat, zip(trees, roots, strict=True)))._replace(starts=trees.starts[-1:] + 150)
+    expected = torch.cat([attend(trees, queries), attend(prompt, chunk)])
+    assert torch.equal(attend(mixed, torch.cat([queries, chunk])), expected)

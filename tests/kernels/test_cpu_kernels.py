@@ -34,6 +34,26 @@ def test_a_product_is_right_and_has_the_same_bits_in_every_batch(stored, inputs,
         assert torch.equal(product(slice(5, 5 + count), weight), whole[5 : 5 + count])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_product_in_16_bits_is_rounded_once(dtype):
+    x, matrix, bias, residual = (torch.randn(shape).to(dtype) for shape in ((9, 75), (74, 75), (74,), (9, 74)))
+    weight, expected = make_weight(matrix, bias, dtype), x.double() @ matrix.double().T + bias + residual
+    unrounded = kernels.linear(x, weight, residual=residual, float32=True)
+    assert relative_error(unrounded, expected) < 1e-6
+    assert torch.equal(kernels.linear(x, weight, residual=residual), unrounded.to(dtype))
+
+
+@pytest.mark.parametrize(("heads", "inputs", "outputs"), [(1, 5, 3), (7, 75, 41), (4, 512, 128)])
+def test_a_product_for_each_head_is_right_and_has_the_same_bits_in_every_batch(heads, inputs, outputs):
+    x, matrices, out = torch.randn(20, heads, inputs), torch.randn(heads, outputs, inputs), torch.empty(20, heads, 200)
+    weight = make_weight(matrices.flatten(0, 1), None, torch.float32, heads=heads)
+    kernels.linear_by_head(x, weight, whole := out[..., :outputs])
+    assert relative_error(whole, torch.einsum("nhi,hoi->nho", x.double(), matrices.double())) < 1e-6
+    for count in 0, 1, 13:
+        kernels.linear_by_head(x[5 : 5 + count], weight, part := torch.empty(count, heads, outputs))
+        assert torch.equal(part, whole[5 : 5 + count])
+
+
 @pytest.mark.parametrize("num_threads", [2, 3, 7])
 def test_threads_share_a_product_without_changing_its_bits(num_threads, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))

@@ -49,9 +49,3 @@ def operation(definition: Callable[P, R]) -> Callable[P, R]:
 
 def definition_of(run: Callable[P, R]) -> Callable[P, R]:
     return inspect.unwrap(run)
-
-
-def prepared_when_used(prepare: Callable[..., Callable[P, R]], *arguments: Any) -> Callable[P, R]:
-    """The step that the definition of `prepare` returns, for a twin that may have to leave a pass to it."""
-    step = functools.cache(lambda: definition_of(prepare)(*arguments))
-    return lambda *args, **kwargs: step()(*args, **kwargs)

@@ -15,7 +15,7 @@ _HALVES, _ROUNDING_BLOCK = (torch.bfloat16, torch.float16), (16, 128)
 
 def is_packing(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether arithmetic in this type is done by the CPU's own kernels, over `Packed` matrices."""
-    return device.type == "cpu" and dtype == torch.float32 and library.is_available()
+    return device.type == "cpu" and dtype in (torch.float32, *_HALVES) and library.is_available()
 
 
 def weight_itemsizes(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> tuple[int, int]:
@@ -24,15 +24,22 @@ def weight_itemsizes(device: torch.device, dtype: torch.dtype, stored: torch.dty
     return itemsize, dtype.itemsize if device.type == "cpu" else 1
 
 
-def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, packed: bool = True) -> Weight:
-    """A checkpoint's tensors, ready for arithmetic in `dtype`."""
+def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, heads: int | None = None) -> Weight:
+    """A checkpoint's tensors, ready for arithmetic in `dtype`. With `heads`, it is for `linear_by_head`."""
     bias = None if bias is None else bias.to(dtype)
-    if packed and is_packing(matrix.device, dtype):
-        is_narrow = matrix.dtype in _HALVES and _fits_float16(matrix)
-        return Weight(_pack(matrix, torch.float16 if is_narrow else dtype), bias)
     if dtype == torch.float16 and matrix.dtype != dtype and not _fits_float16(matrix):
         raise TreedraftError('The checkpoint has weights too large for float16. Use dtype="bfloat16" or "float32".')
-    return Weight(matrix.to(dtype).contiguous(), bias)
+    if not is_packing(matrix.device, dtype):
+        return Weight(matrix.to(dtype).contiguous(), bias)
+    matrix = matrix.to(dtype) if dtype in _HALVES else matrix
+    held = torch.float16 if matrix.dtype in _HALVES and _fits_float16(matrix) else torch.float32
+    packed = _pack(matrix, held) if heads is None else _pack_heads(matrix, held, heads)
+    return Weight(packed, None if bias is None else bias.float())
+
+
+def _pack_heads(matrix: Tensor, dtype: torch.dtype, heads: int) -> Packed:
+    parts = [_pack(part, dtype) for part in matrix.chunk(heads)]
+    return parts[0]._replace(panels=torch.stack([part.panels for part in parts]))
 
 
 def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:

@@ -174,7 +174,7 @@ class Committed(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A matrix in the order in which the CPU's kernel reads it."""
+    """A matrix in the order in which the CPU's kernel reads it. A matrix for each head adds a first dimension."""
 
     panels: Tensor  # [streams, panels, cycles, turn, panel size] as in cpu/linear.c, padded with zeros
     outputs: int

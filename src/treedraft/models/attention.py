@@ -73,7 +73,7 @@ class LatentAttention:
         self._norm = LatentNorm(checkpoint.norm(f"{module}.kv_a_layernorm", latent.rank), _LATENT_EPS)
         outputs = checkpoint.share(config.num_heads, latent.plain_size + latent.value_size)
         self._absorb, self._expand = (
-            part.weight(dtype, packed=False)
+            part.weight(dtype, heads=config.num_heads // checkpoint.ranks.count)
             for part in _keys_and_values(checkpoint.matrix(f"{module}.kv_b_proj", outputs, latent.rank), latent)
         )
         values = checkpoint.share(config.num_heads, latent.value_size)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from treedraft import kernels
@@ -46,6 +47,8 @@ class Layer:
         if not (isinstance(attention, GroupedAttention) and isinstance(mlp, Mlp)):
             return None
         if not isinstance(mlp.down.matrix, Packed) or self.input_norm is None or self.ranks.count > 1:
+            return None
+        if self.mlp_norm.dtype != torch.float32:
             return None
         head_norms = attention.norms[:2] if attention.norms else (None, None)
         matrices = attention.qkv, attention.output, mlp.gate_up, mlp.down

@@ -32,10 +32,10 @@ class Matrix(NamedTuple):
     def transposed(self) -> "Matrix":
         return Matrix(self.values.T, None if self.scales is None else self.scales.T)
 
-    def weight(self, dtype: torch.dtype, bias: Tensor | None = None, *, packed: bool = True) -> Weight:
+    def weight(self, dtype: torch.dtype, bias: Tensor | None = None, *, heads: int | None = None) -> Weight:
         """For arithmetic in `dtype`. FP8 stays at 8 bits where there is a kernel for it, and may be overwritten."""
         if self.scales is None or not dispatch.uses_triton(self.values):
-            return make_weight(self.widened().values, bias, dtype, packed=packed)
+            return make_weight(self.widened().values, bias, dtype, heads=heads)
         rows, columns = _repeats(self.scales), _repeats(self.scales.T)
         if columns == 1:
             raise TreedraftError(

@@ -1,1 +1,1 @@
-"""A layer's operations in C, for float32 on a CPU. A row gets the same bits in any batch."""
+"""A layer's operations in C. They work in float32 and round once, and a row gets the same bits in any batch."""

@@ -15,25 +15,31 @@ typedef struct {
     double scale;
 } Pass;
 
+// As `_CELL_TYPES` in attention.py.
+typedef enum { CELLS_FLOAT32, CELLS_FLOAT16, CELLS_BFLOAT16 } CellType;
+
 typedef struct {
     const Pass *pass;
     const float *queries;  // [rows, heads, key_size]
-    const float *cache;    // [kv_heads, num_addresses, width]
+    const char *cache;     // [kv_heads, num_addresses, width]
     float *y;              // [rows, heads, value_size]
-    int64_t num_addresses;
+    int64_t num_addresses, cell_bytes;
+    CellType type;
 } Attention;
 
 // One head of one row, part of the way through its keys.
 typedef struct {
-    int64_t row, next, stop;     // `next` is the place of the first key that it has yet to fold
-    const float *query, *cache;  // of its head
-    float *y, top, sum;          // the weighted values, the highest score, and the sum of the weights
+    int64_t row, next, stop;  // `next` is the place of the first key that it has yet to fold
+    const float *query;
+    const char *cache;   // of its head
+    float *y, top, sum;  // the weighted values, the highest score, and the sum of the weights
 } Query;
 
 // The cells of a query's keys from `place` on, if they are one whole page in order.
-INLINE const float *whole_page(const Pass *p, const Query *q, int64_t place) {
+INLINE const char *whole_page(const Attention *a, const Query *q, int64_t place) {
+    const Pass *p = a->pass;
     if (place % PAGE_SIZE || place + PAGE_SIZE > (p->paths ? p->prefixes[q->row] : q->stop)) return 0;
-    return q->cache + (int64_t)p->pages[p->slots[q->row] * p->pages_each + place / PAGE_SIZE] * PAGE_SIZE * p->width;
+    return q->cache + p->pages[p->slots[q->row] * p->pages_each + place / PAGE_SIZE] * a->cell_bytes * PAGE_SIZE;
 }
 
 // The next keys of some queries, at most a page's worth.
@@ -44,17 +50,42 @@ typedef struct {
     int64_t step;       // bytes of that, for each key that a query scores
 } Block;
 
-static void find_keys(const Pass *p, const Query *q, Block *b) {
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+// As `load`, from 16 bits.
+INLINE Floats load_halves(const uint16_t *from, int64_t count, CellType type) {
+    Halves x = {0};
+    memcpy(&x, from, sizeof *from * MIN(count, LANES));
+    return type == CELLS_FLOAT16 ? widen(&x) : (Floats)(__builtin_convertvector(x, Ints) << 16);
+}
+
+INLINE const float *widen_cell(float *to, const uint16_t *from, int64_t width, CellType type) {
+    int64_t at = 0;
+    for (; at + LANES <= width; at += LANES) store(to + at, load_halves(from + at, LANES, type), LANES);
+    if (at < width) store(to + at, load_halves(from + at, width - at, type), width - at);
+    return to;
+}
+
+// Cells of 16 bits are widened into `wide` [PAGE_SIZE, width], once for all the queries that share the block.
+static void find_keys(const Attention *a, const Query *q, Block *b, float *wide) {
+    const Pass *p = a->pass;
     const int32_t *pages = p->pages + p->slots[q->row] * p->pages_each;
     int64_t prefix = p->prefixes[q->row], in_order = p->paths ? prefix : q->stop;
     int key = 0, num_keys = b->num_keys = MIN(PAGE_SIZE, q->stop - q->next);
     while (key < num_keys) {
         int64_t place = q->next + key;
         int64_t at = place < in_order ? place : prefix + p->paths[q->row * MAX_PATH + place - prefix];
-        const float *cell = q->cache + ((int64_t)pages[at / PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE) * p->width;
+        const char *cell = q->cache + ((int64_t)pages[at / PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE) * a->cell_bytes;
         int64_t adjacent = MAX(MIN(in_order - place, PAGE_SIZE - at % PAGE_SIZE), 1);
-        for (int stop = MIN(num_keys, key + adjacent); key < stop; key++, cell += p->width) b->cells[key] = cell;
+        for (int stop = MIN(num_keys, key + adjacent); key < stop; key++, cell += a->cell_bytes)
+            b->cells[key] = (const float *)cell;
     }
+    if (a->type != CELLS_FLOAT32)
+        for (int each = 0; each < num_keys; each++, wide += p->width) {
+            const uint16_t *cell = (const uint16_t *)b->cells[each];
+            b->cells[each] = a->type == CELLS_FLOAT16 ? widen_cell(wide, cell, p->width, CELLS_FLOAT16)
+                                                      : widen_cell(wide, cell, p->width, CELLS_BFLOAT16);
+        }
     // Clang 23 vectorises this wrongly if each cell is copied from the one before.
     for (const float *last = b->cells[key - 1]; key % LANES; key++) b->cells[key] = last;
 }
@@ -140,17 +171,18 @@ INLINE void fold(const Pass *p, Query *q, int n, Block *b) {
 }
 
 // Folds one block for this query, and for those after it that have the same one next. Returns how many that was.
-static int step(const Pass *p, Query *q, const Query *end) {
-    const float *page = whole_page(p, q, q->next), *following = whole_page(p, q, q->next + PAGE_SIZE);
+static int step(const Attention *a, Query *q, const Query *end, float *wide) {
+    const Pass *p = a->pass;
+    const char *page = whole_page(a, q, q->next), *following = whole_page(a, q, q->next + PAGE_SIZE);
     int count = 1;
     for (const Query *other = q + 1; other < end; other++, count++) {
         int is_twin = other->row == q->row && other->cache == q->cache && other->next == q->next;
-        if (!is_twin && !(page && whole_page(p, other, other->next) == page)) break;
+        if (!is_twin && !(page && whole_page(a, other, other->next) == page)) break;
     }
     Block b;
-    find_keys(p, q, &b);
+    find_keys(a, q, &b, wide);
     // A lone query reads as fast as memory allows anyway. Several share the fetching of the next page.
-    b.early = (const char *)following, b.step = following && count > 1 ? p->width * sizeof(float) / count : 0;
+    b.early = following, b.step = following && count > 1 ? a->cell_bytes / count : 0;
     int left = count;
     for (; left >= SHARING; left -= SHARING, q += SHARING) fold(p, q, SHARING, &b);
     if (left == 3) fold(p, q, 3, &b);
@@ -169,21 +201,23 @@ static Query start(const Attention *a, int64_t task) {
         .next = p->lowest[row],
         .stop = p->prefixes[row] + p->depths[row] + 1,
         .query = a->queries + head * p->key_size,
-        .cache = a->cache + kv_head * a->num_addresses * p->width,
+        .cache = a->cache + kv_head * a->num_addresses * a->cell_bytes,
         .y = memset(a->y + head * p->value_size, 0, p->value_size * sizeof(float)),
         .top = -INFINITY,
     };
 }
 
 static void attend_heads(int64_t first, int64_t stop, void *job) {
-    const Pass *p = ((const Attention *)job)->pass;
+    const Attention *a = job;
+    const Pass *p = a->pass;
+    float wide[a->type == CELLS_FLOAT32 ? 1 : PAGE_SIZE * p->width] __attribute__((aligned(64)));
     for (Query queries[TOGETHER]; first < stop; first += TOGETHER) {
         Query *end = queries + MIN(TOGETHER, stop - first);
-        for (Query *q = queries; q < end; q++) *q = start(job, first + (q - queries));
+        for (Query *q = queries; q < end; q++) *q = start(a, first + (q - queries));
         for (int is_going = 1; is_going--;)
             for (Query *q = queries; q < end;) {
                 is_going |= q->next < q->stop;
-                q += q->next < q->stop ? step(p, q, end) : 1;
+                q += q->next < q->stop ? step(a, q, end, wide) : 1;
             }
         for (Query *q = queries; q < end; q++)
             for (int64_t at = 0, size = p->value_size; at < size; at += LANES)
@@ -192,9 +226,10 @@ static void attend_heads(int64_t first, int64_t stop, void *job) {
 }
 
 // `rows` counts the padding too, which gets zeros.
-void attend(const Pass *p, const float *queries, const float *cache, float *y, int64_t rows, int64_t num_addresses) {
+void attend(const Pass *p, const float *queries, const void *cache, float *y, int64_t rows, int64_t num_addresses,
+            int64_t type) {
     int64_t size = p->kv_heads * p->group * p->value_size;
     if (rows > p->rows) memset(y + p->rows * size, 0, (rows - p->rows) * size * sizeof *y);
-    Attention a = {p, queries, cache, y, num_addresses};
+    Attention a = {p, queries, cache, y, num_addresses, p->width * (type == CELLS_FLOAT32 ? 4 : 2), type};
     in_parallel(attend_heads, &a, p->kv_heads * p->rows * p->group, PAGE_SIZE * p->width);
 }

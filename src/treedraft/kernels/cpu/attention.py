@@ -3,10 +3,11 @@ import ctypes
 import torch
 from torch import Tensor
 
-from treedraft.kernels.cpu.library import address, library
-from treedraft.kernels.dispatch import prepared_when_used
+from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.plain import attention as plain
 from treedraft.kernels.tables import AttentionSpec, Rows
+
+_CELL_TYPES = torch.float32, torch.float16, torch.bfloat16  # as `CellType` in attention.c
 
 
 class _Pass(ctypes.Structure):
@@ -20,15 +21,13 @@ class _Pass(ctypes.Structure):
         geometry = spec.kv_heads, spec.group, spec.key_size, spec.value_size, spec.value_offset, spec.width
         sizes = page_table.shape[1], int(rows.starts[-1]), *geometry
         super().__init__(tuple(map(address, self._alive)), sizes, spec.scale)
-        self._defined = prepared_when_used(plain.prepare_attention, rows, page_table, spec)
         self._shape = len(rows.tokens), spec.kv_heads * spec.group * spec.value_size
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
-        if cache.dtype != torch.float32:
-            return self._defined(queries, cache)
-        y = queries.new_empty(self._shape)
-        library().attend(ctypes.byref(self), address(queries), address(cache), address(y), len(y), cache.shape[1])
-        return y
+        wide, y = floats(queries), torch.empty(self._shape, dtype=torch.float32)
+        sizes = len(y), cache.shape[1], _CELL_TYPES.index(cache.dtype)
+        library().attend(ctypes.byref(self), address(wide), address(cache), address(y), *sizes)
+        return y.to(queries.dtype)
 
 
 prepare_attention = _Pass

@@ -25,7 +25,7 @@ int run_layers(const Layer *l, const Pass **passes, float *cache, const float *t
         if (multiply(&l->qkv, x, 0, inner, rows, 0)) break;
         rotate_and_store(inner, turns, l->query_gains, l->key_gains, addresses, cache, x, rows, p->kv_heads * p->group,
                          p->kv_heads, p->key_size, num_addresses, eps);
-        attend(p, x, cache, inner, rows, num_addresses);
+        attend(p, x, cache, inner, rows, num_addresses, CELLS_FLOAT32);
         if (multiply(&l->output, inner, y, y, rows, 0)) break;
         rms_norm(y, l->mlp_norm, x, rows, size, eps);
         if (multiply(&l->gate_up, x, 0, inner, rows, 1) || multiply(&l->down, inner, y, y, rows, 0)) break;

@@ -23,9 +23,10 @@ _FOLDER = Path(__file__).parent
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran out
     "multiply": "ppppii",
+    "multiply_heads": "pppiii",
     "rms_norm": "pppiif",
     "rotate_and_store": "pppppppiiiiif",
-    "attend": "ppppii",
+    "attend": "ppppiii",
     "run_layers": "ppppppiiif",
 }
 
@@ -37,9 +38,8 @@ def is_available() -> bool:
     except (OSError, ValueError, AttributeError, subprocess.CalledProcessError) as error:
         lines = (getattr(error, "stderr", None) or str(error)).splitlines()
         logger.warning(
-            "The CPU's kernels could not be compiled (%s). PyTorch's are used instead: they are slower, hold weights "
-            "in float32, and may break a near-tie differently in each batch. They need AVX2 or 64-bit Arm, and "
-            "GCC or Clang, which CC may name.",
+            "The CPU's kernels could not be compiled (%s). They need AVX2 or 64-bit Arm, and GCC or Clang, which CC "
+            "may name. Without them a model runs many times slower, and its weights may take twice the memory.",
             next((line for line in lines if "error" in line), lines[-1]).strip(),
         )
         return False
@@ -94,3 +94,8 @@ def address(tensor: torch.Tensor | None) -> int | None:
     """Of a contiguous tensor, which the caller keeps alive."""
     assert tensor is None or tensor.is_contiguous()
     return None if tensor is None else tensor.data_ptr()
+
+
+def floats(tensor: torch.Tensor) -> torch.Tensor:
+    """As C reads it: contiguous and in float32. A tensor that is so already is not copied."""
+    return tensor.float().contiguous()

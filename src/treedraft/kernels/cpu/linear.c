@@ -187,3 +187,28 @@ int multiply(const Matrix *m, const float *x, const float *residual, float *y, i
     free(scratch);
     return 0;
 }
+
+typedef struct {
+    const Matrix *m;  // the first head's; each of the others lies `bytes` after the one before
+    const float *x;   // [heads, rows, inputs]
+    float *y;         // [heads, rows, outputs]
+    int64_t rows, bytes;
+    int has_failed;
+} Heads;
+
+static void multiply_each_head(int64_t first, int64_t stop, void *job) {
+    Heads *h = job;
+    for (int64_t head = first; head < stop; head++) {
+        Matrix m = *h->m;
+        m.panels += head * h->bytes;
+        if (multiply(&m, h->x + head * h->rows * m.inputs, 0, h->y + head * h->rows * m.outputs, h->rows, 0))
+            __atomic_store_n(&h->has_failed, 1, __ATOMIC_RELAXED);
+    }
+}
+
+// A product for each head. Threads share the heads, each of which is too small to share. Returns as `multiply` does.
+int multiply_heads(const Matrix *m, const float *x, float *y, int64_t rows, int64_t heads, int64_t bytes) {
+    Heads h = {m, x, y, rows, bytes, 0};
+    in_parallel(multiply_each_head, &h, heads, m->inputs * m->outputs);
+    return h.has_failed;
+}

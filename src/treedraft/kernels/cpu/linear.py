@@ -3,7 +3,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from treedraft.kernels.cpu.library import address, library
+from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.plain import linear as plain
 from treedraft.kernels.tables import Packed, Weight
@@ -29,10 +29,22 @@ def linear(
     if not isinstance(weight.matrix, Packed):
         return definition_of(plain.linear)(x, weight, residual=residual, gated=gated, float32=float32)
     (_, outputs, inputs), (rows, width) = weight.matrix, x.shape
-    assert (x.dtype, width) == (torch.float32, inputs)
-    x, y = x.contiguous(), x.new_empty(rows, outputs // 2 if gated else outputs)
-    added = None if residual is None else residual.contiguous()
+    assert width == inputs
+    wide, y = floats(x), torch.empty(rows, outputs // 2 if gated else outputs, dtype=torch.float32)
+    added = None if residual is None else floats(residual)
     assert added is None or (added.shape == y.shape and not gated)
-    if library().multiply(ctypes.byref(Matrix(weight)), address(x), address(added), address(y), rows, gated):
+    if library().multiply(ctypes.byref(Matrix(weight)), address(wide), address(added), address(y), rows, gated):
         raise MemoryError
-    return y
+    return y if float32 else y.to(x.dtype)
+
+
+def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
+    if not isinstance(weight.matrix, Packed):
+        return definition_of(plain.linear_by_head)(x, weight, out)
+    (panels, outputs, inputs), rows = weight.matrix, len(x)
+    assert x.shape[1:] == (len(panels), inputs)
+    wide, y = floats(x.transpose(0, 1)), torch.empty(len(panels), rows, outputs, dtype=torch.float32)
+    sizes = rows, len(panels), panels.nbytes // len(panels)
+    if library().multiply_heads(ctypes.byref(Matrix(weight)), address(wide), address(y), *sizes):
+        raise MemoryError
+    out.copy_(y.transpose(0, 1))

@@ -1,14 +1,10 @@
 import torch
 from torch import Tensor
 
-from treedraft.kernels.cpu.library import address, library
-from treedraft.kernels.dispatch import definition_of
-from treedraft.kernels.plain import norm as plain
+from treedraft.kernels.cpu.library import address, floats, library
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.dtype != torch.float32:
-        return definition_of(plain.rms_norm)(x, weight, eps)
-    x, y = x.contiguous(), x.new_empty(x.shape)
-    library().rms_norm(address(x), address(weight), address(y), *x.shape, eps)
-    return y
+    tensors = floats(x), floats(weight), torch.empty(x.shape, dtype=torch.float32)
+    library().rms_norm(*map(address, tensors), *x.shape, eps)
+    return tensors[-1].to(x.dtype)

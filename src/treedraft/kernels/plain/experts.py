@@ -2,7 +2,8 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.linear import dense, linear
+from treedraft.kernels.plain.invariant import sigmoid, total
+from treedraft.kernels.plain.linear import dense, linear, product
 from treedraft.kernels.tables import Experts, Weight
 
 
@@ -11,18 +12,23 @@ def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | 
     """The weighted sum of each row's experts over x [N, size], plus a residual. Padding rows use no expert."""
     count, live = experts.routing.routed + experts.routing.shared, x[: int(starts[-1])]
     chosen, weights = route(live, experts)
-    parts = x.new_zeros(len(x), chosen.shape[1], x.shape[1])
-    for expert in chosen.unique().tolist():
-        rows, turns = (chosen == expert).nonzero().T
-        y = _through(_through(x[rows], experts.gate_up, expert, count, True), experts.down, expert, count, False)
-        parts[rows, turns] = (y * weights[rows, turns, None]).to(x.dtype)
-    return parts.sum(1) if residual is None else parts.sum(1) + residual
+    order = chosen.flatten().argsort(stable=True)  # the pairs of a row and one of its experts, expert by expert
+    used, sizes = chosen.unique(return_counts=True)
+    outputs = [
+        _through(_through(rows, experts.gate_up, expert, count, True), experts.down, expert, count, False)
+        for expert, rows in zip(used.tolist(), live[order // chosen.shape[1]].split(sizes.tolist()), strict=True)
+    ]
+    y = weights.new_zeros(x.shape)
+    if outputs:
+        parts = torch.cat(outputs)[order.argsort().view_as(chosen)] * weights[..., None]  # [rows, turns, size]
+        y[: len(live)] = sum(parts.unbind(1))  # in the order of the row's own choice
+    return (y if residual is None else y + residual).to(x.dtype)
 
 
 def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first and then the shared ones, and their weights. Ties go to the lowest index."""
-    routing, logits = experts.routing, x.float() @ experts.router.float().T
-    scores = logits.softmax(1) if routing.softmax else logits.sigmoid()
+    routing, logits = experts.routing, product(x, experts.router)
+    scores = logits.softmax(1) if routing.softmax else sigmoid(logits)
     ranked = scores if experts.preferences is None else scores + experts.preferences
     if routing.kept_groups < routing.groups:
         grouped = ranked.unflatten(1, (routing.groups, -1))
@@ -31,7 +37,7 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, : routing.chosen]
     weights = scores.gather(1, chosen)
     if routing.normalised:
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        weights = weights / (total(weights) + 1e-20)
     shared = torch.arange(routing.routed, routing.routed + routing.shared, device=x.device).expand(len(x), -1)
     return torch.cat([chosen, shared], 1), torch.cat([weights * routing.scale, torch.ones_like(shared)], 1)
 

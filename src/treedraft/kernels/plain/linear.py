@@ -1,10 +1,12 @@
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.packing import widened
+from treedraft.kernels.plain.invariant import einsum_by_row, sigmoid
 from treedraft.kernels.tables import Weight
+
+_WEIGHTS_AT_ONCE = 2**18  # are widened together, and stay in the cache while all rows pass
 
 
 @operation
@@ -15,20 +17,28 @@ def linear(
 
     `gated` is SwiGLU over a weight that stacks gate on up. `float32` asks for the result in that type.
     """
-    y = F.linear(x, dense(weight, x), weight.bias)
+    y = product(x, dense(weight, x))
+    if weight.bias is not None:
+        y += weight.bias
     if gated:
         gate, up = y.chunk(2, 1)
-        y = F.silu(gate).mul_(up)
+        y = gate * sigmoid(gate) * up
     if residual is not None:
         y += residual
-    return y.float() if float32 else y
+    return y.to(torch.float32 if float32 else x.dtype)
 
 
 @operation
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
     """Fills out [N, heads, out] from x [N, heads, in], through a weight that stacks a matrix for each head."""
     matrices = dense(weight, x).unflatten(0, out.shape[1:])
-    out.copy_(torch.bmm(x.transpose(0, 1), matrices.mT).transpose(0, 1))
+    out.copy_(einsum_by_row("nhi,hoi->nho", x, matrices))
+
+
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """x [N, in] times matrix [out, in], in at least float32."""
+    parts = matrix.split(max(_WEIGHTS_AT_ONCE // matrix.shape[1], 1))
+    return torch.cat([einsum_by_row("ni,oi->no", x, part) for part in parts], 1)
 
 
 def dense(weight: Weight, x: Tensor) -> Tensor:

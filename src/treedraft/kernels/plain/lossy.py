@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
+from treedraft.kernels.plain import invariant
 from treedraft.kernels.plain.sampling import filter_but_top_p
 from treedraft.kernels.plain.scores import target_scores, uniform, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
@@ -43,6 +44,6 @@ def _probabilities(scores: Tensor, slot: int, sampling: Sampling) -> Tensor:
     if sampling.top_p[slot] < 1:
         order = scores.argsort(descending=True, stable=True)
         ahead = torch.empty_like(masses).scatter_(0, order, masses[order].cumsum(0) - masses[order])
-        allowed &= (ahead == 0) | (ahead < sampling.top_p[slot] * masses.sum())
+        allowed &= (ahead == 0) | (ahead < sampling.top_p[slot] * invariant.total(masses[None])[0])
     masses = masses.where(allowed, 0)
-    return masses / masses.sum()
+    return masses / invariant.total(masses[None])[0]

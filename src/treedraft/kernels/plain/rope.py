@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
+from treedraft.kernels.plain.norm import normalised
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 
 RotateAndStore = Callable[[Tensor, Tensor, HeadNorms | None], Tensor]
@@ -25,10 +26,10 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
         heads = projected.view(len(projected), -1, 2 * half)
         x, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
         if norms is not None:
-            x = torch.rms_norm(x, (2 * half,), None, norms.eps)
+            x = normalised(x, norms.eps)
             x[:, :-kv_heads] *= norms.query
             x[:, -kv_heads:] *= norms.key
-        x = rotate(x)
+        x = rotate(x).to(projected.dtype)
         cache.index_copy_(1, addresses, torch.cat([x[:, -kv_heads:], values], 2).transpose(0, 1))
         return x[:, :-kv_heads]
 
@@ -50,8 +51,8 @@ def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndS
     def rotate_and_store(
         x: Tensor, cache: Tensor, norm: LatentNorm, queries: Tensor | None, out: Tensor | None
     ) -> None:
-        latent = torch.rms_norm(x[:, :-size], norm.gains.shape, *norm)
-        cache[0, addresses] = torch.cat([latent, rotate(in_halves(x[:, None, -size:]))[:, 0]], 1)
+        latent = normalised(x[:, :-size], norm.eps) * norm.gains
+        cache[0, addresses] = torch.cat([latent, rotate(in_halves(x[:, None, -size:]))[:, 0]], 1).to(cache.dtype)
         if queries is not None and out is not None:
             out.copy_(rotate(in_halves(queries)))
 
@@ -65,7 +66,7 @@ def turns(rows: Rows, rope: Rope) -> tuple[Tensor, Tensor]:
 
 
 def _rotation(rows: Rows, rope: Rope) -> Callable[[Tensor], Tensor]:
-    """Of [N, heads, size], whose two halves form the pairs."""
+    """Of [N, heads, size], whose two halves form the pairs. The result is in at least float32."""
     half, (cos, sin) = len(rope.frequencies), turns(rows, rope)
     cos, sin = torch.cat([cos, cos], 1)[:, None], torch.cat([-sin, sin], 1)[:, None]
-    return lambda x: torch.addcmul(x * cos, x.roll(half, 2), sin).to(x.dtype)
+    return lambda x: x * cos + x.roll(half, 2) * sin

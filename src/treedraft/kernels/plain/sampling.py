@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
+from treedraft.kernels.plain.invariant import total
 from treedraft.kernels.plain.scores import best_first, best_of, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
@@ -44,9 +45,10 @@ def _draw(scores: Tensor, noisy: Tensor, slot: int, sampling: Sampling) -> int:
         return token
 
     # Sorting for top-p is slow. Test the winner instead; if it fails, so does every token that ranks behind it.
+    limit = top_p * total(masses[None])
     while True:
         ahead = scores > scores[token]
         ahead[:token] |= scores[:token] == scores[token]
-        if not (ahead.any() and masses @ ahead.double() >= top_p * masses.sum()):
+        if not (ahead.any() and total(masses.where(ahead, 0)[None]) >= limit):
             return token
         token = best_of(noisy.where(ahead, -math.inf))
