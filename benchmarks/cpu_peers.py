@@ -71,7 +71,7 @@ def compare(arguments, status):
         same = sum(one.replies[0].token_ids == other.replies[0].token_ids for one, other in pairs)
         print(f"Identical to {name}: {same} of {len(prompts)} replies")
     if not report.identical:
-        raise TreedraftError("A reply differs from plain decoding's, and not at a near-tie.")
+        raise TreedraftError("A reply differs from plain decoding's.")
 
 
 def main():

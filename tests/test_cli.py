@@ -190,7 +190,7 @@ def test_logprobs_imply_json(cli, llm, name):
     for record, completion in zip(map(json.loads, lines), expected, strict=True):
         assert (record["token_ids"], record["seed"]) == (completion.token_ids, completion.seed)
         ours = [entry and {int(token): value for token, value in entry.items()} for entry in record[name]]
-        assert ours == [entry and pytest.approx(entry, abs=1e-3) for entry in getattr(completion, name)]
+        assert ours == getattr(completion, name)
 
 
 def test_repeated_stops(cli):

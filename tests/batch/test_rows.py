@@ -66,7 +66,7 @@ def test_openai_rows_get_openai_results(batch, llm):
     assert choice["message"] == {"role": "assistant", "content": expected.text, "refusal": None}
     assert body["usage"]["completion_tokens"] == len(expected.token_ids)
     for entry, position in zip(choice["logprobs"]["content"], expected.logprobs, strict=True):
-        assert [each["logprob"] for each in entry["top_logprobs"]] == pytest.approx([*position.values()], abs=1e-3)
+        assert [each["logprob"] for each in entry["top_logprobs"]] == [*position.values()]
 
     [choice] = results[2]["response"]["body"]["choices"]
     [expected] = llm.generate("Max was", SHORT)
@@ -149,7 +149,7 @@ def test_echo_scores_each_prompt_of_a_body(batch, llm):
     assert [choice["text"] for choice in choices(results[1])] == prompts
     for choice, wanted in zip(choices(results[1]), expected, strict=True):
         values = [value for entry in wanted.prompt_logprobs[1:] for value in entry.values()]
-        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(values, abs=1e-3)
+        assert choice["logprobs"]["token_logprobs"][1:] == values
 
 
 def test_a_row_is_free_of_the_servers_limits_and_may_spell_logprobs_either_way(batch):

@@ -12,12 +12,12 @@ import cpu_peers
 import pytest
 import torch
 
-from support import DATA, ON_GPU, TARGET, make_llm, reference
+from support import DATA, ON_GPU, TARGET, reference
 from treedraft import SamplingParams
 from treedraft.bench import peer, shapes
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases, Reply, Speed, Wave
-from treedraft.bench.identity import differences
+from treedraft.bench.identity import Difference, differences
 from treedraft.jobs import open_model
 from treedraft.options import Options
 
@@ -119,39 +119,12 @@ def test_changed_output_fails_the_run(command):
     code, out, err = command("bench", TARGET, *QUICK, *lossy)
     assert code == 1
     assert "Identical to plain decoding: 0 of 1" in out
-    assert "near-tie" not in out
     assert "differs from plain decoding" in err
 
 
-@on_cpu
-@pytest.mark.parametrize(
-    ("model", "has_kernels", "may_round"), [("qwen3", True, False), ("qwen3", False, True), ("deepseek-v3", True, True)]
-)
-def test_only_a_near_tie_is_excused_and_only_where_bits_may_differ(monkeypatch, model, has_kernels, may_round):
-    if not has_kernels:
-        monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
-    with make_llm(DATA / model, draft="none", tree="chain:1") as llm:
-        prompt = CASES[0]["prompt_ids"]
-        [drawn] = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=1, logprobs=3))
-        (best, high), (second, low), (third, _) = drawn.logprobs[0].items()
-        engines = Engines(llm)
-
-        def is_excused(params, one, other):
-            runs = [[Wave([Reply(tokens, [])])] for tokens in (one, other)]
-            [difference] = differences(engines, [[Task(prompt, params)]], *runs)
-            assert difference.position == len(one) - 1
-            return difference.is_near_tie
-
-        tied = SamplingParams(temperature=0, logit_bias={second: high - low})
-        assert is_excused(tied, [best], [second]) == may_round
-        assert not is_excused(tied, [best], [third])
-        assert not is_excused(SamplingParams(temperature=0), [best], [second])
-        # A token ties with itself only if the second run meets the same noise at its place.
-        sampled = SamplingParams(temperature=50, max_tokens=4, seed=3)
-        [reply] = llm.generate([prompt], sampled)
-        assert not is_excused(sampled, reply.token_ids, [*reply.token_ids[:3], best])
-        again = engines.run(engines.plain, [Task(prompt + reply.token_ids[:3], sampled)])
-        assert again.replies[0].token_ids[0] == reply.token_ids[3]
+def test_a_difference_is_the_first_token_that_left_plain_decoding():
+    plain, speculative = ([Wave([Reply([5], []), Reply(tokens, [])])] for tokens in ([1, 2, 3, 4], [1, 7, 8]))
+    assert differences(plain, speculative) == [Difference(1, 1, 2, 7)]
 
 
 def test_the_peer_gives_our_tokens_in_its_best_mode(command, monkeypatch):

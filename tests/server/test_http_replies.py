@@ -105,9 +105,9 @@ def test_chat_logprobs_have_one_entry_a_token(client, llm):
     chunks = chat_chunks(client, logprobs=True, top_logprobs=5, **settings)
     for entries in (whole, [entry for each in pieces(chunks) for entry in each.logprobs.content]):
         for entry, token, values in zip(entries, wanted.token_ids, wanted.logprobs, strict=True):
-            assert entry.logprob == pytest.approx(values[token], abs=1e-3)
+            assert entry.logprob == values[token]
             best = sorted(values.values(), reverse=True)[:5]
-            assert [each.logprob for each in entry.top_logprobs] == pytest.approx(best, abs=1e-3)
+            assert [each.logprob for each in entry.top_logprobs] == best
 
 
 @pytest.mark.parametrize("max_tokens", [2, 8, 9, 10, 40])
@@ -128,7 +128,7 @@ def test_echo_scores_the_prompt(client, llm, max_tokens):
     [choice] = reply.choices
     values = [next(iter(entry.values())) for entry in wanted.prompt_logprobs[1:] + wanted.logprobs[:max_tokens]]
     assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
-    assert choice.logprobs.token_logprobs[1:] == pytest.approx(values, abs=1e-3)
+    assert choice.logprobs.token_logprobs[1:] == values
     assert reply.usage.total_tokens == len(choice.logprobs.tokens) == len(values) + 1
     assert choice.text.startswith(prompt)
     assert max_tokens or (choice.text, choice.finish_reason) == (prompt, "length")
@@ -145,7 +145,7 @@ def test_prompt_logprobs_come_by_token_id(client, llm):
     first, *entries = complete(client, max_tokens=1, prompt_logprobs=1).choices[0].prompt_logprobs
     assert first is None
     for entry, values in zip(entries, wanted.prompt_logprobs[1:], strict=True):
-        assert {int(token): each["logprob"] for token, each in entry.items()} == pytest.approx(values, abs=1e-3)
+        assert {int(token): each["logprob"] for token, each in entry.items()} == values
 
 
 def test_a_prediction_changes_only_speed_and_usage(client):

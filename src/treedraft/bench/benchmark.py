@@ -132,7 +132,7 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
         start_up_seconds=start_up_seconds,
         memory=memory,
         results=results,
-        identical=all(each.is_near_tie for result in results for each in result.differences),
+        identical=not any(result.differences for result in results),
         notes=_notes(options, workload, results) + engines.caveats,
     )
     return Measured(report, races, engines.device, dtype, draft_model)
@@ -142,7 +142,14 @@ def _result(engines: Engines, race: Race) -> Result:
     plain, speculative = _ours(engines.plain, race.plain), _ours(engines.speculative, race.speculative)
     speed_up = ratio(speculative.speed.tokens_per_second, plain.speed.tokens_per_second)
     concurrency = len(race.waves[0])
-    return Result(concurrency, concurrency * len(race.waves), plain, speculative, speed_up, differences(engines, *race))
+    return Result(
+        concurrency,
+        concurrency * len(race.waves),
+        plain,
+        speculative,
+        speed_up,
+        differences(race.plain, race.speculative),
+    )
 
 
 def _ours(engine: Engine, waves: Sequence[Wave]) -> Ours:

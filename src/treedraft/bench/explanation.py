@@ -53,7 +53,7 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
     progress.info("Generating again, without speculation")
     task = Task(task.tokens, replace(task.params, seed=seed))
     plain = engines.run(engines.plain, [task])
-    found = differences(engines, [[task]], [plain], [speculative])
+    found = differences([plain], [speculative])
     phases = {"Plain step": Phases.of([plain]), "Round": Phases.of([speculative])}
     is_planned = options.tree == "auto" and options.verify_budget is None and options.max_verify_len is None
     is_neural = any(source.is_neural for source in engines.speculative.planner.sources)

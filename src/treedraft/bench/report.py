@@ -57,7 +57,7 @@ class Report:
     start_up_seconds: float
     memory: "Memory"
     results: list[Result]
-    identical: bool  # but for near-ties, where a CPU's rounding depends on the batch
+    identical: bool
     read_bytes_per_second: float = 0.0
     notes: list[str] = field(default_factory=list)
     peer_error: str | None = None

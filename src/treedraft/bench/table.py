@@ -72,7 +72,7 @@ def _verdicts(result: Result) -> list[str]:
     ]
     lines += [
         f"  Request {each.request + 1} differs from token {each.position + 1} on: {each.speculative_token} for "
-        f"{each.plain_token}{', a near-tie' if each.is_near_tie else ''}."
+        f"{each.plain_token}."
         for each in result.differences
     ]
     if theirs := result.transformers:

@@ -55,5 +55,5 @@ def explain(
     worst = diagnosis.obstacles[0]
     write(f"Speed-up: {figure(diagnosis.speed_up, 'x')}. The main limit is {worst.name}. {worst.evidence}\n")
     write(f"Wrote {output}.\n")
-    if not all(each.is_near_tie for each in differences):
+    if differences:
         raise TreedraftError("The reply differs from plain decoding's. The page says where.")
