@@ -67,7 +67,7 @@ def noise():
     with start(draft=DRAFT, tree="dynamic:3,2,6") as llm:
         params = [SamplingParams(seed=index, max_tokens=64) for index in range(len(MIXED))]
         print(f"shared noise: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}", flush=True)
-        with mock.patch("treedraft.kernels.plain.drafting.with_noise", lambda scores, *_: scores):
+        with mock.patch("treedraft.kernels.reference.drafting.with_noise", lambda scores, *_: scores):
             print(f"plain top-k: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}")
 
 

@@ -10,7 +10,7 @@ from random_models import DEEPSEEK, QWEN_MOE, eager_llm, quantise, random_prompt
 from support import assert_same, tokens_per_round
 from treedraft import SamplingParams, kernels
 from treedraft.kernels.cpu import library
-from treedraft.kernels.plain import invariant
+from treedraft.kernels.reference import invariant
 from treedraft.kernels.tables import Weight
 
 pytestmark = pytest.mark.cpu

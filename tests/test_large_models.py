@@ -27,7 +27,7 @@ from support import DATA, TARGET, assert_same, make_llm, reference, tokens_per_r
 from treedraft import SamplingParams, TreedraftError
 from treedraft.kernels import mix_experts
 from treedraft.kernels.packing import widened
-from treedraft.kernels.plain.experts import route
+from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import BudgetRule
 from treedraft.models.checkpoint import Share, StoredCheckpoint
 from treedraft.models.files import ModelFiles

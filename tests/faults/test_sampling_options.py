@@ -24,7 +24,7 @@ from faults.harness import (
     small_oracle,
 )
 from support import TARGET, assert_same, make_llm
-from treedraft.kernels.plain.scores import gumbel_noise
+from treedraft.kernels.reference.scores import gumbel_noise
 
 EOS_IDS = [508, 510]
 NUM_SEEDS = 600

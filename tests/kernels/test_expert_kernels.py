@@ -3,7 +3,7 @@ import torch
 from twins import CPU, DEVICE, HALF, TOLERANCE, both, copied, ints, random_weight, relative_error, twin
 
 from treedraft import kernels
-from treedraft.kernels.plain.experts import route
+from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import Experts, Routing
 
 QWEN = Routing(6, 2, normalised=False)

@@ -9,7 +9,7 @@ from twins import CPU, assert_close, assert_twins_agree, both, copied, fan_rows,
 
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
-from treedraft.kernels.plain.scores import gumbel_noise
+from treedraft.kernels.reference.scores import gumbel_noise
 from treedraft.kernels.rows import root_rows
 from treedraft.kernels.tables import Candidates, Frontier, Thresholds
 

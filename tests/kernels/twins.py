@@ -48,7 +48,7 @@ def ints(values):
 
 
 def twin(operation, folder="gpu"):
-    module = importlib.import_module(operation.__module__.replace(".plain.", f".{folder}."))
+    module = importlib.import_module(operation.__module__.replace(".reference.", f".{folder}."))
     return getattr(module, operation.__name__)
 
 

@@ -1,20 +1,20 @@
 """Every operation on tensors that a round needs, for either device."""
 
-from treedraft.kernels.plain.attention import prepare_attention
-from treedraft.kernels.plain.budget import allot_nodes
-from treedraft.kernels.plain.commit import accept, commit, move_keys
-from treedraft.kernels.plain.drafting import add_children, next_frontier
-from treedraft.kernels.plain.experts import mix_experts
-from treedraft.kernels.plain.linear import linear, linear_by_head
-from treedraft.kernels.plain.logprobs import top_logprobs
-from treedraft.kernels.plain.lossy import relax_draws
-from treedraft.kernels.plain.merging import merge_trees
-from treedraft.kernels.plain.ngram import match_ngrams
-from treedraft.kernels.plain.norm import rms_norm
-from treedraft.kernels.plain.parts import add_parts
-from treedraft.kernels.plain.rope import prepare_latent_rope, prepare_rope
-from treedraft.kernels.plain.sampling import sample
-from treedraft.kernels.plain.selection import lay_out, rank_candidates
+from treedraft.kernels.reference.attention import prepare_attention
+from treedraft.kernels.reference.budget import allot_nodes
+from treedraft.kernels.reference.commit import accept, commit, move_keys
+from treedraft.kernels.reference.drafting import add_children, next_frontier
+from treedraft.kernels.reference.experts import mix_experts
+from treedraft.kernels.reference.linear import linear, linear_by_head
+from treedraft.kernels.reference.logprobs import top_logprobs
+from treedraft.kernels.reference.lossy import relax_draws
+from treedraft.kernels.reference.merging import merge_trees
+from treedraft.kernels.reference.ngram import match_ngrams
+from treedraft.kernels.reference.norm import rms_norm
+from treedraft.kernels.reference.parts import add_parts
+from treedraft.kernels.reference.rope import prepare_latent_rope, prepare_rope
+from treedraft.kernels.reference.sampling import sample
+from treedraft.kernels.reference.selection import lay_out, rank_candidates
 
 __all__ = [
     "accept",

@@ -1,4 +1,4 @@
-"""Each operation is defined in `plain/`, and has a Triton twin of the same name in the same file of `gpu/`.
+"""Each operation is defined in `reference/`, and has a Triton twin of the same name in the same file of `gpu/`.
 
 Those that every layer runs have one in `cpu/` too.
 """
@@ -27,11 +27,13 @@ def operation(definition: Callable[P, R]) -> Callable[P, R]:
 
     @functools.cache
     def on_gpu() -> Callable[P, R]:  # imported late: a CPU installation has no Triton
-        return getattr(importlib.import_module(definition.__module__.replace(".plain.", ".gpu.")), definition.__name__)
+        return getattr(
+            importlib.import_module(definition.__module__.replace(".reference.", ".gpu.")), definition.__name__
+        )
 
     @functools.cache
     def on_cpu() -> Callable[P, R] | None:
-        name = definition.__module__.replace(".plain.", ".cpu.")
+        name = definition.__module__.replace(".reference.", ".cpu.")
         return getattr(importlib.import_module(name), definition.__name__, None) if find_spec(name) else None
 
     @functools.wraps(definition)

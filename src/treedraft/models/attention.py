@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.plain.attention import Attend
+from treedraft.kernels.reference.attention import Attend
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 from treedraft.models.checkpoint import Checkpoint
 from treedraft.models.geometry import LatentConfig, ModelConfig

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from treedraft.kernels.plain.merging import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES, curve_features
+from treedraft.kernels.reference.merging import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES, curve_features
 from treedraft.planner.feedback import NUM_KINDS, DraftFeedback
 
 _MEMORY = 150  # rounds, idle ones included: after a pause, a little evidence counts for much

@@ -9,7 +9,7 @@ import torch
 from treedraft.engine.pages import pages_for
 from treedraft.engine.request import Request
 from treedraft.engine.scheduler import ScheduledRequest
-from treedraft.kernels.plain.ngram import LONGEST_MATCH
+from treedraft.kernels.reference.ngram import LONGEST_MATCH
 from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Predictions, Sampling, Sequences
 from treedraft.kernels.transfer import upload
 from treedraft.limits import MAX_CHILDREN, MAX_PATH, MAX_ROUND_ROWS, PAGE_SIZE, SCRATCH_PAGE

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.cpu.library import address, floats, library
-from treedraft.kernels.plain import attention as plain
+from treedraft.kernels.reference import attention as reference
 from treedraft.kernels.tables import AttentionSpec, Rows
 
 _CELL_TYPES = torch.float32, torch.float16, torch.bfloat16  # as `CellType` in attention.c
@@ -16,7 +16,7 @@ class _Pass(ctypes.Structure):
     _fields_ = (("tables", ctypes.c_void_p * 6), ("sizes", ctypes.c_int64 * 8), ("scale", ctypes.c_double))
 
     def __init__(self, rows: Rows, page_table: Tensor, spec: AttentionSpec) -> None:
-        fields = rows.slots, rows.prefixes, rows.depths, plain.lowest_places(rows, spec), rows.paths, page_table
+        fields = rows.slots, rows.prefixes, rows.depths, reference.lowest_places(rows, spec), rows.paths, page_table
         self._alive = [None if field is None else field.int().contiguous() for field in fields]
         geometry = spec.kv_heads, spec.group, spec.key_size, spec.value_size, spec.value_offset, spec.width
         sizes = page_table.shape[1], int(rows.starts[-1]), *geometry

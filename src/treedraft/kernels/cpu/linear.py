@@ -5,7 +5,7 @@ from torch import Tensor
 
 from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.dispatch import definition_of
-from treedraft.kernels.plain import linear as plain
+from treedraft.kernels.reference import linear as reference
 from treedraft.kernels.tables import Packed, Weight
 
 
@@ -27,7 +27,7 @@ def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
     if not isinstance(weight.matrix, Packed):
-        return definition_of(plain.linear)(x, weight, residual=residual, gated=gated, float32=float32)
+        return definition_of(reference.linear)(x, weight, residual=residual, gated=gated, float32=float32)
     (_, outputs, inputs), (rows, width) = weight.matrix, x.shape
     assert width == inputs
     wide, y = floats(x), torch.empty(rows, outputs // 2 if gated else outputs, dtype=torch.float32)
@@ -40,7 +40,7 @@ def linear(
 
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
     if not isinstance(weight.matrix, Packed):
-        return definition_of(plain.linear_by_head)(x, weight, out)
+        return definition_of(reference.linear_by_head)(x, weight, out)
     (panels, outputs, inputs), rows = weight.matrix, len(x)
     assert x.shape[1:] == (len(panels), inputs)
     wide, y = floats(x.transpose(0, 1)), torch.empty(len(panels), rows, outputs, dtype=torch.float32)

@@ -2,13 +2,13 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.cpu.library import address, floats, library
-from treedraft.kernels.plain import rope as plain
+from treedraft.kernels.reference import rope as reference
 from treedraft.kernels.tables import HeadNorms, Rope, Rows
 
 
 class Rotation:
     def __init__(self, rows: Rows, rope: Rope) -> None:
-        self.turns, self.addresses = torch.cat(plain.turns(rows, rope), 1), rows.addresses.int().contiguous()
+        self.turns, self.addresses = torch.cat(reference.turns(rows, rope), 1), rows.addresses.int().contiguous()
 
     def __call__(self, projected: Tensor, cache: Tensor, norms: HeadNorms | None) -> Tensor:
         if cache.dtype == torch.float32:

@@ -23,7 +23,7 @@ from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, prefetch
 from treedraft.kernels.gpu.product import exact_options
 from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalise, nothing, span_width
-from treedraft.kernels.plain.attention import Attend
+from treedraft.kernels.reference.attention import Attend
 from treedraft.kernels.tables import AttentionSpec, Rows
 
 _WIDEST = 128  # key or value that is held whole

@@ -6,11 +6,15 @@ from torch import Tensor
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import mix
-from treedraft.kernels.plain import merging as plain
+from treedraft.kernels.reference import merging as reference
 from treedraft.kernels.tables import Merged, Trees
 
-_CURVE_DEPTHS, _CURVE_SIZE = tl.constexpr(plain.CURVE_DEPTHS), tl.constexpr(plain.CURVE_SIZE)
-_CURVE_SLOPES, _KNEE, _SUREST = tl.constexpr(plain.CURVE_SLOPES), tl.constexpr(plain.KNEE), tl.constexpr(plain.SUREST)
+_CURVE_DEPTHS, _CURVE_SIZE = tl.constexpr(reference.CURVE_DEPTHS), tl.constexpr(reference.CURVE_SIZE)
+_CURVE_SLOPES, _KNEE, _SUREST = (
+    tl.constexpr(reference.CURVE_SLOPES),
+    tl.constexpr(reference.KNEE),
+    tl.constexpr(reference.SUREST),
+)
 _AT_ONCE = tl.constexpr(16)  # nodes that all others are compared with; divides the trees' width
 
 

@@ -4,11 +4,11 @@ from torch import Tensor
 
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
-from treedraft.kernels.plain import ngram as plain
+from treedraft.kernels.reference import ngram as reference
 from treedraft.kernels.tables import Candidates, Predictions, Sequences
 from treedraft.limits import MAX_CHILDREN
 
-_LONGEST_MATCH, _DOUBT = tl.constexpr(plain.LONGEST_MATCH), tl.constexpr(plain.DOUBT)
+_LONGEST_MATCH, _DOUBT = tl.constexpr(reference.LONGEST_MATCH), tl.constexpr(reference.DOUBT)
 _MATCHES = tl.constexpr(MAX_CHILDREN)
 _SWEEP = tl.constexpr(2048)
 _PLACES = tl.constexpr(2**26)  # a match's key is length * _PLACES + a code of where it ends, higher for the nearer

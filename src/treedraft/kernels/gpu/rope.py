@@ -5,7 +5,7 @@ from torch import Tensor
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
-from treedraft.kernels.plain.rope import RotateAndStore, RotateAndStoreLatent
+from treedraft.kernels.reference.rope import RotateAndStore, RotateAndStoreLatent
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 
 _HEADS = tl.constexpr(8)  # for one program

@@ -1,4 +1,4 @@
-"""From logits to noisy scores, as `plain/scores.py` defines them."""
+"""From logits to noisy scores, as `reference/scores.py` defines them."""
 
 import math
 
@@ -7,14 +7,14 @@ import triton.language as tl
 
 from treedraft.kernels import tables
 from treedraft.kernels.gpu.common import MAX_PATH, Block, Scalar
-from treedraft.kernels.plain import scores as plain
+from treedraft.kernels.reference import scores as reference
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 CHUNK = tl.constexpr(2048)  # columns of one row for one program
 ONE_OUTPUT = tl.constexpr(tables.ONE_OUTPUT)
 _IN_PROMPT, _IS_STOP = tl.constexpr(tables.IN_PROMPT), tl.constexpr(tables.IS_STOP)
-_GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(plain.GOLDEN), tl.constexpr(plain.MIX_1), tl.constexpr(plain.MIX_2)
-_LARGEST_SCORE = tl.constexpr(plain.LARGEST_SCORE)
+_GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(reference.GOLDEN), tl.constexpr(reference.MIX_1), tl.constexpr(reference.MIX_2)
+_LARGEST_SCORE = tl.constexpr(reference.LARGEST_SCORE)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.scores import adjusted_scores, best_first, with_noise
+from treedraft.kernels.reference.scores import adjusted_scores, best_first, with_noise
 from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences
 
 

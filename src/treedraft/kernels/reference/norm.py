@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.invariant import total, wide
+from treedraft.kernels.reference.invariant import total, wide
 
 
 @operation

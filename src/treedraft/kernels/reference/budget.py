@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.selection import by_survival
+from treedraft.kernels.reference.selection import by_survival
 from treedraft.kernels.tables import BudgetRule, Trees
 
 

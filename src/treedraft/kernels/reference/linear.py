@@ -3,7 +3,7 @@ from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.packing import widened
-from treedraft.kernels.plain.invariant import einsum_by_row, sigmoid
+from treedraft.kernels.reference.invariant import einsum_by_row, sigmoid
 from treedraft.kernels.tables import Weight
 
 _WEIGHTS_AT_ONCE = 2**18  # are widened together, and stay in the cache while all rows pass

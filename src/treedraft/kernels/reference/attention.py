@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.invariant import einsum_by_row
+from treedraft.kernels.reference.invariant import einsum_by_row
 from treedraft.kernels.tables import AttentionSpec, Rows
 from treedraft.limits import PAGE_SIZE
 

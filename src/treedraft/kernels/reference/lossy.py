@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain import invariant
-from treedraft.kernels.plain.sampling import filter_but_top_p
-from treedraft.kernels.plain.scores import target_scores, uniform, with_noise
+from treedraft.kernels.reference import invariant
+from treedraft.kernels.reference.sampling import filter_but_top_p
+from treedraft.kernels.reference.scores import target_scores, uniform, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
 
 

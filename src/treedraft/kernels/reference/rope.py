@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.norm import normalised
+from treedraft.kernels.reference.norm import normalised
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 
 RotateAndStore = Callable[[Tensor, Tensor, HeadNorms | None], Tensor]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.scores import best_first
+from treedraft.kernels.reference.scores import best_first
 from treedraft.limits import MAX_LOGPROBS
 
 

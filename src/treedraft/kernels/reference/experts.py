@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.invariant import sigmoid, total
-from treedraft.kernels.plain.linear import dense, linear, product
+from treedraft.kernels.reference.invariant import sigmoid, total
+from treedraft.kernels.reference.linear import dense, linear, product
 from treedraft.kernels.tables import Experts, Weight
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
-from treedraft.kernels.plain.invariant import total
-from treedraft.kernels.plain.scores import best_first, best_of, target_scores, with_noise
+from treedraft.kernels.reference.invariant import total
+from treedraft.kernels.reference.scores import best_first, best_of, target_scores, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 
