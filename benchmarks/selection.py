@@ -25,7 +25,7 @@ def chain_steps(confidence):
     trees.depths[:] = torch.arange(depth + 1)
     rooms, budget = trees.depths.new_full((num_requests,), depth + 1), confidence.numel() // 3
     return (
-        partial(kernels.allot_nodes, trees, rooms, rooms.new_tensor([budget]), BudgetRule(min_survival=1e-6)),
+        partial(kernels.split_budget, trees, rooms, rooms.new_tensor([budget]), BudgetRule(min_survival=1e-6)),
         partial(schedule_verify_lens, confidence, budget),
     )
 
@@ -45,22 +45,22 @@ def tree_step(device):
 
     def select():
         kernels.rank_candidates(candidates, trees, DEPTH, NODES, VOCAB)
-        starts = kernels.allot_nodes(trees, rooms, budget, BudgetRule())
-        return kernels.lay_out(trees, starts, slots, sequences, NODES)
+        starts = kernels.split_budget(trees, rooms, budget, BudgetRule())
+        return kernels.flatten_trees(trees, starts, slots, sequences, NODES)
 
     return select
 
 
 def report(device, microseconds):
     torch.manual_seed(0)
-    print("| Requests x candidates | Confidences | allot_nodes, us | schedule_verify_lens, us |\n|---|---|---|---|")
+    print("| Requests x candidates | Confidences | split_budget, us | schedule_verify_lens, us |\n|---|---|---|---|")
     for size in SIZES:
         # High enough that most survivals pass the threshold and compete. Ones make all of them tie.
         for name, confidence in ("random", 0.7 + 0.3 * torch.rand(size)), ("all equal", torch.ones(size)):
             kernel, whole = map(microseconds, chain_steps(confidence.to(device)))
             print(f"| {size[0]} x {size[1]} | {name} | {kernel:.1f} | {whole:.1f} |", flush=True)
     print(
-        f"\nrank_candidates + allot_nodes + lay_out, one request, top-k {TOPK}, depth {DEPTH}, {NODES} nodes: "
+        f"\nrank_candidates + split_budget + flatten_trees, one request, top-k {TOPK}, depth {DEPTH}, {NODES} nodes: "
         f"{microseconds(tree_step(device)):.1f} us"
     )
 

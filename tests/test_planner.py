@@ -553,7 +553,7 @@ def rows_used(planner, plan, budget):
     rooms = torch.zeros(plan.num_requests, dtype=torch.int32)
     rooms[: load.num_requests], rooms[: load.num_speculating] = 1, plan.nodes
     rule = planner.limits.rule_for(plan.num_requests)
-    return int(kernels.allot_nodes(trees, rooms, torch.tensor([budget]), rule)[-1])
+    return int(kernels.split_budget(trees, rooms, torch.tensor([budget]), rule)[-1])
 
 
 each_padded_tree = pytest.mark.parametrize("tree", ["auto", "chain:3", "dynamic:9,8,60"])

@@ -17,7 +17,7 @@ from treedraft.limits import MAX_CANDIDATES, MAX_DEPTH, MAX_NODES
 __all__ = ["Acceptance", "Tree", "accept", "build_tree", "schedule_verify_lens"]
 
 _LARGEST = 2**31 - 1  # no token has this id
-_MAX_BATCH_NODES = 2**23  # that `allot_nodes` can tell apart
+_MAX_BATCH_NODES = 2**23  # that `split_budget` can tell apart
 
 
 class Tree(NamedTuple):
@@ -162,7 +162,7 @@ def _allot(trees: Trees, budget: int | Tensor, rule: BudgetRule) -> Tensor:
         budget = trees.tokens.new_full((1,), min(checks.integer("budget", budget, 0), _LARGEST))
     rooms = budget.new_full((num_requests,), width)
     with torch.cuda.device_of(rooms):
-        return kernels.allot_nodes(trees, rooms, budget, rule).diff() if num_requests else rooms
+        return kernels.split_budget(trees, rooms, budget, rule).diff() if num_requests else rooms
 
 
 def _ancestor_mask(parents: Tensor, index: Tensor) -> Tensor:

@@ -85,7 +85,9 @@ def test_a_row_with_nothing_allowed_draws_no_token():
     logits, state = peaked_logits(len(rows.tokens)), (rows, tables.sequences, tables.sampling)
     for draws, _ in both(kernels.sample, logits, *state):
         assert (draws == -1).all()
-    for _, (_, draws, *_) in both(kernels.relax_draws, logits, torch.zeros_like(rows.tokens), *state, Thresholds(0, 0)):
+    for _, (_, draws, *_) in both(
+        kernels.lossy_accept, logits, torch.zeros_like(rows.tokens), *state, Thresholds(0, 0)
+    ):
         assert not draws.any()
 
 
@@ -96,7 +98,7 @@ def test_relaxing_takes_no_child_that_a_grammar_forbids(thresholds, forbidden, e
     allow(tables, torch.tensor([[token not in forbidden for token in range(4)]]))
     rows, logits = fan_rows([3, 2], tables, slots), torch.tensor([[0.4, 0.3, 0.2, 0.1]] * 3).log()
     arguments = logits, torch.zeros_like(rows.tokens), rows, tables.sequences, tables.sampling, thresholds
-    _, (_, draws, *_) = assert_twins_agree(kernels.relax_draws, *arguments)
+    _, (_, draws, *_) = assert_twins_agree(kernels.lossy_accept, *arguments)
     assert draws.tolist() == [expected, 0, 0]
 
 
@@ -124,7 +126,7 @@ def test_relaxing_swaps_only_sampled_draws_and_only_for_children(batch, threshol
     logits = peaked_logits(len(rows.tokens)).round()
     draws = kernels.sample(logits, rows, tables.sequences, tables.sampling)
     _, (_, relaxed, *_) = assert_twins_agree(
-        kernels.relax_draws, logits, draws, rows, tables.sequences, tables.sampling, thresholds
+        kernels.lossy_accept, logits, draws, rows, tables.sequences, tables.sampling, thresholds
     )
     changed = (relaxed != draws).nonzero()[:, 0].tolist()
     assert bool(changed) == (thresholds != (1, 1))
@@ -153,7 +155,7 @@ def test_relaxing_takes_no_child_that_is_ruled_out(settings, expected):
     tables, slots, _ = filled_slots([[1, 1]], 4, [SamplingParams(**settings)])
     rows, logits = fan_rows([3, 2], tables, slots), torch.tensor([[0.4, 0.3, 0.2, 0.1]] * 3).log()
     arguments = logits, torch.zeros_like(rows.tokens), rows, tables.sequences, tables.sampling, Thresholds(0, 0)
-    _, (_, draws, *_) = assert_twins_agree(kernels.relax_draws, *arguments)
+    _, (_, draws, *_) = assert_twins_agree(kernels.lossy_accept, *arguments)
     assert draws.tolist() == [expected, 0, 0]
 
 
@@ -162,7 +164,7 @@ def test_relaxing_counts_a_repeated_child_once():
     rows = fan_rows([1] * 5, tables, slots)
     logits, draws = torch.tensor([0.9, 0.1]).log().repeat(len(rows.tokens), 1), torch.zeros_like(rows.tokens)
     arguments = logits, draws, rows, tables.sequences, tables.sampling, Thresholds(1, 0.5)
-    _, (_, relaxed, *_) = assert_twins_agree(kernels.relax_draws, *arguments)
+    _, (_, relaxed, *_) = assert_twins_agree(kernels.lossy_accept, *arguments)
     assert relaxed.sum() < 4  # each with chance 1 / 9; five times the probability would make it certain
 
 
@@ -182,7 +184,7 @@ def test_thresholds_accept_at_the_stated_frequencies(thresholds, expected):
     for seed in range(trials):
         tables.sampling.seeds.fill_(seed)
         draws = kernels.sample(logits, root, tables.sequences, tables.sampling).repeat(3)
-        kernels.relax_draws(logits, draws, rows, tables.sequences, tables.sampling, thresholds)
+        kernels.lossy_accept(logits, draws, rows, tables.sequences, tables.sampling, thresholds)
         counts[draws[0]] += 1
     for count, chance in zip(counts.tolist(), expected, strict=True):
         assert scipy.stats.binomtest(int(count), trials, chance).pvalue > 0.001

@@ -76,20 +76,20 @@ def test_the_budget_goes_to_the_highest_survivals(seed):
     for budget in (0, 1, rng.randint(1, 2 * num_requests), rng.randint(1, 8 * num_requests), 10**6):
         min_len = rng.choice([0, 1, 1, 3])
         rule = BudgetRule(min_len, max(min_len, rng.choice([1, 3, 6, 256])), rng.choice([0.0, 0.0, 0.125, 1.0]))
-        starts, _ = assert_twins_agree(kernels.allot_nodes, trees, ints(rooms), ints([budget]), rule)
+        starts, _ = assert_twins_agree(kernels.split_budget, trees, ints(rooms), ints([budget]), rule)
         assert starts.diff().tolist() == allotted_by_hand(trees, rooms, budget, rule)
         for parents, count in zip(trees.parents.tolist(), starts.diff().tolist(), strict=True):
             assert all(0 <= parents[node] < node for node in range(1, count))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_lay_out(seed):
+def test_flatten_trees(seed):
     rng = random.Random(seed)
     tables, slots, _ = filled_slots([[rng.randrange(50) for _ in range(length)] for length in (1, 60, 130)], 50)
     trees = Trees.roots(4, 40, CPU)
     kernels.rank_candidates(random_candidates(rng, 4, 60, 50), trees, 31, 40, 50)
-    starts = kernels.allot_nodes(trees, ints([40, rng.randint(1, 40), 1, 0]), ints([1000]), BudgetRule())
-    assert_twins_agree(kernels.lay_out, trees, starts, ints([*slots, 0]), tables.sequences, int(starts[-1]) + 3)
+    starts = kernels.split_budget(trees, ints([40, rng.randint(1, 40), 1, 0]), ints([1000]), BudgetRule())
+    assert_twins_agree(kernels.flatten_trees, trees, starts, ints([*slots, 0]), tables.sequences, int(starts[-1]) + 3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -124,7 +124,7 @@ def test_accept_commit_and_move(seed):
     assert torch.equal(sequences.tokens[slots[0], 62 : 62 + len(path)], draws[path])
 
     cache = torch.randn(2, 2, num_pages * 64, 24)
-    _, (moved, *_) = assert_twins_agree(kernels.move_keys, cache, accepted, rows)
+    _, (moved, *_) = assert_twins_agree(kernels.compact_kv, cache, accepted, rows)
     assert torch.equal(moved[:, :, rows.addresses[: len(path)]], cache[:, :, rows.addresses[path]])
 
 

@@ -10,7 +10,7 @@ from support import ON_GPU
 from treedraft import SamplingParams
 from treedraft.engine.request import Allocation, Request
 from treedraft.engine.scheduler import ScheduledRequest
-from treedraft.kernels import allot_nodes, lay_out, rank_candidates
+from treedraft.kernels import flatten_trees, rank_candidates, split_budget
 from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
@@ -129,5 +129,5 @@ def fan_rows(children, tables, slots, padding=0):
 def best_rows(candidates, tables, slots, sizes, padding):
     trees = Trees.roots(len(sizes), max(sizes), CPU)
     rank_candidates(candidates, trees, MAX_DEPTH, max(sizes), tables.sampling.vocab_size)
-    starts = allot_nodes(trees, torch.tensor(sizes, dtype=torch.int32), torch.tensor([sum(sizes)]), BudgetRule())
-    return lay_out(trees, starts, slots, tables.sequences, int(starts[-1]) + padding)
+    starts = split_budget(trees, torch.tensor(sizes, dtype=torch.int32), torch.tensor([sum(sizes)]), BudgetRule())
+    return flatten_trees(trees, starts, slots, tables.sequences, int(starts[-1]) + padding)

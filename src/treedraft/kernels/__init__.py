@@ -1,41 +1,41 @@
 """Every operation on tensors that a round needs, for either device."""
 
 from treedraft.kernels.reference.attention import prepare_attention
-from treedraft.kernels.reference.budget import allot_nodes
-from treedraft.kernels.reference.commit import accept, commit, move_keys
+from treedraft.kernels.reference.budget import split_budget
+from treedraft.kernels.reference.commit import accept, commit, compact_kv
 from treedraft.kernels.reference.drafting import add_children, next_frontier
 from treedraft.kernels.reference.experts import mix_experts
 from treedraft.kernels.reference.linear import linear, linear_by_head
 from treedraft.kernels.reference.logprobs import top_logprobs
-from treedraft.kernels.reference.lossy import relax_draws
+from treedraft.kernels.reference.lossy import lossy_accept
 from treedraft.kernels.reference.merging import merge_trees
 from treedraft.kernels.reference.ngram import match_ngrams
 from treedraft.kernels.reference.norm import rms_norm
 from treedraft.kernels.reference.parts import add_parts
 from treedraft.kernels.reference.rope import prepare_latent_rope, prepare_rope
 from treedraft.kernels.reference.sampling import sample
-from treedraft.kernels.reference.selection import lay_out, rank_candidates
+from treedraft.kernels.reference.selection import flatten_trees, rank_candidates
 
 __all__ = [
     "accept",
     "add_children",
     "add_parts",
-    "allot_nodes",
     "commit",
-    "lay_out",
+    "compact_kv",
+    "flatten_trees",
     "linear",
     "linear_by_head",
+    "lossy_accept",
     "match_ngrams",
     "merge_trees",
     "mix_experts",
-    "move_keys",
     "next_frontier",
     "prepare_attention",
     "prepare_latent_rope",
     "prepare_rope",
     "rank_candidates",
-    "relax_draws",
     "rms_norm",
     "sample",
+    "split_budget",
     "top_logprobs",
 ]

@@ -96,10 +96,10 @@ class Round(Relaying):
         slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
         tokens, parents, depths, starts = self._ranks.impose(*trees[:3], self._allot(num_requests))
         trees = trees._replace(tokens=tokens, parents=parents, depths=depths)
-        rows = kernels.lay_out(trees, starts, slots, self._sequences, num_rows or int(starts[-1]))
+        rows = kernels.flatten_trees(trees, starts, slots, self._sequences, num_rows or int(starts[-1]))
         hidden, streams = self._target.forward(rows, self.drafting.taps)
         accepted, committed, outcome = self.conclude(hidden, rows)
-        kernels.move_keys(self._target.stack.cache, accepted, rows)
+        kernels.compact_kv(self._target.stack.cache, accepted, rows)
         self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
         return outcome
 
@@ -108,7 +108,7 @@ class Round(Relaying):
         logits = self._target.logits(hidden)
         draws = kernels.sample(logits, rows, self._sequences, self._sampling)
         if self._thresholds:
-            kernels.relax_draws(logits, draws, rows, self._sequences, self._sampling, self._thresholds)
+            kernels.lossy_accept(logits, draws, rows, self._sequences, self._sampling, self._thresholds)
         [draws] = self._ranks.impose(draws)
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, draws)
         committed = kernels.commit(draws, accepted, rows, self._sequences, self._sampling)
@@ -128,7 +128,7 @@ class Round(Relaying):
 
     def _allot(self, num_requests: int) -> Tensor:
         trees, rule = self.drafting.trees.part(0, num_requests), self._planner.limits.rule_for(num_requests)
-        return kernels.allot_nodes(trees, self._rooms(num_requests), self.inputs.budget, rule)
+        return kernels.split_budget(trees, self._rooms(num_requests), self.inputs.budget, rule)
 
     def _rooms(self, num_requests: int) -> Tensor:
         inputs = self.inputs

@@ -17,12 +17,12 @@ _SMALL_SWEEP, _LARGE_SWEEP = 2048, 8192  # keys in one step of a pass
 _ABOVE_ONE = tl.constexpr(0x3F800002)  # the key of a survival is its bits plus 1
 
 
-def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
+def split_budget(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
     num_requests, width = trees.tokens.shape
     starts, drafts = rooms.new_empty(num_requests + 1), block_size(width - 1)
     sweep = _SMALL_SWEEP if num_requests * drafts <= _SMALL_SWEEP else _LARGE_SWEEP
     keys = rooms.new_empty(triton.cdiv(num_requests * drafts, sweep) * sweep, dtype=torch.int32)
-    _allot_nodes[(1,)](
+    _split_budget[(1,)](
         trees, rooms, budget, *rule, keys, len(keys), starts, num_requests, width, drafts, sweep, num_warps=sweep // 512
     )
     return starts
@@ -30,7 +30,7 @@ def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -
 
 @Kernel
 @triton.jit(do_not_specialize=["min_len", "max_len", "num_requests", "width"])
-def _allot_nodes(
+def _split_budget(
     trees: Trees,
     rooms: Pointer,
     budget: Pointer,

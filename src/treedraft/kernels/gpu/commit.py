@@ -28,9 +28,9 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
     return committed
 
 
-def move_keys(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
+def compact_kv(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
     layers, heads, num_addresses, width = cache.shape
-    _move_keys[len(accepted.counts), layers](cache, heads, num_addresses, accepted, rows, width, block_size(width))
+    _compact_kv[len(accepted.counts), layers](cache, heads, num_addresses, accepted, rows, width, block_size(width))
 
 
 @Kernel
@@ -85,7 +85,7 @@ def _commit(
 
 @Kernel
 @triton.jit(do_not_specialize=["heads"])
-def _move_keys(
+def _compact_kv(
     cache: Pointer,
     heads: Scalar,
     num_addresses: Scalar,

@@ -14,7 +14,7 @@ from treedraft.limits import MAX_NODES
 _MAX_NODES = tl.constexpr(MAX_NODES)
 
 
-def relax_draws(
+def lossy_accept(
     logits: Tensor, draws: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, thresholds: Thresholds
 ) -> None:
     for first, scored in score_rows(logits, rows, sequences, sampling, keep_all=True):

@@ -28,9 +28,9 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     )
 
 
-def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
+def flatten_trees(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
     rows, width = Rows.blank(num_rows, starts), trees.tokens.shape[1]
-    _lay_out[(len(slots),)](trees, slots, sequences, rows, width, block_size(width), num_warps=2)
+    _flatten_trees[(len(slots),)](trees, slots, sequences, rows, width, block_size(width), num_warps=2)
     return rows
 
 
@@ -87,7 +87,7 @@ def _rank_candidates(
 
 @Kernel
 @triton.jit(do_not_specialize=["width"])
-def _lay_out(
+def _flatten_trees(
     trees: Trees, slots: Pointer, sequences: Sequences, rows: Rows, width: Scalar, NODES: tl.constexpr
 ) -> None:
     request, nodes = tl.program_id(0), tl.arange(0, NODES)

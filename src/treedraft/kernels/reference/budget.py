@@ -9,7 +9,7 @@ from treedraft.kernels.tables import BudgetRule, Trees
 
 
 @operation
-def allot_nodes(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
+def split_budget(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
     """Shares `budget` [1] drafts out over the batch, and returns each request's first row, [B + 1].
 
     The highest survivals of at least `rule.min_survival` win; ties go to the shallower node, then the earlier

@@ -61,7 +61,7 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
 
 
 @operation
-def move_keys(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
+def compact_kv(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
     """Moves each accepted path down to follow its prefix, in cache [layers, heads, addresses, width]."""
     if max(accepted.counts.tolist()) <= 1:  # roots stay where they are
         return

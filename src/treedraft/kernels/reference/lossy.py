@@ -11,7 +11,7 @@ from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
 
 
 @operation
-def relax_draws(
+def lossy_accept(
     logits: Tensor, draws: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, thresholds: Thresholds
 ) -> None:
     """Lossy acceptance: where a sampled row's draw is none of its children, may replace it by one of them.

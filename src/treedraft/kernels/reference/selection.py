@@ -46,7 +46,7 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
 
 
 @operation
-def lay_out(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
+def flatten_trees(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
     """The allotted nodes as `num_rows` flat rows. Node i of a slot goes i places past its committed length."""
     rows = Rows.blank(num_rows, starts)
     assert rows.paths is not None
