@@ -106,8 +106,7 @@ def main(name, dtype="bfloat16", sample=1):
     twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
     dispatch.uses_triton, library.is_available = lambda tensor: True, lambda: False
     for operation in (getattr(kernels, name) for name in kernels.__all__):
-        shadow = functools.partial(compile_then_define, twin(operation), operation.__wrapped__)
-        setattr(sys.modules[twin(operation).__module__], operation.__name__, shadow)
+        operation.twins["gpu"] = functools.partial(compile_then_define, twin(operation), operation.reference)
     with tempfile.TemporaryDirectory() as folder:
         for config, options in (
             (LATENT, {"draft": "mtp", "tree": "chain:2"}),

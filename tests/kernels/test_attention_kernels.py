@@ -7,7 +7,6 @@ from twins import CPU, DEVICE, HALF, copied, filled_slots, tree_rows, twin
 
 from support import ON_GPU
 from treedraft import kernels
-from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu.attention import attend_into
 from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.tables import AttentionSpec, Rows
@@ -75,7 +74,7 @@ def test_attention_matches_the_formula(name, kind, dtype):
     expected = by_hand(spec, tables.sequences, rows, queries, cache)
     defined, in_c = (
         prepare(rows, tables.sequences.pages, spec)(queries, cache)
-        for prepare in (definition_of(kernels.prepare_attention), twin(kernels.prepare_attention, "cpu"))
+        for prepare in (kernels.prepare_attention.reference, twin(kernels.prepare_attention, "cpu"))
     )
     assert not in_c[len(expected) :].any()
     kernel = twin(kernels.prepare_attention)(*copied((rows, tables.sequences.pages)), spec)(*copied((queries, cache)))
@@ -162,7 +161,7 @@ def test_on_a_cpu_prompt_rows_keep_their_bits_in_one_pass_with_trees(name, in_c)
     )
     prompt = segment_rows(tables.sequences, [Segment(int(slots[2]), 50, 200)])
     chunk = torch.randn(150, *queries.shape[1:])
-    prepare = kernels.prepare_attention if in_c else definition_of(kernels.prepare_attention)
+    prepare = kernels.prepare_attention if in_c else kernels.prepare_attention.reference
 
     def attend(rows, queries):
         return prepare(rows, tables.sequences.pages, spec)(queries, cache)

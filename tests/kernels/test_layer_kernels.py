@@ -6,7 +6,6 @@ from twins import DEVICE, HALF, TOLERANCE, both, copied, filled_slots, random_we
 
 from support import ON_GPU
 from treedraft import kernels
-from treedraft.kernels.dispatch import definition_of
 from treedraft.kernels.gpu import linear as gpu_linear
 from treedraft.kernels.packing import in_8_bits, pack_fp8
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Weight
@@ -114,7 +113,7 @@ def test_rope_rotates_and_stores(query_heads, size, normed):
     projected, cache = torch.randn(9, (query_heads + 4) * size), torch.zeros(2, num_pages * 64, 2 * size)
     norms = HeadNorms(torch.randn(size), torch.randn(size), 0.1) if normed else None
 
-    expected = definition_of(kernels.prepare_rope)(rows, rope)(projected, cache, norms)
+    expected = kernels.prepare_rope.reference(rows, rope)(projected, cache, norms)
     for folder, device in ("gpu", DEVICE), ("cpu", "cpu"):
         arguments = copied((projected, torch.zeros_like(cache), norms), device)
         queries = twin(kernels.prepare_rope, folder)(*copied((rows, rope), device))(*arguments)

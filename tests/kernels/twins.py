@@ -1,6 +1,5 @@
 """Runs an operation's Triton kernel beside its definition: on the GPU, or in Triton's interpreter."""
 
-import importlib
 import random
 
 import pytest
@@ -10,8 +9,7 @@ from support import ON_GPU
 from treedraft import SamplingParams
 from treedraft.engine.request import Allocation, Request
 from treedraft.engine.scheduler import ScheduledRequest
-from treedraft.kernels import flatten_trees, rank_candidates, split_budget
-from treedraft.kernels.dispatch import definition_of
+from treedraft.kernels import dispatch, flatten_trees, rank_candidates, split_budget
 from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
@@ -47,9 +45,9 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def twin(operation, folder="gpu"):
-    module = importlib.import_module(operation.__module__.replace(".reference.", f".{folder}."))
-    return getattr(module, operation.__name__)
+def twin(operation, backend="gpu"):
+    dispatch.load(backend)
+    return operation.twins[backend]
 
 
 def copied(value, device=DEVICE):
@@ -64,7 +62,7 @@ def copied(value, device=DEVICE):
 def both(operation, *args):
     """(result, arguments afterwards) of the kernel, then of the definition, each run on its own copy."""
     ours, theirs = copied(args), copied(args, CPU)
-    return copied((twin(operation)(*ours), ours), CPU), (definition_of(operation)(*theirs), theirs)
+    return copied((twin(operation)(*ours), ours), CPU), (operation.reference(*theirs), theirs)
 
 
 def assert_twins_agree(operation, *args, view=lambda result: result):

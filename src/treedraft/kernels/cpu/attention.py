@@ -3,6 +3,7 @@ import ctypes
 import torch
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.reference import attention as reference
 from treedraft.kernels.tables import AttentionSpec, Rows
@@ -10,6 +11,7 @@ from treedraft.kernels.tables import AttentionSpec, Rows
 _CELL_TYPES = torch.float32, torch.float16, torch.bfloat16  # as `CellType` in attention.c
 
 
+@kernels.prepare_attention.register("cpu")
 class _Pass(ctypes.Structure):
     """As `Pass` in attention.c."""
 
@@ -28,6 +30,3 @@ class _Pass(ctypes.Structure):
         sizes = len(y), cache.shape[1], _CELL_TYPES.index(cache.dtype)
         library().attend(ctypes.byref(self), address(wide), address(cache), address(y), *sizes)
         return y.to(queries.dtype)
-
-
-prepare_attention = _Pass

@@ -3,9 +3,8 @@ import ctypes
 import torch
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
-from treedraft.kernels.dispatch import definition_of
-from treedraft.kernels.reference import linear as reference
 from treedraft.kernels.tables import Packed, Weight
 
 
@@ -23,24 +22,27 @@ class Matrix(ctypes.Structure):
         super().__init__(*map(address, (panels, weight.scales, weight.bias)), inputs, outputs, panels.itemsize)
 
 
+def _is_packed(x: Tensor, weight: Weight, out: Tensor | None = None) -> bool:
+    return isinstance(weight.matrix, Packed)  # which it is only if the C compiled
+
+
+@kernels.linear.register("cpu", when=_is_packed)
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
-    if not isinstance(weight.matrix, Packed):
-        return definition_of(reference.linear)(x, weight, residual=residual, gated=gated, float32=float32)
-    (_, outputs, inputs), (rows, width) = weight.matrix, x.shape
-    assert width == inputs
-    wide, y = floats(x), torch.empty(rows, outputs // 2 if gated else outputs, dtype=torch.float32)
+    matrix, (rows, inputs) = Matrix(weight), x.shape
+    assert inputs == matrix.inputs
+    wide, y = floats(x), torch.empty(rows, matrix.outputs // (2 if gated else 1), dtype=torch.float32)
     added = None if residual is None else floats(residual)
     assert added is None or (added.shape == y.shape and not gated)
-    if library().multiply(ctypes.byref(Matrix(weight)), address(wide), address(added), address(y), rows, gated):
+    if library().multiply(ctypes.byref(matrix), address(wide), address(added), address(y), rows, gated):
         raise MemoryError
     return y if float32 else y.to(x.dtype)
 
 
+@kernels.linear_by_head.register("cpu", when=_is_packed)
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
-    if not isinstance(weight.matrix, Packed):
-        return definition_of(reference.linear_by_head)(x, weight, out)
+    assert isinstance(weight.matrix, Packed)
     (panels, outputs, inputs), rows = weight.matrix, len(x)
     assert x.shape[1:] == (len(panels), inputs)
     wide, y = floats(x.transpose(0, 1)), torch.empty(len(panels), rows, outputs, dtype=torch.float32)

@@ -1,11 +1,13 @@
 import torch
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.reference import rope as reference
 from treedraft.kernels.tables import HeadNorms, Rope, Rows
 
 
+@kernels.prepare_rope.register("cpu")
 class Rotation:
     def __init__(self, rows: Rows, rope: Rope) -> None:
         self.turns, self.addresses = torch.cat(reference.turns(rows, rope), 1), rows.addresses.int().contiguous()
@@ -27,6 +29,3 @@ class Rotation:
         tensors = floats(projected), self.turns, *gains, addresses, cache, queries
         library().rotate_and_store(*map(address, tensors), count, query_heads, kv_heads, size, num_addresses, eps)
         return queries
-
-
-prepare_rope = Rotation

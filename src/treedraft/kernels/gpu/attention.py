@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
@@ -73,6 +74,7 @@ def _shape(spec: AttentionSpec) -> _Shape:
     )
 
 
+@kernels.prepare_attention.register("gpu")
 def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> Attend:
     def attend(queries: Tensor, cache: Tensor) -> Tensor:
         out = queries.new_empty(len(queries), queries.shape[1] * spec.value_size)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.tables import BudgetRule, Trees
@@ -17,6 +18,7 @@ _SMALL_SWEEP, _LARGE_SWEEP = 2048, 8192  # keys in one step of a pass
 _ABOVE_ONE = tl.constexpr(0x3F800002)  # the key of a survival is its bits plus 1
 
 
+@kernels.split_budget.register("gpu")
 def split_budget(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
     num_requests, width = trees.tokens.shape
     starts, drafts = rooms.new_empty(num_requests + 1), block_size(width - 1)

@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import MAX_PATH, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import ONE_OUTPUT
@@ -13,12 +14,14 @@ _MAX_NODES = tl.constexpr(MAX_NODES)
 _REPORT = tl.constexpr(2 + 3 * MAX_PATH.value)
 
 
+@kernels.accept.register("gpu")
 def accept(tokens: Tensor, parents: Tensor, starts: Tensor, draws: Tensor) -> Accepted:
     accepted = Accepted(tokens.new_empty(len(starts) - 1, MAX_PATH.value), tokens.new_empty(len(starts) - 1))
     _accept[(len(starts) - 1,)](tokens, parents, starts, draws, accepted, num_warps=1)
     return accepted
 
 
+@kernels.commit.register("gpu")
 def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling) -> Committed:
     report = draws.new_empty(len(accepted.counts), _REPORT.value)
     committed = Committed(
@@ -28,6 +31,7 @@ def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, 
     return committed
 
 
+@kernels.compact_kv.register("gpu")
 def compact_kv(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
     layers, heads, num_addresses, width = cache.shape
     _compact_kv[len(accepted.counts), layers](cache, heads, num_addresses, accepted, rows, width, block_size(width))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import (
     MAX_PATH,
     NO_KEY,
@@ -25,6 +26,7 @@ from treedraft.limits import MAX_CHILDREN
 _MAX_CHILDREN = tl.constexpr(MAX_CHILDREN)
 
 
+@kernels.add_children.register("gpu")
 def add_children(
     logits: Tensor,
     vocab_map: Tensor | None,
@@ -60,6 +62,7 @@ def add_children(
     )
 
 
+@kernels.next_frontier.register("gpu")
 def next_frontier(
     frontier: Frontier,
     candidates: Candidates,

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu import tilings
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, key_score, sort_key
 from treedraft.kernels.gpu.launching import Kernel
@@ -23,6 +24,7 @@ _ADDED_AT_ONCE = 256
 _FEW_PAIRS = 32  # with more, there is nothing to wait for
 
 
+@kernels.mix_experts.register("gpu")
 def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None) -> Tensor:
     assert isinstance(experts.gate_up, Weight)
     assert isinstance(experts.down, Weight)

@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from treedraft import kernels
 from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
@@ -15,6 +16,7 @@ _ROW_TILES_TOGETHER = tl.constexpr(8)
 _MEMORY_BOUND_ROWS = 128
 
 
+@kernels.linear.register("gpu")
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
@@ -26,6 +28,7 @@ def linear(
     return out
 
 
+@kernels.linear_by_head.register("gpu")
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
     _launch(x, weight, None, out, x.shape[1], False, tilings.grouped(len(x) / 2, False, weight.scales is not None))
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, key_index, key_score, sort_key
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.limits import MAX_LOGPROBS
@@ -13,6 +14,7 @@ _SWEEP = tl.constexpr(4096)
 _WIDTH = tl.constexpr(1 + MAX_LOGPROBS)
 
 
+@kernels.top_logprobs.register("gpu")
 def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     ids = tokens.new_empty(len(tokens), _WIDTH.value)
     values = torch.empty_like(ids, dtype=torch.float32)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import NO_KEY, Pointer, Scalar, block_size, key_index, midpoint, sort_key
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.sampling import Scored, best_of_chunks, floors_but_top_p, masses_above, score_rows
@@ -14,6 +15,7 @@ from treedraft.limits import MAX_NODES
 _MAX_NODES = tl.constexpr(MAX_NODES)
 
 
+@kernels.lossy_accept.register("gpu")
 def lossy_accept(
     logits: Tensor, draws: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, thresholds: Thresholds
 ) -> None:

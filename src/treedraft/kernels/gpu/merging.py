@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import mix
@@ -18,6 +19,7 @@ _CURVE_SLOPES, _KNEE, _SUREST = (
 _AT_ONCE = tl.constexpr(16)  # nodes that all others are compared with; divides the trees' width
 
 
+@kernels.merge_trees.register("gpu")
 def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds: Tensor, num_sources: int) -> Tensor:
     stride, width = len(shortlists.tokens) // num_sources, shortlists.tokens.shape[1]
     assert width % _AT_ONCE.value == 0

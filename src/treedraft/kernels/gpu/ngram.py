@@ -2,6 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.reference import ngram as reference
@@ -14,6 +15,7 @@ _SWEEP = tl.constexpr(2048)
 _PLACES = tl.constexpr(2**26)  # a match's key is length * _PLACES + a code of where it ends, higher for the nearer
 
 
+@kernels.match_ngrams.register("gpu")
 def match_ngrams(
     slots: Tensor, sequences: Sequences, predictions: Predictions | None, depth: int, count: int
 ) -> Candidates:

@@ -2,11 +2,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
 
 
+@kernels.rms_norm.register("gpu")
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, block = x.new_empty(x.shape), block_size(len(weight))
     # The shape of the sum depends on the row's size alone.

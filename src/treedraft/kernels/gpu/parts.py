@@ -3,12 +3,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
 
 _BLOCK = 1024
 
 
+@kernels.add_parts.register("gpu")
 def add_parts(parts: Tensor) -> Tensor:
     count, size = parts.shape
     out = torch.empty(size, dtype=parts.dtype, device=parts.device)

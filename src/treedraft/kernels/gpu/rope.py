@@ -2,6 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
@@ -11,6 +12,7 @@ from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
 _HEADS = tl.constexpr(8)  # for one program
 
 
+@kernels.prepare_rope.register("gpu")
 def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
     half = len(rope.frequencies)
 
@@ -30,6 +32,7 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
     return rotate_and_store
 
 
+@kernels.prepare_latent_rope.register("gpu")
 def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndStoreLatent:
     half = len(rope.frequencies)
 

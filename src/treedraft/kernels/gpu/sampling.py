@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import (
     NO_KEY,
     Block,
@@ -39,6 +40,7 @@ class Scored(NamedTuple):
     peaks: Tensor  # [rows, chunks] the highest score
 
 
+@kernels.sample.register("gpu")
 def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
     draws = torch.empty_like(rows.tokens)
     for first, scored in score_rows(logits, rows, sequences, sampling, keep_all=False):

@@ -2,6 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.kernels.gpu.common import (
     MAX_PATH,
     Block,
@@ -19,6 +20,7 @@ from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
 _INDICES = tl.constexpr(2**23)  # the range of a draft key's lowest field
 
 
+@kernels.rank_candidates.register("gpu")
 def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_nodes: int, vocab_size: int) -> None:
     (num_requests, count), width = candidates.tokens.shape, trees.tokens.shape[1]
     block = block_size(max(count + 1, width), 64)
@@ -28,6 +30,7 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     )
 
 
+@kernels.flatten_trees.register("gpu")
 def flatten_trees(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
     rows, width = Rows.blank(num_rows, starts), trees.tokens.shape[1]
     _flatten_trees[(len(slots),)](trees, slots, sequences, rows, width, block_size(width), num_warps=2)
