@@ -7,8 +7,8 @@ import time
 from unittest import mock
 
 from treedraft import LLM, SamplingParams
+from treedraft.layers.stack import Stack
 from treedraft.models.decoder import Decoder
-from treedraft.models.layers import Stack
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -29,13 +29,13 @@ from treedraft.kernels import mix_experts
 from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import BudgetRule
-from treedraft.models.checkpoint import Share, StoredCheckpoint
 from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.models.weight_files import stored_tensors
 from treedraft.planner.plan import BatchStats, Buckets
 from treedraft.planner.search_space import SearchSpace
 from treedraft.runner.memory import check_weights_fit
+from treedraft.weights.checkpoint import Share, StoredCheckpoint
 
 TRAINED = DATA / "deepseek-v3"
 PROMPTS = [case["prompt_ids"] for case in reference("deepseek-v3")["cases"]]

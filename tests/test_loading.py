@@ -33,9 +33,9 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels import packing
 from treedraft.kernels.cpu import library
 from treedraft.kernels.tables import Packed
-from treedraft.models.checkpoint import RandomCheckpoint
-from treedraft.models.config import parse_decoder, with_overrides
+from treedraft.models.registry import parse_decoder, with_overrides
 from treedraft.models.source import Source
+from treedraft.weights.checkpoint import RandomCheckpoint
 
 CASE = reference("llama-small")["cases"][0]
 PROMPT = random_prompt(70)

@@ -9,9 +9,9 @@ from torch import distributed
 
 from faults.harness import PROMPTS, assert_speculated, greedy, sampled
 from support import DATA, make_llm
+from treedraft.distributed import group as ranks_module
 from treedraft.distributed.driver import Driver
 from treedraft.distributed.rendezvous import join_ranks
-from treedraft.models import ranks as ranks_module
 
 COUNT = 4
 

@@ -15,8 +15,8 @@ from treedraft.bench.engines import Task
 from treedraft.bench.figures import Reply, Wave
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
-from treedraft.models.config import architecture_of
 from treedraft.models.files import ModelFiles
+from treedraft.models.registry import architecture_of
 from treedraft.params import SamplingParams
 
 progress = logging.getLogger("treedraft.progress")

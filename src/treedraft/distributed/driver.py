@@ -13,9 +13,9 @@ import torch
 
 from treedraft.distributed import rendezvous
 from treedraft.distributed.channel import Assignment, Call, Channel, Failure, Shutdown
+from treedraft.distributed.group import ALONE
 from treedraft.distributed.torchrun import place_among
 from treedraft.errors import RankError, TreedraftError
-from treedraft.models.ranks import ALONE
 from treedraft.options import Options
 
 logger = logging.getLogger(__name__)

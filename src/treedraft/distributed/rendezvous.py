@@ -13,8 +13,8 @@ import torch
 from torch import distributed
 
 from treedraft.distributed.channel import Channel
+from treedraft.distributed.group import Ranks
 from treedraft.errors import TreedraftError
-from treedraft.models.ranks import Ranks
 
 _LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(minutes=10)  # for a rank to arrive, or to reach a collective that it has been ordered to

@@ -12,7 +12,7 @@ import torch
 
 from treedraft.distributed import rendezvous
 from treedraft.distributed.channel import Assignment, Call, Channel, Failure, Shutdown
-from treedraft.models.ranks import ALONE
+from treedraft.distributed.group import ALONE
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from treedraft.drafters.shape import Shape
 from treedraft.kernels.tables import Candidates, Rows, Sampling, Sequences
+from treedraft.layers.stack import Stack
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.decoder import Decoder
-from treedraft.models.layers import Stack
 
 
 class Context(NamedTuple):

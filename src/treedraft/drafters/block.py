@@ -19,11 +19,11 @@ from treedraft.drafters.shape import Shape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
+from treedraft.layers.linear import Projection
+from treedraft.layers.stack import Layer, Stack
 from treedraft.limits import MAX_ROUND_ROWS
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.geometry import ModelConfig
-from treedraft.models.layers import Layer, Stack
-from treedraft.models.projections import Projection
+from treedraft.models.config import ModelConfig
+from treedraft.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

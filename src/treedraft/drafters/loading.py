@@ -18,14 +18,14 @@ from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.config import check_not_next_n, fp8_block, with_overrides
+from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.geometry import ModelConfig
 from treedraft.models.hub import pin
+from treedraft.models.registry import check_not_next_n, fp8_block, with_overrides
 from treedraft.models.source import Source
 from treedraft.options import Options
+from treedraft.weights.checkpoint import Checkpoint
 
 _SPARE = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators keeps these for training
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.projections import Embedding
+from treedraft.layers.linear import Embedding
+from treedraft.weights.checkpoint import Checkpoint
 
 KINDS = ("vanilla", "gated", "rnn")
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from treedraft.drafters.base import Context
 from treedraft.drafters.eagle import Eagle, EagleConfig
 from treedraft.errors import TreedraftError
-from treedraft.models.checkpoint import Checkpoint
+from treedraft.layers.linear import Projection
+from treedraft.layers.stack import Layer
+from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import layer_name
 from treedraft.models.files import ModelFiles
-from treedraft.models.geometry import ModelConfig
-from treedraft.models.layers import Layer
-from treedraft.models.projections import Projection
+from treedraft.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

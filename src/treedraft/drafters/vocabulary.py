@@ -8,10 +8,10 @@ from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
-from treedraft.models.checkpoint import Checkpoint
+from treedraft.layers.linear import Embedding, Projection
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.projections import Embedding, Projection
+from treedraft.weights.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

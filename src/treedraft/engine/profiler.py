@@ -13,8 +13,8 @@ import torch
 from treedraft.engine.pages import pages_for
 from treedraft.engine.request import Allocation, Request
 from treedraft.engine.scheduler import ScheduledRequest
+from treedraft.layers.stack import Stack
 from treedraft.limits import MAX_NODES, PAGE_SIZE
-from treedraft.models.layers import Stack
 from treedraft.params import SamplingParams
 from treedraft.planner.auto import AutoPlanner
 from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts, without_stalls

@@ -9,6 +9,7 @@ import torch
 
 from treedraft import checks
 from treedraft.distributed.driver import Driver
+from treedraft.distributed.group import ALONE
 from treedraft.distributed.torchrun import place_among
 from treedraft.distributed.worker import Worker
 from treedraft.drafters.base import Context
@@ -24,10 +25,9 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.kernels.transfer import working_on
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS
-from treedraft.models.config import DTYPES
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.ranks import ALONE
+from treedraft.models.registry import DTYPES
 from treedraft.options import Options
 from treedraft.planner.auto import AutoPlanner
 from treedraft.planner.pinned import PinnedPlanner

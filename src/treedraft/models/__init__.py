@@ -1,1 +1,1 @@
-"""Reading checkpoints, and the transformer layers that targets and drafters are made of."""
+"""A file for each architecture, and what they share: the config, the decoder and a model's files."""

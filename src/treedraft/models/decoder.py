@@ -5,11 +5,11 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.tables import Rows
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.geometry import ModelConfig
-from treedraft.models.layers import Layer, Stack
-from treedraft.models.matrix import Matrix
-from treedraft.models.projections import Embedding, Projection
+from treedraft.layers.linear import Embedding, Projection
+from treedraft.layers.stack import Layer, Stack
+from treedraft.models.config import ModelConfig
+from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.matrix import Matrix
 
 
 def layer_name(index: int) -> str:

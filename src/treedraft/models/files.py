@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from treedraft import checks
+from treedraft.distributed.group import ALONE, Ranks
 from treedraft.errors import TreedraftError
-from treedraft.models.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
-from treedraft.models.config import RUNNABLE, check_switched_on, fp8_block, parse_decoder, with_overrides
-from treedraft.models.geometry import ModelConfig
-from treedraft.models.ranks import ALONE, Ranks
+from treedraft.models.config import ModelConfig
+from treedraft.models.registry import RUNNABLE, check_switched_on, fp8_block, parse_decoder, with_overrides
 from treedraft.models.source import Source
 from treedraft.models.weight_files import check_index, stored_names
 from treedraft.params import SamplingParams
+from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _DEFAULTS["max_new_tokens"] = "max_tokens"

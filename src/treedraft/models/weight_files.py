@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.models.config import RUNNABLE
-from treedraft.models.geometry import ModelConfig
+from treedraft.models.config import ModelConfig
 from treedraft.models.hub import WEIGHT_FILES
+from treedraft.models.registry import RUNNABLE
 from treedraft.models.source import Source
 
 _LFS_POINTER = b"version https://git-lfs"

@@ -12,7 +12,7 @@ from treedraft.engine.pages import pages_for
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import is_packing, weight_itemsizes
 from treedraft.limits import PAGE_SIZE
-from treedraft.models.geometry import ModelConfig
+from treedraft.models.config import ModelConfig
 from treedraft.options import Options
 
 logger = logging.getLogger(__name__)

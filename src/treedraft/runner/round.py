@@ -7,12 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.distributed.group import Ranks
 from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.kernels.tables import Accepted, Committed, Rows, Thresholds
 from treedraft.kernels.transfer import download
 from treedraft.models.decoder import Decoder
-from treedraft.models.ranks import Ranks
 from treedraft.planner.plan import Plan, Planner
 from treedraft.runner.drafting import Drafting
 from treedraft.runner.graphs import Graphs

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from treedraft.kernels.rows import Segment
+from treedraft.layers.stack import Stack
 from treedraft.limits import SCRATCH_SLOT
-from treedraft.models.layers import Stack
 from treedraft.planner.plan import Plan
 from treedraft.runner.prefill import Prefill
 from treedraft.runner.round import Round

@@ -8,8 +8,8 @@ from treedraft.drafters.formats.common import check_made_for, default_taps, draf
 from treedraft.drafters.formats.keys import agreed
 from treedraft.drafters.markov import KINDS, HeadsConfig
 from treedraft.limits import MAX_DEPTH
-from treedraft.models.config import architecture_of, is_on, parse_layers
-from treedraft.models.geometry import ModelConfig
+from treedraft.models.config import ModelConfig
+from treedraft.models.registry import architecture_of, is_on, parse_layers
 
 _DFLASH = ("DFlashDraftModel", "QwenDFlashDraftModel")  # Z Lab's layout, and AngelSlim's name for it
 

@@ -4,7 +4,7 @@ from typing import Any
 from treedraft import checks
 from treedraft.drafters.formats.keys import TAP_KEYS, agreed
 from treedraft.errors import TreedraftError
-from treedraft.models.geometry import ModelConfig
+from treedraft.models.config import ModelConfig
 
 
 def section(raw: Mapping[str, Any], key: str) -> dict[str, Any]:

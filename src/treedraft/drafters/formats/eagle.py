@@ -5,8 +5,8 @@ from typing import Any
 from treedraft import checks
 from treedraft.drafters.eagle import EagleConfig
 from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps
-from treedraft.models.config import is_on, parse_layers
-from treedraft.models.geometry import ModelConfig
+from treedraft.models.config import ModelConfig
+from treedraft.models.registry import is_on, parse_layers
 
 _TRAINED_CONTEXT = 2048  # acceptance collapses on text much longer than a drafter was trained on
 

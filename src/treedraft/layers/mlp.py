@@ -7,9 +7,9 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels import dispatch
 from treedraft.kernels.tables import Experts, Rows, Weight
-from treedraft.models.checkpoint import Checkpoint, Share
-from treedraft.models.geometry import ExpertsConfig, ModelConfig
-from treedraft.models.matrix import Matrix, stack_alike
+from treedraft.models.config import ExpertsConfig, ModelConfig
+from treedraft.weights.checkpoint import Checkpoint, Share
+from treedraft.weights.matrix import Matrix, stack_alike
 
 
 class Mlp:

@@ -9,11 +9,11 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.cpu.layers import DenseLayers, DenseWeights
 from treedraft.kernels.tables import AttentionSpec, Packed, Rope, Rows
+from treedraft.layers.attention import GroupedAttention, LatentAttention
+from treedraft.layers.mlp import Mixture, Mlp
 from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
-from treedraft.models.attention import GroupedAttention, LatentAttention
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.feed_forward import Mixture, Mlp
-from treedraft.models.geometry import ModelConfig
+from treedraft.models.config import ModelConfig
+from treedraft.weights.checkpoint import Checkpoint
 
 
 class Layer:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.distributed.group import ALONE, Ranks
 from treedraft.kernels.tables import Weight
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.geometry import check_shared
-from treedraft.models.ranks import ALONE, Ranks
+from treedraft.models.config import check_shared
+from treedraft.weights.checkpoint import Checkpoint
 
 
 class Projection(NamedTuple):

@@ -8,9 +8,9 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.reference.attention import Attend
 from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
-from treedraft.models.checkpoint import Checkpoint
-from treedraft.models.geometry import LatentConfig, ModelConfig
-from treedraft.models.matrix import Matrix, stack
+from treedraft.models.config import LatentConfig, ModelConfig
+from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.matrix import Matrix, stack
 
 Rotate = Callable[..., Any]  # what `prepare` makes once for all the layers of a pass
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from treedraft.distributed.group import ALONE, Ranks
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
 from treedraft.limits import SCALE_GRAIN
-from treedraft.models.config import DTYPES
 from treedraft.models.damage import check_tensor
-from treedraft.models.matrix import Matrix, stack
-from treedraft.models.ranks import ALONE, Ranks
+from treedraft.models.registry import DTYPES
 from treedraft.models.source import Source
 from treedraft.models.weight_files import Part, stored_tensors
+from treedraft.weights.matrix import Matrix, stack
 
 progress = logging.getLogger("treedraft.progress")
 
