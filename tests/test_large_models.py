@@ -35,7 +35,7 @@ from treedraft.models.weight_files import stored_tensors
 from treedraft.planner.plan import BatchStats, Buckets
 from treedraft.planner.search_space import SearchSpace
 from treedraft.runner.memory import check_weights_fit
-from treedraft.weights.checkpoint import Share, StoredCheckpoint
+from treedraft.weights.checkpoint import Shard, StoredCheckpoint
 
 TRAINED = DATA / "deepseek-v3"
 PROMPTS = [case["prompt_ids"] for case in reference("deepseek-v3")["cases"]]
@@ -135,12 +135,12 @@ def test_fp8_stays_at_8_bits_for_the_kernels_however_it_is_cut(tmp_path, monkeyp
     whole = load_file(quantise(folder, [128, 64]) / "model.safetensors")[f"{module}.weight"]
     checkpoint = StoredCheckpoint(Source(folder), torch.device("cpu"), torch.bfloat16, fp8_block=(128, 64))
     for rows, columns, block in [((0, 256), (0, 128), (128, 64)), ((96, 192), (32, 128), (32, 32))]:
-        weight = checkpoint.linear({module: Share(256, *rows)}, Share(128, *columns))
+        weight = checkpoint.linear({module: Shard(256, *rows)}, Shard(128, *columns))
         expected = whole[slice(*rows), slice(*columns)]
         assert (weight.matrix.nbytes, weight.block) == (expected.numel(), block)
         assert torch.equal(widened(weight.matrix, weight.scales, block), expected)
     with pytest.raises(TreedraftError, match="within 32 columns"):
-        checkpoint.linear({module: 256}, Share(128, 48, 128))
+        checkpoint.linear({module: 256}, Shard(128, 48, 128))
 
 
 def test_fp8_tensors_need_a_config_that_says_so(tmp_path):

@@ -8,7 +8,7 @@ from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import linear as gpu_linear
 from treedraft.kernels.packing import in_8_bits, pack_fp8
-from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Weight
+from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Weight
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
@@ -111,7 +111,7 @@ def test_rope_rotates_and_stores(query_heads, size, normed):
     rows = tree_rows(random.Random(0), tables, slots, [4, 5])
     rope = Rope(1 / 10000 ** (torch.arange(0, size, 2) / size), 1.2)
     projected, cache = torch.randn(9, (query_heads + 4) * size), torch.zeros(2, num_pages * 64, 2 * size)
-    norms = HeadNorms(torch.randn(size), torch.randn(size), 0.1) if normed else None
+    norms = QKNorm(torch.randn(size), torch.randn(size), 0.1) if normed else None
 
     expected = kernels.prepare_rope.reference(rows, rope)(projected, cache, norms)
     for folder, device in ("gpu", DEVICE), ("cpu", "cpu"):

@@ -1,4 +1,4 @@
-"""`Ranks` by itself, with a thread for each rank, and inside an engine that has only one."""
+"""`TPGroup` by itself, with a thread for each rank, and inside an engine that has only one."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,7 +35,7 @@ def test_a_sum_is_in_rank_order_at_any_row_count(dtype, width):
     a, b, c, d = parts.float()
     expected = (a + b + c + d).to(dtype)
     assert not torch.equal(expected, (d + c + b + a).to(dtype))
-    for sums in on_every_rank(lambda ranks: [ranks.sum(parts[ranks.index, :count]) for count in counts]):
+    for sums in on_every_rank(lambda ranks: [ranks.all_reduce(parts[ranks.index, :count]) for count in counts]):
         for count, total in zip(counts, sums, strict=True):
             assert torch.equal(total, expected[:count])
 
@@ -43,7 +43,7 @@ def test_a_sum_is_in_rank_order_at_any_row_count(dtype, width):
 def test_parts_are_joined_in_rank_order_and_rank_0_overrules():
     def work(ranks):
         part = torch.arange(6).view(3, 2) + 10 * ranks.index
-        return ranks.join(part), ranks.impose(part, part[:, 0])
+        return ranks.all_gather(part), ranks.broadcast(part, part[:, 0])
 
     first = torch.arange(6).view(3, 2)
     for joined, (whole, column) in on_every_rank(work):

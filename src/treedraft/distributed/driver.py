@@ -67,11 +67,11 @@ class Driver:
             channel.send(Assignment(model, options, index, str(device), port, torch.get_num_threads()))
         for index, channel in enumerate(self._channels, 1):
             threading.Thread(target=self._listen, args=(index, channel), daemon=True).start()
-        self.least(0)  # a group that is forming would not notice that a rank has died
+        self.all_min(0)  # a group that is forming would not notice that a rank has died
         self.ranks = rendezvous.join_ranks(store, 0, count, device, is_local=place is None)
         self._aborter.start()
 
-    def least(self, value: T) -> T:
+    def all_min(self, value: T) -> T:
         """Of the values that the ranks give. It waits for them all, however long they take."""
         values = [value]
         for _ in self._channels:

@@ -13,7 +13,7 @@ _MOST_GATHERED = 2**20  # bytes; beyond them a second collective costs less than
 
 
 @dataclass(frozen=True)
-class Ranks:
+class TPGroup:
     """This process's place among them. Every rank must make the same calls, with tensors of the same shapes.
 
     The collectives only move data, and can be captured in CUDA graphs.
@@ -23,8 +23,8 @@ class Ranks:
     count: int = 1
     group: distributed.ProcessGroup | None = None  # None for a process that is alone
 
-    def sum(self, part: Tensor) -> Tensor:
-        """Of every rank's part [N, size], added in rank order. `all_reduce` chooses its order by the tensor's size."""
+    def all_reduce(self, part: Tensor) -> Tensor:
+        """Of every rank's part [N, size], added in rank order. NCCL would choose its order by the size."""
         if self.group is None:
             return part
         cells = part.contiguous().view(-1)
@@ -35,11 +35,11 @@ class Ranks:
         distributed.all_to_all_single(stretches, cells, group=self.group)
         return self._all(kernels.add_parts(stretches.view(self.count, -1))).view(part.shape)
 
-    def join(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """Every rank's part [N, size] side by side, as [N, count * size]."""
         return part if self.group is None else self._all(part).transpose(0, 1).flatten(1)
 
-    def impose(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def broadcast(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Rank 0's values for these tensors, which have one dtype."""
         if self.group is None:
             return tensors
@@ -51,7 +51,7 @@ class Ranks:
     def warm_up(self, device: torch.device) -> None:
         """Runs each collective. NCCL takes its buffers at first use, which must come before the cache is sized."""
         for num_rows in (1, _MOST_GATHERED // self.count):
-            self.impose(self.sum(torch.zeros(num_rows, self.count, device=device)))
+            self.broadcast(self.all_reduce(torch.zeros(num_rows, self.count, device=device)))
 
     def _all(self, part: Tensor) -> Tensor:
         parts = torch.empty(self.count * len(part), *part.shape[1:], dtype=part.dtype, device=part.device)
@@ -59,4 +59,4 @@ class Ranks:
         return parts.view(self.count, *part.shape)
 
 
-ALONE = Ranks()
+ALONE = TPGroup()

@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from treedraft.distributed.channel import Channel
-from treedraft.distributed.group import Ranks
+from treedraft.distributed.group import TPGroup
 from treedraft.errors import TreedraftError
 
 _LOOPBACK = "127.0.0.1"
@@ -83,13 +83,13 @@ def await_call(store: distributed.Store, index: int) -> Channel:
             connection.close()
 
 
-def join_ranks(store: distributed.Store, index: int, count: int, device: torch.device, is_local: bool) -> Ranks:
+def join_ranks(store: distributed.Store, index: int, count: int, device: torch.device, is_local: bool) -> TPGroup:
     """The group is not registered with torch.distributed, so a process may have any number, beside its own."""
     group, kinds = distributed.ProcessGroup(store, index, count), distributed.ProcessGroup.BackendType
     kind, connect = (kinds.NCCL, _nccl) if device.type == "cuda" else (kinds.GLOO, _gloo)
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, connect(store, index, count, is_local))
-    ranks = Ranks(index, count, group)
+    ranks = TPGroup(index, count, group)
     ranks.warm_up(device)
     return ranks
 

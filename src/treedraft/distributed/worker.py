@@ -33,12 +33,12 @@ class Worker:
 
     def join(self, store: torch.distributed.Store, device: torch.device, local_count: int) -> None:
         index, count = self.assignment.rank, self.assignment.options.tensor_parallel
-        self.least(0)
+        self.all_min(0)
         self.ranks = rendezvous.join_ranks(store, index, count, device, is_local=self.assignment.port is not None)
         self.local_count = local_count
 
-    def least(self, value: T) -> T:
-        """As `Driver.least`."""
+    def all_min(self, value: T) -> T:
+        """As `Driver.all_min`."""
         self._channel.send(value)
         return self._messages.get()
 

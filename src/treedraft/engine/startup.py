@@ -201,7 +201,7 @@ def _assemble(
 
     stacks = [target.stack, *(stack for source in sources for stack in source.stacks)]
     if member:
-        member.least(0)  # loading may take one rank far longer than a collective would wait
+        member.all_min(0)  # loading may take one rank far longer than a collective would wait
     taken = max(free_at_start - free_memory(device), 0)  # other processes may have freed some
     if on_gpu:
         for stack in stacks:
@@ -209,12 +209,12 @@ def _assemble(
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
         progress.info("Compiling kernels and measuring memory")
         warm_up = WarmUp(prefill, round_, slots, planner.all_plans, max_batch_tokens, max_len, max_requests)
-        if (threads := member.least(compiler_threads()) if member else compiler_threads()) > 1:
+        if (threads := member.all_min(compiler_threads()) if member else compiler_threads()) > 1:
             warm_up.compile(stacks, threads)
         taken += warm_up.measure_scratch()
     use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
     sizes = size_cache(options, device, use, max_requests, max_len)
-    num_pages, max_len = member.least(sizes) if member else sizes
+    num_pages, max_len = member.all_min(sizes) if member else sizes
     for stack in stacks:
         stack.allocate(1 + num_pages)
     if not files.random_weights:
@@ -228,7 +228,7 @@ def _assemble(
         torch.cuda.empty_cache()  # the scratch of the runs that compiled them
     profiler = Profiler(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
     if member:
-        member.least(0)  # so that a rank that has failed is not taken to have started
+        member.all_min(0)  # so that a rank that has failed is not taken to have started
     return _Parts(target, slots, planner, prefill, round_, profiler, num_pages, max_len, max_batch_tokens)
 
 

@@ -208,7 +208,7 @@ class Experts(NamedTuple):
     """Each kind of matrix is stacked expert after expert, or is given for each expert if it is packed."""
 
     router: Tensor  # [routed, size]
-    preferences: Tensor | None  # [routed] float32, added to the scores for choosing but not for weighing
+    router_bias: Tensor | None  # [routed] float32, added to the scores for choosing but not for weighing
     gate_up: Weight | list[Weight]
     down: Weight | list[Weight]
     routing: Routing
@@ -219,7 +219,7 @@ class Rope(NamedTuple):
     gain: float  # YaRN scales cosines and sines
 
 
-class HeadNorms(NamedTuple):
+class QKNorm(NamedTuple):
     """RMS norms over each query and key head, [head size]."""
 
     query: Tensor

@@ -9,8 +9,8 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.cpu.layers import DenseLayers, DenseWeights
 from treedraft.kernels.tables import AttentionSpec, Packed, Rope, Rows
-from treedraft.layers.attention import GroupedAttention, LatentAttention
-from treedraft.layers.mlp import Mixture, Mlp
+from treedraft.layers.attention import GQA, MLA
+from treedraft.layers.mlp import MLP, MoE
 from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
 from treedraft.models.config import ModelConfig
 from treedraft.weights.checkpoint import Checkpoint
@@ -32,27 +32,27 @@ class Layer:
         hidden, attention, mlp = config.hidden_size, f"{prefix}.self_attn", f"{prefix}.mlp"
         self.ranks = checkpoint.ranks
         self.attention = (
-            LatentAttention(checkpoint, attention, config, config.latent, separate_kv)
+            MLA(checkpoint, attention, config, config.latent, separate_kv)
             if config.latent
-            else GroupedAttention(checkpoint, attention, config, input_size or hidden, separate_kv)
+            else GQA(checkpoint, attention, config, input_size or hidden, separate_kv)
         )
         self.input_norm = checkpoint.norm(f"{prefix}.input_layernorm", hidden) if input_norm else None
         self.mlp_norm = checkpoint.norm(f"{prefix}.post_attention_layernorm", hidden)
         experts = config.experts_of(index)
-        self.mlp = Mixture(checkpoint, mlp, hidden, experts) if experts else Mlp(checkpoint, mlp, config)
+        self.mlp = MoE(checkpoint, mlp, hidden, experts) if experts else MLP(checkpoint, mlp, config)
 
     def dense_weights(self) -> DenseWeights | None:
         """If the CPU's own kernels can do all of this layer."""
         attention, mlp = self.attention, self.mlp
-        if not (isinstance(attention, GroupedAttention) and isinstance(mlp, Mlp)):
+        if not (isinstance(attention, GQA) and isinstance(mlp, MLP)):
             return None
         if not isinstance(mlp.down.matrix, Packed) or self.input_norm is None or self.ranks.count > 1:
             return None
         if self.mlp_norm.dtype != torch.float32:
             return None
-        head_norms = attention.norms[:2] if attention.norms else (None, None)
+        qk_norm = attention.norms[:2] if attention.norms else (None, None)
         matrices = attention.qkv, attention.output, mlp.gate_up, mlp.down
-        return DenseWeights(matrices, (self.input_norm, self.mlp_norm, *head_norms))
+        return DenseWeights(matrices, (self.input_norm, self.mlp_norm, *qk_norm))
 
 
 def _as_they_are(rows: Rows) -> Rows:
@@ -128,7 +128,7 @@ class Stack:
         }
         if self._in_c:
             return self._in_c(hidden, self.cache, rotate, [attend[kind] for kind in kinds], keep)
-        streams, total, is_first = {}, self._ranks.sum, self._ranks.index == 0  # one rank adds the residual
+        streams, total, is_first = {}, self._ranks.all_reduce, self._ranks.index == 0  # one rank adds the residual
         for index, (layer, kind, cache) in enumerate(zip(self._layers, kinds, self.cache, strict=True)):
             if index in keep:
                 streams[index] = hidden

@@ -15,7 +15,7 @@ class LatentConfig:
 
     query_rank: int | None  # None if queries are projected directly
     rank: int
-    plain_size: int  # of the part of a head's key that is not rotated
+    nope_dim: int  # of the part of a head's key that is not rotated
     value_size: int
     interleaved: bool  # whether rotated pairs are neighbours
     scale: float
@@ -43,7 +43,7 @@ class ModelConfig:
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    head_norms: bool
+    qk_norm: bool
     tied_head: bool
     stored_dtype: torch.dtype
     is_fp8: bool = False  # the layers' matrices
@@ -89,8 +89,8 @@ class ModelConfig:
         count: float = 2 * (heads + self.num_kv_heads) * head * hidden
         if latent := self.latent:
             count = (latent.query_rank or 0) * hidden
-            count += (latent.query_rank or hidden) * heads * (latent.plain_size + head)
-            count += (latent.rank + head) * hidden + latent.rank * heads * (latent.plain_size + latent.value_size)
+            count += (latent.query_rank or hidden) * heads * (latent.nope_dim + head)
+            count += (latent.rank + head) * hidden + latent.rank * heads * (latent.nope_dim + latent.value_size)
             count += heads * latent.value_size * hidden
         inner, router = float(self.intermediate_size), 0
         if experts := self.experts_of(layer):

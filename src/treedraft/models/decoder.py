@@ -30,7 +30,7 @@ class Decoder:
         self._norm = checkpoint.norm("model.norm", config.hidden_size)
         head = self.embed.table
         if not config.tied_head or checkpoint.has("lm_head.weight", usually=False):
-            stored = checkpoint.take("lm_head.weight", checkpoint.share(config.vocab_size), config.hidden_size)
+            stored = checkpoint.take("lm_head.weight", checkpoint.shard(config.vocab_size), config.hidden_size)
             head = head if torch.equal(stored, head) else stored.clone()
         self.head = Projection(checkpoint.weight(Matrix(head)), self.ranks)
         mtp_layers = tuple(f"{layer_name(config.num_layers + index)}." for index in range(config.num_mtp_layers))

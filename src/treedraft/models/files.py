@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from treedraft import checks
-from treedraft.distributed.group import ALONE, Ranks
+from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig
 from treedraft.models.registry import RUNNABLE, check_switched_on, fp8_block, parse_decoder, with_overrides
@@ -61,7 +61,7 @@ class ModelFiles:
         return self.source.load_tokenizer()
 
     def checkpoint(
-        self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: Ranks = ALONE
+        self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: TPGroup = ALONE
     ) -> Checkpoint:
         if self.random_weights:
             return RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, fp8_block(self.raw))

@@ -135,7 +135,7 @@ def parse_layers(raw: Mapping[str, Any], family: str) -> ModelConfig:
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and is_on(raw, "mlp_bias"),
-        head_norms=family in ("qwen3", "qwen3_moe"),
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         tied_head=is_on(raw, "tie_word_embeddings"),
         stored_dtype=DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32),
         is_fp8=is_fp8,
@@ -176,16 +176,16 @@ def _size(raw: Mapping[str, Any], key: str, default: int | None = None) -> int:
 
 
 def _latent(raw: Mapping[str, Any]) -> LatentConfig:
-    rank, plain_size = _size(raw, "kv_lora_rank"), _size(raw, "qk_nope_head_dim")
+    rank, nope_dim = _size(raw, "kv_lora_rank"), _size(raw, "qk_nope_head_dim")
     if rank > 128 and rank % 128:
         checks.refuse("kv_lora_rank", rank, "at most 128, or a multiple of that")
     return LatentConfig(
         query_rank=None if raw["q_lora_rank"] is None else _size(raw, "q_lora_rank"),
         rank=rank,
-        plain_size=plain_size,
+        nope_dim=nope_dim,
         value_size=_size(raw, "v_head_dim"),
         interleaved=is_on(raw, "rope_interleave"),
-        scale=(plain_size + raw["head_dim"]) ** -0.5 * latent_gain(rope_settings(raw)) ** 2,
+        scale=(nope_dim + raw["head_dim"]) ** -0.5 * latent_gain(rope_settings(raw)) ** 2,
     )
 
 

@@ -1,7 +1,7 @@
 """How the ranks stay in step. Rank 0 alone has an `Engine`; the others have the parts that touch the device.
 
 Every change to those parts that a pass depends on, and every pass, is a `relayed` call: rank 0 sends its arguments,
-and the others make the same call. What is decided on the device is overwritten by `Ranks.impose`.
+and the others make the same call. What is decided on the device is overwritten by `TPGroup.broadcast`.
 """
 
 import functools

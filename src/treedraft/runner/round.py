@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.distributed.group import Ranks
+from treedraft.distributed.group import TPGroup
 from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.kernels.tables import Accepted, Committed, Rows, Thresholds
@@ -38,7 +38,7 @@ class Round(Relaying):
         slots: Slots,
         max_model_len: int,
         thresholds: Thresholds | None,
-        ranks: Ranks,
+        ranks: TPGroup,
     ) -> None:
         self.graphs: Graphs | None = None
         self._ranks = ranks
@@ -94,7 +94,7 @@ class Round(Relaying):
 
     def verify(self, num_requests: int, num_rows: int | None) -> StepOutput:
         slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
-        tokens, parents, depths, starts = self._ranks.impose(*trees[:3], self._allot(num_requests))
+        tokens, parents, depths, starts = self._ranks.broadcast(*trees[:3], self._allot(num_requests))
         trees = trees._replace(tokens=tokens, parents=parents, depths=depths)
         rows = kernels.flatten_trees(trees, starts, slots, self._sequences, num_rows or int(starts[-1]))
         hidden, streams = self._target.forward(rows, self.drafting.taps)
@@ -109,7 +109,7 @@ class Round(Relaying):
         draws = kernels.sample(logits, rows, self._sequences, self._sampling)
         if self._thresholds:
             kernels.lossy_accept(logits, draws, rows, self._sequences, self._sampling, self._thresholds)
-        [draws] = self._ranks.impose(draws)
+        [draws] = self._ranks.broadcast(draws)
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, draws)
         committed = kernels.commit(draws, accepted, rows, self._sequences, self._sampling)
         scores = Scores(*kernels.top_logprobs(logits, draws, committed.logprobs_wanted))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treedraft.distributed.group import ALONE, Ranks
+from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
@@ -26,7 +26,7 @@ _FLOATS, _INTEGERS, _FP8 = tuple(DTYPES.values()), (torch.int32, torch.int64, to
 _SCALES = "weight_scale_inv"  # despite its name, a factor
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """What this rank holds of one side of a matrix."""
 
     size: int  # of the whole side
@@ -34,8 +34,8 @@ class Share(NamedTuple):
     stop: int
 
     @staticmethod
-    def of(side: "Share | int") -> "Share":
-        return side if isinstance(side, Share) else Share(side, 0, side)
+    def of(side: "Shard | int") -> "Shard":
+        return side if isinstance(side, Shard) else Shard(side, 0, side)
 
     @property
     def span(self) -> slice:
@@ -49,7 +49,7 @@ class Checkpoint(ABC):
     """Whether its large matrices are held in 8 bits, as a drafter's may be."""
 
     def __init__(
-        self, name: str, device: torch.device, dtype: torch.dtype, ranks: Ranks, fp8_block: tuple[int, int] | None
+        self, name: str, device: torch.device, dtype: torch.dtype, ranks: TPGroup, fp8_block: tuple[int, int] | None
     ) -> None:
         self.name, self.device, self.dtype, self.ranks, self._fp8_block = name, device, dtype, ranks, fp8_block
 
@@ -64,23 +64,23 @@ class Checkpoint(ABC):
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...], part: Part, dtypes: tuple[torch.dtype, ...]) -> Tensor: ...
 
-    def share(self, count: int, unit: int = 1) -> Share:
+    def shard(self, count: int, unit: int = 1) -> Shard:
         """Of so many units, such as heads. If there are fewer than ranks, neighbouring ranks hold the same one."""
         first = self.ranks.index * count // self.ranks.count
-        return Share(count * unit, first * unit, (first + max(count // self.ranks.count, 1)) * unit)
+        return Shard(count * unit, first * unit, (first + max(count // self.ranks.count, 1)) * unit)
 
-    def take(self, name: str, *sides: Share | int, floating: bool = True) -> Tensor:
+    def take(self, name: str, *sides: Shard | int, floating: bool = True) -> Tensor:
         """The tensor in its stored type."""
         return self._take(name, sides, _FLOATS if floating else _INTEGERS)
 
     def norm(self, module: str, size: int) -> Tensor:
         return self.take(f"{module}.weight", size).to(self.dtype, copy=True)
 
-    def matrix(self, module: str, outputs: Share | int, inputs: Share | int) -> Matrix:
+    def matrix(self, module: str, outputs: Shard | int, inputs: Shard | int) -> Matrix:
         values = self._take(f"{module}.weight", (outputs, inputs), (*_FLOATS, _FP8) if self._fp8_block else _FLOATS)
         if values.dtype != _FP8 or self._fp8_block is None:
             return Matrix(values)
-        sides = list(zip((Share.of(outputs), Share.of(inputs)), self._fp8_block, strict=True))
+        sides = list(zip((Shard.of(outputs), Shard.of(inputs)), self._fp8_block, strict=True))
         if any(bound % SCALE_GRAIN for side, _ in sides for bound in side):
             raise TreedraftError(
                 f"The FP8 matrix {module} of {self.name} has a side that is no multiple of {SCALE_GRAIN}. "
@@ -93,26 +93,26 @@ class Checkpoint(ABC):
         return Matrix(values, scales[rows[:, None], columns])
 
     def stacked(
-        self, modules: Mapping[str, Share | int], inputs: Share | int, bias: bool = False
+        self, modules: Mapping[str, Shard | int], inputs: Shard | int, bias: bool = False
     ) -> tuple[Matrix, Tensor | None]:
         """Matrix and bias of linear layers, given with their outputs, that share an input and so run as one."""
         matrix = stack([self.matrix(module, outputs, inputs) for module, outputs in modules.items()])
         biases = [self.take(f"{module}.bias", outputs) for module, outputs in modules.items() if bias]
         # Where ranks share the inputs their results are summed, and must gain the bias only once.
-        return matrix, torch.cat(biases) if bias and Share.of(inputs).start == 0 else None
+        return matrix, torch.cat(biases) if bias and Shard.of(inputs).start == 0 else None
 
-    def linear(self, modules: Mapping[str, Share | int], inputs: Share | int, bias: bool = False) -> Weight:
+    def linear(self, modules: Mapping[str, Shard | int], inputs: Shard | int, bias: bool = False) -> Weight:
         return self.weight(*self.stacked(modules, inputs, bias))
 
     def weight(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         weight = matrix.weight(self.dtype, bias)
         return in_8_bits(weight) if self.is_rounded else weight
 
-    def _take(self, name: str, sides: tuple[Share | int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
-        shares = [Share.of(side) for side in sides]
-        is_whole = all(share.stop - share.start == share.size for share in shares)
-        part = () if is_whole else tuple(share.span for share in shares)
-        return self._read(name, tuple(share.size for share in shares), part, dtypes)
+    def _take(self, name: str, sides: tuple[Shard | int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        shards = [Shard.of(side) for side in sides]
+        is_whole = all(shard.stop - shard.start == shard.size for shard in shards)
+        part = () if is_whole else tuple(shard.span for shard in shards)
+        return self._read(name, tuple(shard.size for shard in shards), part, dtypes)
 
 
 class StoredCheckpoint(Checkpoint):
@@ -121,7 +121,7 @@ class StoredCheckpoint(Checkpoint):
         source: Source,
         device: torch.device,
         dtype: torch.dtype,
-        ranks: Ranks = ALONE,
+        ranks: TPGroup = ALONE,
         fp8_block: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(source.name, device, dtype, ranks, fp8_block)
@@ -173,7 +173,7 @@ class RandomCheckpoint(Checkpoint):
         device: torch.device,
         dtype: torch.dtype,
         stored_dtype: torch.dtype,
-        ranks: Ranks = ALONE,
+        ranks: TPGroup = ALONE,
         fp8_block: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(name, device, dtype, ranks, fp8_block)

@@ -35,12 +35,12 @@ def eagle3(
         norm_output=is_on(raw, "norm_output"),
     )
     if "ttt_length" in raw and "target_layer_ids" in raw:  # DeepSpec
-        head_norms = True
+        qk_norm = True
     elif "speculators_model_type" in raw:
-        head_norms = checks.choice("The model_type of its layer", raw.get("model_type"), ("llama", "qwen3")) == "qwen3"
+        qk_norm = checks.choice("The model_type of its layer", raw.get("model_type"), ("llama", "qwen3")) == "qwen3"
     else:  # whatever model_type says
-        head_norms = any(name.endswith("q_norm.weight") for name in tensor_names() or ())
-    return replace(config, layers=replace(layers, head_norms=head_norms))
+        qk_norm = any(name.endswith("q_norm.weight") for name in tensor_names() or ())
+    return replace(config, layers=replace(layers, qk_norm=qk_norm))
 
 
 def _layer(raw: Mapping[str, Any], target: ModelConfig) -> ModelConfig:

@@ -4,7 +4,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.reference import rope as reference
-from treedraft.kernels.tables import HeadNorms, Rope, Rows
+from treedraft.kernels.tables import QKNorm, Rope, Rows
 
 
 @kernels.prepare_rope.register("cpu")
@@ -12,7 +12,7 @@ class Rotation:
     def __init__(self, rows: Rows, rope: Rope) -> None:
         self.turns, self.addresses = torch.cat(reference.turns(rows, rope), 1), rows.addresses.int().contiguous()
 
-    def __call__(self, projected: Tensor, cache: Tensor, norms: HeadNorms | None) -> Tensor:
+    def __call__(self, projected: Tensor, cache: Tensor, norms: QKNorm | None) -> Tensor:
         if cache.dtype == torch.float32:
             return self._rotate(projected, cache, self.addresses, norms)
         # C writes float32, so the keys and values pass through a cache with a cell for each row.
@@ -21,7 +21,7 @@ class Rotation:
         cache.index_copy_(1, self.addresses.long(), cells.to(cache.dtype))
         return queries.to(projected.dtype)
 
-    def _rotate(self, projected: Tensor, cache: Tensor, addresses: Tensor, norms: HeadNorms | None) -> Tensor:
+    def _rotate(self, projected: Tensor, cache: Tensor, addresses: Tensor, norms: QKNorm | None) -> Tensor:
         (count, size), (kv_heads, num_addresses, _) = self.turns.shape, cache.shape
         query_heads = projected.shape[1] // size - 2 * kv_heads
         queries = cache.new_empty(count, query_heads, size)

@@ -56,7 +56,7 @@ def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tenso
         x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments
     )
     _choose[(num_rows,)](
-        *(logits, experts.preferences, num_live, counts, lists, weights, routing, splits),
+        *(logits, experts.router_bias, num_live, counts, lists, weights, routing, splits),
         *(block_size(routing.groups, 1), block_size(routing.routed // routing.groups)),
         block_size(routing.chosen + routing.shared),
         num_warps=1,
@@ -119,7 +119,7 @@ def _router_logits(
 @triton.jit(do_not_specialize_on_alignment=["num_live"])
 def _choose(
     logits: Pointer,
-    preferences: Pointer,
+    router_bias: Pointer,
     num_live: Pointer,
     counts: Pointer,
     lists: Pointer,
@@ -135,7 +135,7 @@ def _choose(
     groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
     experts, inside = groups * (R.routed // R.groups) + members, (groups < R.groups) & (members < R.routed // R.groups)
     is_live = row < tl.load(num_live)
-    liking = 0.0 if preferences is None else tl.load(preferences + experts, inside, 0.0)
+    liking = 0.0 if router_bias is None else tl.load(router_bias + experts, inside, 0.0)
     await_inputs()
     scores = tl.zeros((GROUPS, MEMBERS), tl.float32)
     for split in tl.static_range(SPLITS):
@@ -153,7 +153,7 @@ def _choose(
     chosen, shares = R.routed - R.chosen + turns, tl.zeros((TURNS,), tl.float32)
     for turn in tl.static_range(tl.constexpr(R.chosen)):
         best = tl.max(keys)
-        score = key_score(best) if preferences is None else tl.sum(tl.where(keys == best, scores, 0.0))
+        score = key_score(best) if router_bias is None else tl.sum(tl.where(keys == best, scores, 0.0))
         chosen, shares = tl.where(turns == turn, key_index(best), chosen), tl.where(turns == turn, score, shares)
         keys = tl.where(keys == best, NO_KEY, keys)
     if R.normalised:

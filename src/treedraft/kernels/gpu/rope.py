@@ -7,7 +7,7 @@ from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
 from treedraft.kernels.reference.rope import RotateAndStore, RotateAndStoreLatent
-from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
+from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Rows
 
 _HEADS = tl.constexpr(8)  # for one program
 
@@ -16,7 +16,7 @@ _HEADS = tl.constexpr(8)  # for one program
 def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
     half = len(rope.frequencies)
 
-    def rotate_and_store(projected: Tensor, cache: Tensor, norms: HeadNorms | None) -> Tensor:
+    def rotate_and_store(projected: Tensor, cache: Tensor, norms: QKNorm | None) -> Tensor:
         kv_heads, num_addresses, _ = cache.shape
         heads = projected.shape[1] // (2 * half)
         queries = projected.new_empty(len(projected), heads - 2 * kv_heads, 2 * half)

@@ -29,7 +29,7 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first and then the shared ones, and their weights. Ties go to the lowest index."""
     routing, logits = experts.routing, product(x, experts.router)
     scores = logits.softmax(1) if routing.softmax else sigmoid(logits)
-    ranked = scores if experts.preferences is None else scores + experts.preferences
+    ranked = scores if experts.router_bias is None else scores + experts.router_bias
     if routing.kept_groups < routing.groups:
         grouped = ranked.unflatten(1, (routing.groups, -1))
         dropped = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)[:, routing.kept_groups :]

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.reference.norm import normalised
-from treedraft.kernels.tables import HeadNorms, LatentNorm, Rope, Rows
+from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Rows
 
-RotateAndStore = Callable[[Tensor, Tensor, HeadNorms | None], Tensor]
+RotateAndStore = Callable[[Tensor, Tensor, QKNorm | None], Tensor]
 RotateAndStoreLatent = Callable[[Tensor, Tensor, LatentNorm, Tensor | None, Tensor | None], None]
 
 
@@ -21,7 +21,7 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
     """
     half, rotate, addresses = len(rope.frequencies), _rotation(rows, rope), rows.addresses.long()
 
-    def rotate_and_store(projected: Tensor, cache: Tensor, norms: HeadNorms | None) -> Tensor:
+    def rotate_and_store(projected: Tensor, cache: Tensor, norms: QKNorm | None) -> Tensor:
         kv_heads = len(cache)
         heads = projected.view(len(projected), -1, 2 * half)
         x, values = heads[:, :-kv_heads], heads[:, -kv_heads:]
