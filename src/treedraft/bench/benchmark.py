@@ -21,9 +21,11 @@ from treedraft.bench.prompts import Prompt
 from treedraft.bench.report import Ours, Report, Result, Theirs
 from treedraft.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
+from treedraft.drafters.loading import pin_drafters
 from treedraft.engine.engine import Engine
 from treedraft.jobs import open_model
 from treedraft.llm import LLM
+from treedraft.models.hub import pin
 from treedraft.options import Name, Options
 
 progress = logging.getLogger("treedraft.progress")
@@ -66,6 +68,7 @@ class Measured(NamedTuple):
 def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool) -> Report:
     if with_peer:
         check_settings([prompt.params for prompt in workload.prompts])
+        model, options = pin(model) if isinstance(model, str) else model, pin_drafters(options)  # same commits
     measured = measure(model, options, workload)
     report = measured.report
     progress.info("Measuring the memory's bandwidth")

@@ -1,7 +1,6 @@
 """The same requests through transformers' `generate`."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import fields
@@ -116,7 +115,6 @@ def _load(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:
-        location = os.path.expanduser(files.name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(location, config=config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(files.source.folder, config=config, dtype=dtype)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # drops the checkpoint's own penalties
     return model.to(device).eval()
