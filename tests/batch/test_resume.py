@@ -157,3 +157,10 @@ def test_results_of_the_first_release_resume(batch, asked, output, opened, monke
         assert [results[line] for line in (1, 2, 5)] == [old[line] for line in (1, 2, 5)]
         assert (tokens(results[6]), results[6]["run"]["settings"]["top_k"]) == (tokens(old[6]), 0)
     assert [task.row.line.number for task in asked] == [6]
+
+
+def test_the_first_release_read_a_csv_as_lines_and_its_results_resume(batch, output):
+    first, second = (DATA / "batch/results-0.1-lines.jsonl").read_bytes().splitlines(keepends=True)
+    output.write_bytes(first)
+    code, results, _ = batch((DATA / "batch/lines.csv").read_bytes(), "--resume", name="lines.csv")
+    assert (code, results[1], tokens(results[2])) == (0, json.loads(first), tokens(json.loads(second)))

@@ -198,7 +198,7 @@ def test_other_fields_are_copied_and_named_once(batch):
 def test_a_bad_line_is_named_and_loses_no_other(batch, llm):
     bad = [
         (b'{"prompt": "Hi', "not valid JSON"),
-        (b'{"prompt": "caf\xe9"}', "caf' is neither UTF-8"),
+        (b'{"prompt": "caf\xe9"}', "caf' is not UTF-8"),
         (b'{"prompt": "\\ud800"}', "not valid Unicode"),
         (b'{"prompt": "a", "prompt": "b"}', "given twice"),
         (b"[" * 100_000, "nested too deeply"),

@@ -68,6 +68,7 @@ def test_a_bad_row_is_named_and_loses_no_other(batch):
         b"Hi,1.000": "digits alone",
         b"Hi,1.23457E+15": "digits alone",
         b"Hi,many": "seed",
+        b"Hi\0,1": "zero byte",
         b"caf\xe9,1": "Save the file as UTF-8",
     }
     results = batch(b"\n".join([b"prompt,seed", *bad, b"Hi,1"]), name="in.csv").results

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from treedraft.cli.batch.prompt_file import open_prompts
-from treedraft.cli.batch.result_file import open_results
+from treedraft.cli.batch.result_file import is_unrecorded, open_results
 from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, Sampling, System
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.replies import Printer, opening
@@ -63,7 +63,13 @@ def _batch(
     options: Options,
 ) -> None:
     """Both files are checked before the model loads."""
-    with Status() as status, open_prompts(source) as prompts, open_results(output, prompts, resume) as results:
+    # Results without a record were made without tables and without the model's defaults. The rest must match them.
+    is_old = resume and is_unrecorded(output)
+    with (
+        Status() as status,
+        open_prompts(source, reads_tables=not is_old) as prompts,
+        open_results(output, prompts, resume) as results,
+    ):
         opened = open_for_text(model, options, status)
         # Imported last, so that `--help` does not wait for PyTorch and the server's libraries.
         from treedraft.cli.batch.provenance import Provenance
@@ -71,13 +77,12 @@ def _batch(
         from treedraft.cli.batch.run import Run
 
         raw = is_raw(opened, raw, system, status)
-        # Results without a record were made without the model's defaults, and the rest must match them.
-        params = sampling.alone if results.has_unrecorded else sampling.for_model(opened.files)
+        params = sampling.alone if is_old else sampling.for_model(opened.files)
         provenance = Provenance(opened.files, options, params, system, raw)
         results.continue_as(provenance)
         if results.num_finished == prompts.num_rows:
             return status.note(f"{output} already has every row.")
-        if results.has_unrecorded:
+        if is_old:
             status.note(f"{output} has results that record no model or settings. Only the same flags will match them.")
         status.note(f"Reading {source} as {prompts.description}.")
         run = Run(prompts, results, RowReader(model, prompts.is_json, raw, system, params), status)

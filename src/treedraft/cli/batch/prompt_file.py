@@ -42,14 +42,15 @@ class Line(NamedTuple):
             raise TreedraftError(f"The line has over {MAX_LINE:,} characters. Put one request on each line.")
         if found := _NOT_TEXT.search(self.text):
             before = self.text[max(found.start() - 20, 0) : found.start()]
-            raise TreedraftError(f"The character after {before!r} is neither UTF-8 nor UTF-16. Save the file as UTF-8.")
+            problem = "a zero byte. Remove it" if found[0] == "\0" else "not UTF-8. Save the file as UTF-8"
+            raise TreedraftError(f"The character after {before!r} is {problem}.")
         return self.text
 
 
 class PromptFile:
     """Read twice: first for its size and checksums, at four bytes a line, and then for the work."""
 
-    def __init__(self, path: Path, stream: IO[bytes]) -> None:
+    def __init__(self, path: Path, stream: IO[bytes], reads_tables: bool) -> None:
         self.path = path
         # Bytes that are not UTF-8 become surrogates, which fail their own row and no other.
         self._text = io.TextIOWrapper(stream, json.detect_encoding(stream.read(4)), "surrogateescape", newline=None)
@@ -59,7 +60,7 @@ class PromptFile:
         if first.startswith(_BINARY):
             raise TreedraftError(f"{path} is compressed or binary. Give JSON Lines, CSV in UTF-8, or plain text.")
         self.is_json = _is_json(path, first.removesuffix("\n"))
-        self._table = None if self.is_json else Table.find(path, self._lines, MAX_LINE)
+        self._table = Table.find(path, self._lines, MAX_LINE) if reads_tables and not self.is_json else None
         self.checksums = array("I")  # by line number
         self.num_rows = 0
         for line in self:
@@ -99,7 +100,7 @@ class PromptFile:
 
 
 @contextlib.contextmanager
-def open_prompts(path: Path) -> Iterator[PromptFile]:
+def open_prompts(path: Path, *, reads_tables: bool = True) -> Iterator[PromptFile]:
     with contextlib.ExitStack() as stack:
         with _reading(path):
             stream: IO[bytes] = stack.enter_context(path.open("rb"))
@@ -107,7 +108,7 @@ def open_prompts(path: Path) -> Iterator[PromptFile]:
                 pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, stream)
                 stream.seek(0)
-            prompts = PromptFile(path, stream)
+            prompts = PromptFile(path, stream, reads_tables)
         yield prompts
 
 

@@ -31,10 +31,6 @@ class ResultFile:
         self._num_bytes, self._has_waste = 0, False
 
     @property
-    def has_unrecorded(self) -> bool:
-        return None in self._runs
-
-    @property
     def num_finished(self) -> int:
         return self._finished.count(1)
 
@@ -128,6 +124,16 @@ class ResultFile:
             except OSError:  # some network file systems have no locks
                 pass
         return file
+
+
+def is_unrecorded(path: Path) -> bool:
+    """Whether its first finished row names no run, as in the results of version 0.1.0."""
+    with _writing(path):
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            finished = (result for result in map(_as_result, file) if result and result["error"] is None)
+            return "run" not in next(finished, ["run"])
 
 
 def _as_result(text: bytes) -> dict[str, Any] | None:
