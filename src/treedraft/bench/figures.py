@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from treedraft.completion import Completion
+from treedraft.completion import Completion, Speculation
 
 if TYPE_CHECKING:
     from treedraft.engine.observer import RoundTrace
@@ -40,8 +40,7 @@ def ratio(numerator: float, denominator: float) -> float:
 
 
 def tokens_per_round(completions: Sequence[Completion]) -> float:
-    rounds = [accepted for completion in completions for accepted in completion.speculation.accepted_per_round]
-    return 1 + ratio(sum(rounds), len(rounds))
+    return Speculation.total(completions).tokens_per_round
 
 
 @dataclass(frozen=True)

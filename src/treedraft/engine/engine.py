@@ -204,6 +204,7 @@ class Engine:
         """Brings the host's view of a request up to the end of a round."""
         request, allocation = seat
         request.speculation.drafted += gain.num_drafts
+        request.speculation.delivered += num_delivered
         request.drafts_by_depth = gain.drafts_by_depth
         request.speculation.accepted_per_round.append(min(len(gain.tokens) - 1, num_delivered))
         if mask & self.round.drafting.reading:
