@@ -24,7 +24,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _BINARY = ("\x1f\udc8b", "PK\3\4", "PAR1", "\udcd0\udccf\x11")  # gzip; zip, with .xlsx and .ods; Parquet; .xls
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     number: int
     text: str  # of a table's row, its cells with their columns' names, so that another way of saving it changes nothing
     cells: dict[str, str] | None = None  # of a table's row
@@ -76,14 +76,14 @@ class PromptFile:
             return f"a table, with its header in row {self._table.header_row}"
         return "JSON Lines" if self.is_json else "plain text, a prompt on each line"
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[InputLine]:
         """Skips blank rows, and numbers the rest as an editor does, or for a table as a spreadsheet does."""
         if self._table is None:
-            lines = (Line(number, text.removesuffix("\n")) for number, text in enumerate(self._lines(), 1))
+            lines = (InputLine(number, text.removesuffix("\n")) for number, text in enumerate(self._lines(), 1))
             yield from (line for line in lines if line.text.strip())
             return
         for number, cells, fault in self._table.rows(self._lines()):
-            yield Line(number, "\t".join(itertools.chain(*sorted(cells.items()))), cells, fault)
+            yield InputLine(number, "\t".join(itertools.chain(*sorted(cells.items()))), cells, fault)
 
     def _lines(self) -> Iterator[str]:
         """From the start. One that is too long is cut just past the limit."""

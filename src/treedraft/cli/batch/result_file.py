@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from treedraft.cli.batch.prompt_file import Line, PromptFile
+from treedraft.cli.batch.prompt_file import InputLine, PromptFile
 from treedraft.cli.replies import json_line
 from treedraft.errors import TreedraftError
 
@@ -34,10 +34,10 @@ class ResultFile:
     def num_finished(self) -> int:
         return self._finished.count(1)
 
-    def has(self, line: Line) -> bool:
+    def has(self, line: InputLine) -> bool:
         return line.number < len(self._finished) and self._finished[line.number] == 1
 
-    def write(self, line: Line, result: dict[str, Any]) -> None:
+    def write(self, line: InputLine, result: dict[str, Any]) -> None:
         """Unbuffered, so that a kill costs at most the end of the last line."""
         record = {"line": line.number, **result, "run": self._provenance.record, "checksum": line.checksum}
         rest = json_line(record).encode()

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from treedraft import checks
-from treedraft.cli.batch.prompt_file import Line
+from treedraft.cli.batch.prompt_file import InputLine
 from treedraft.cli.replies import opening
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
@@ -38,7 +38,7 @@ _MOST_DEPTH = 200
 
 @dataclass
 class Row:
-    line: Line
+    line: InputLine
     custom_id: str | int | None = None
     is_openai: bool = False
     extra: dict[str, Any] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from treedraft.cli.batch.pool import Pool, Task
-from treedraft.cli.batch.prompt_file import Line, PromptFile
+from treedraft.cli.batch.prompt_file import InputLine, PromptFile
 from treedraft.cli.batch.result_file import ResultFile
 from treedraft.cli.batch.results import Results, failure
 from treedraft.cli.batch.rows import Row, RowReader
@@ -41,7 +41,7 @@ class Run:
         finally:
             self.status.note(self._progress())
 
-    def _drain(self, lines: Iterator[Line], pool: Pool, results: Results) -> None:
+    def _drain(self, lines: Iterator[InputLine], pool: Pool, results: Results) -> None:
         while True:
             while pool.has_room and (line := next(lines, None)):
                 row = Row(line)
