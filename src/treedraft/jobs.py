@@ -60,7 +60,7 @@ class JobMaker:
         self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids, files.tokenizer, max_model_len
         self._vocab_size, self._special_markers = files.config.vocab_size, special_markers(self._tokenizer)
         self.encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, max_model_len)
-        self.grammars = Grammars(self._tokenizer, files.config.vocab_size, self._eos_ids)
+        self.grammars = Grammars(files.vocabulary)
 
     def samples(
         self, prompt: list[int], params: SamplingParams, grammar: str | None = None, markers: Collection[str] = ()

@@ -32,7 +32,8 @@ from faults.harness import (
 from random_models import copy_model, remove_tokenizer
 from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
-from treedraft.engine.grammar import GrammarState, Vocabulary
+from treedraft.engine.grammar import GrammarState, with_fallback
+from treedraft.models.vocabulary import Vocabulary
 from treedraft.text.grammars import Grammars
 from treedraft.text.style import reasoning_after
 
@@ -97,12 +98,12 @@ def grammars_with(markers="text"):
     tokenizer = AutoTokenizer.from_pretrained(SMALL)
     if markers != "text":
         tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"], markers == "special")
-    return Grammars(tokenizer, 576, EOS_IDS)
+    return Grammars(Vocabulary(tokenizer, 576, EOS_IDS))
 
 
 def accepts(grammars, grammar, text):
     """Whether the masks allow each of the text's tokens, and then an end."""
-    tokens = [*grammars._tokenizer.encode(text, add_special_tokens=False), EOS_IDS[0]]
+    tokens = [*grammars._vocabulary.tokenizer.encode(text, add_special_tokens=False), EOS_IDS[0]]
     masks = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS)).masks(
         [-1, *tokens], range(-1, len(tokens))
     )
@@ -244,14 +245,14 @@ def test_a_grammar_that_fails_while_running_fails_alone(llm, overlap, caplog):
     prompts, params = [JSON, JSON, STORY], [person(0), person(0, json_schema=DEAD_END), sampled(30, seed=1)]
     first, failed, last = with_overlap(llm, overlap).generate(prompts, params)
     assert_same([first, last], plain(prompts[::2], params[::2], SMALL))
-    assert (failed.text, failed.finish_reason) == ("[", "abort")
+    assert (failed.text.strip(), failed.finish_reason) == ("[", "abort")
     assert "no text can complete it" in failed.error
     assert f"Completion 1 was aborted. {failed.error}" in caplog.text
 
     stream = llm.stream(JSON, params[1])
-    assert next(stream) == "["
+    assert next(stream).startswith("[")
     with pytest.raises(TreedraftError, match="grammar failed"):
-        next(stream)
+        list(stream)
     assert_idle(llm)
 
 
@@ -263,10 +264,10 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
         "maxItems": 4,
     }
     schema["$defs"] = {"bad": {"type": "object", "properties": {"a": ENDLESS}, "required": ["a"]}, "endless": ENDLESS}
-    vocabulary = grammars_with()._tokenizer.get_vocab()
+    vocabulary = grammars_with()._vocabulary.tokenizer.get_vocab()
     bias = {token: -100 for text, token in vocabulary.items() if "{" in text}
     prompts = [JSON, COPYING]
-    params = [person(0, json_schema=schema, logit_bias=bias, prediction='[{"a": 1}]'), greedy(20)]
+    params = [person(0, json_schema=schema, logit_bias=bias, prediction='[{"a":\t\t1}]'), greedy(20)]
     with make_llm(SMALL, tree="chain:8") as llm:
         streams = [llm.stream(*pair) for pair in zip(prompts, params, strict=True)]
         next(streams[0])
@@ -278,13 +279,13 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
     assert_same(completions, plain(prompts, params, SMALL))
 
 
-def test_a_draft_that_exhausts_the_lexer_leaves_the_cursor_whole():
+def test_a_draft_that_exhausts_the_lexer_leaves_the_state_whole():
     grammars = grammars_with()
     grammar = grammars.for_params(SamplingParams(regex="y|x(.{0,300}a.{0,300}){1,300}b"))
     cursor = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
-    drafts = grammars._tokenizer.encode("x" + "ab a ba aaa" * 60, add_special_tokens=False)
+    drafts = grammars._vocabulary.tokenizer.encode("x" + "ab a ba aaa" * 60, add_special_tokens=False)
     assert cursor.masks([-1, *drafts], range(-1, len(drafts))) is None
-    assert cursor.take(grammars._tokenizer.convert_tokens_to_ids("y"))
+    assert cursor.take(grammars._vocabulary.tokenizer.convert_tokens_to_ids("y"))
     assert (list(cursor.masks([-1], [-1])), cursor.error) == ([0], None)
 
 
@@ -426,24 +427,17 @@ def test_a_grammar_carries_on_from_anywhere_in_a_reply(markers):
         continued = grammars.continued(grammar, "".join(pieces[:cut]))
         assert accepts(grammars, continued, "".join(pieces[cut:]))
         assert accepts(grammars, continued, reply) == (cut == 0) or cut < 5  # a thought may spell out its own marker
-    with pytest.raises(TreedraftError, match=r"does not fit .* from '.*777"):
-        grammars.continued(grammar, reply.replace("7", "77777"))
+    grammars.continued(grammar, reply.replace("7", "77777"))  # the tool is not strict
+    with pytest.raises(TreedraftError, match=r"does not fit .* from '.*x"):
+        grammars.continued(grammar, reply.replace("7", "7xxx"))
 
 
 def test_a_call_cannot_avoid_its_schema_by_spelling_out_its_marker():
     grammars = grammars_with("added")
     grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], "hermes", True, "none")
     cursor = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
-    taken = [cursor.take(token) for token in grammars._tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
+    taken = [cursor.take(token) for token in grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
     assert taken == [True] * 10 + [False]
-
-
-def test_whitespace_is_one_optional_space_after_a_separator():
-    grammars = grammars_with()
-    grammar = grammars.for_params(person(0))
-    assert accepts(grammars, grammar, ANN.replace(" ", ""))
-    for padded in (" " + ANN, ANN + "\n", ANN.replace(", ", ",  "), ANN.replace("{", "{\n"), ANN.replace(":", " :")):
-        assert not accepts(grammars, grammar, padded)
 
 
 def nested(depth, copies=1):
@@ -461,7 +455,7 @@ def nested(depth, copies=1):
         ({"json_schema": "[]"}, "must be a JSON object"),
         ({"json_schema": {"const": {1}}}, "holds a set"),
         ({"json_schema": {"const": "\ud800"}}, "not valid Unicode"),
-        ({"json_schema": {"type": "thing"}}, "Invalid type: thing$"),
+        ({"json_schema": {"type": "thing"}}, "type must be one or more of .* not .thing."),
         ({"json_schema": {"uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"$ref": "#"}}, "no text can complete it"),
         ({"json_schema": {"items": {"$ref": "other.json"}}}, "a place in the same schema"),
@@ -488,13 +482,49 @@ def test_a_bad_grammar_is_refused_before_anything_runs(llm, settings, message):
 @pytest.mark.parametrize(
     ("tools", "message"),
     [
-        ([{"name": "f", "parameters": []}], "tool 'f' must be a JSON object"),
-        ([{"name": "f", "parameters": {"title": "a" * 300_000}}] * 2, "tools is over the limit"),
+        ([{"name": "f", "parameters": [], "strict": True}], "tool 'f' must be a JSON object"),
+        ([{"name": "f", "parameters": {"title": "a" * 300_000}, "strict": True}] * 2, "tools is over the limit"),
     ],
 )
 def test_bad_tools_are_refused(tools, message):
     with pytest.raises(TreedraftError, match=message):
         grammars_with().for_tool_calls(tools)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        ([], '{"a": 1}'),
+        ({"title": "a" * 600_000}, '{"a": 1}'),
+        ({"type": "string"}, '{"a": 1}'),
+        ({"properties": {"a": {"type": "int", "$ref": "other.json"}}}, '{"a": 1}'),
+        ({"properties": {"a": {"pattern": "(?<=a)("}}}, '{"a": "b"}'),
+        ({"properties": {"a": DEAD_END}, "$defs": DEAD_END["$defs"]}, '{"a": [1]}'),
+        ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, '{"a": 1}'),
+    ],
+)
+def test_a_tool_that_is_not_strict_never_fails(parameters, arguments):
+    grammars, tools = grammars_with(), [{"name": "f", "parameters": parameters}]
+    call = f'{{"name": "f", "parameters": {arguments}}}'
+    assert accepts(grammars, grammars.for_tool_calls(tools, style="llama3"), call)
+
+
+def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced():
+    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    tools = [{"name": "bad", "parameters": []}, {"name": "f", "parameters": {"properties": {"tags": tags}}}]
+    grammars = grammars_with()
+    grammar, call = grammars.for_tool_calls(tools, style="llama3"), '{"name": "f", "parameters": {"tags": %s}}'
+    assert [accepts(grammars, grammar, call % each) for each in ('["a", "a"]', "[1]")] == [True, False]
+
+
+def test_a_grammar_that_fails_goes_on_under_its_looser_form():
+    grammars = grammars_with()
+    tight, loose = (grammars.for_params(SamplingParams(json_schema=each)) for each in (DEAD_END, {"type": "array"}))
+    state = GrammarState(grammars._vocabulary, with_fallback([tight, loose]), [], frozenset(EOS_IDS))
+    tokens = grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("[ĉĉ1]"))  # ĉ is a tab
+    for token in [*tokens, EOS_IDS[0]]:
+        assert state.masks([-1], [-1])[0][token // 32] >> token % 32 & 1
+        assert state.take(token)
 
 
 def test_schemas_within_the_limits_compile():
@@ -506,14 +536,14 @@ def test_schemas_within_the_limits_compile():
 
 def test_a_model_needs_a_tokenizer_and_an_end_token(tmp_path):
     with pytest.raises(TreedraftError, match="no end-of-sequence token"):
-        Grammars(grammars_with()._tokenizer, 576, []).for_params(person(0))
+        Grammars(Vocabulary(grammars_with()._vocabulary.tokenizer, 576, [])).for_params(person(0))
     model = remove_tokenizer(copy_model(tmp_path))
     with make_llm(model, draft="none", tree="chain:1") as llm, pytest.raises(TreedraftError, match="no tokenizer"):
         llm.generate([JSON], person(0))
 
 
 def test_a_tokenizer_may_have_more_ids_than_the_model():
-    grammars = Grammars(grammars_with()._tokenizer, 300, [299])
+    grammars = Grammars(Vocabulary(grammars_with()._vocabulary.tokenizer, 300, [299]))
     cursor = GrammarState(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
     mask = cursor.masks([-1], [-1])[0]
     assert (len(mask), int(mask[-1]).bit_length()) == (10, 300 % 32)

@@ -1,83 +1,18 @@
-"""Following a grammar along a request's output and through its trees. llguidance is imported at first use."""
+"""Following a grammar along a request's output and through its trees."""
 
-import contextlib
-import re
-import textwrap
-import threading
-import weakref
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from treedraft.errors import TreedraftError
+from treedraft.models.vocabulary import DEAD_END, Vocabulary, error_of
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
-_LONGEST_ERROR = 400  # characters
-_QUOTATION = re.compile(r"^at \d+\(\d+\): |\n *\d+ \| .*|<non-verbose/>", re.DOTALL)  # of Lark that no user wrote
-_DEAD_END = "no text can complete it"
 _OWN_FAILURES = "Parser Error", "NoExtensionBias"  # any other may have broken the lexer, which copies share
-_WRITTEN = "// after the tokens "  # a last line, which Lark takes for a comment
-_STACK_BYTES = 2**29  # several times what the longest chain of $refs needs; touched only as it is used
-
-# One takes about a second to build, so the engine shares it with whoever makes the grammars.
-_tries: "weakref.WeakKeyDictionary[Any, dict[tuple[int, frozenset[int]], LLTokenizer]]" = weakref.WeakKeyDictionary()
-_building, _sizing_stack = threading.Lock(), threading.Lock()
-
-
-class Vocabulary:
-    """A model's tokens as llguidance sees them. Ids past the tokenizer's have no text, and no grammar allows them."""
-
-    def __init__(self, tokenizer: Any | None, size: int, eos_ids: Collection[int]) -> None:
-        self.size, self.eos_ids, self._tokenizer = size, frozenset(eos_ids), tokenizer
-
-    @property
-    def trie(self) -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
-
-        if self._tokenizer is None or not self.eos_ids:
-            lacking = "tokenizer" if self._tokenizer is None else "end-of-sequence token"
-            raise TreedraftError(f"This model has no {lacking}, which structured output needs. Add one to its files.")
-        with _building:
-            tries, key = _tries.setdefault(self._tokenizer, {}), (self.size, self.eos_ids)
-            if key not in tries:
-                size = max(self.size, 1 + max(self._tokenizer.get_vocab().values()))
-                try:
-                    tries[key] = from_tokenizer(self._tokenizer, size, sorted(self.eos_ids))
-                except ValueError as error:
-                    raise TreedraftError(f"Structured output cannot use this model's tokenizer: {error}") from None
-            return tries[key]
-
-    def warm_up(self) -> None:
-        """Builds the trie, for which the first grammar would wait. A model that has none says so when it is asked."""
-        with contextlib.suppress(TreedraftError):
-            _ = self.trie
-
-    def matcher(self, grammar: str) -> "LLMatcher":
-        """Compiles in a thread of its own: llguidance recurses along $refs, and can overflow an ordinary stack."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        trie, limits = self.trie, LLParserLimits(verbose_errors=False)
-        with ThreadPoolExecutor(1) as compiler:
-            with _sizing_stack:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiling = compiler.submit(LLMatcher, trie, grammar, log_level=0, limits=limits)
-                finally:
-                    threading.stack_size(usual)
-            matcher = compiling.result()
-        if (last_line := grammar.rpartition("\n")[2]).startswith(_WRITTEN):
-            matcher.consume_tokens([int(token) for token in last_line.removeprefix(_WRITTEN).split()])
-        return matcher
-
-    def mask_of(self, tokens: Collection[int]) -> np.ndarray:
-        """A mask is uint32 [V / 32, rounded up], with token t at bit t % 32 of word t // 32."""
-        bits = np.zeros(-(-self.size // 32) * 32, bool)
-        bits[list(tokens)] = True
-        return np.packbits(bits, bitorder="little").view(np.uint32)
+# A request's grammar is Lark, in which these two comments have a meaning.
+_OTHERWISE, _WRITTEN = "\n// otherwise\n", "\n// after the tokens "
 
 
 class GrammarState:
@@ -90,7 +25,7 @@ class GrammarState:
         self.error: str | None = None
         self.takes_drafts = True
         self._vocabulary, self._grammar, self._output, self._stop_ids = vocabulary, grammar, list(output), stop_ids
-        self._stops, self._text = vocabulary.mask_of(stop_ids), ~vocabulary.mask_of(vocabulary.eos_ids)
+        self._stops, self._text = _mask_of(stop_ids, vocabulary.size), ~_mask_of(vocabulary.eos_ids, vocabulary.size)
         self._text[-1] &= 2**32 - 1 >> -vocabulary.size % 32  # the tokenizer may have more ids than the model
         self._restart()
 
@@ -98,7 +33,7 @@ class GrammarState:
         """Moves past an output token, and returns whether the grammar allows it."""
         if self.error is None and not (token in self._stop_ids and self._matcher.is_accepting()):
             self._output.append(token)
-            if not self._matcher.consume_token(token):
+            if not self._matcher.consume_token(token) and not self._fall_back():
                 self._fail()
         return self.error is None
 
@@ -108,7 +43,7 @@ class GrammarState:
         A node that no allowed draw leads to gets no mask. Returns None if a draft broke the matcher: plain decoding
         might never have gone there, so the request goes on, without drafts.
         """
-        if self.error is not None or (root := self._mask(self._matcher)) is None:
+        if self.error is not None or (root := self._root_mask()) is None:
             self._fail()
             return {}
         # Copies cost less than masks do, and each has the very history that plain decoding would give it.
@@ -125,6 +60,18 @@ class GrammarState:
                 masks[node] = mask
         return masks
 
+    def _root_mask(self) -> np.ndarray | None:
+        mask = self._mask(self._matcher)
+        return self._mask(self._matcher) if mask is None and self._fall_back() else mask
+
+    def _fall_back(self) -> bool:
+        """Goes on under the grammar's looser form, if it has one."""
+        if not (looser := alternatives(self._grammar)[1:]):
+            return False
+        self._grammar = looser[0]
+        self._restart()
+        return not self._matcher.is_error()
+
     def _mask(self, matcher: "LLMatcher") -> np.ndarray | None:
         """None at a dead end. Stop tokens are added exactly where the text is complete."""
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(self._text)) & self._text
@@ -133,21 +80,32 @@ class GrammarState:
         return mask if mask.any() and not matcher.is_error() else None
 
     def _restart(self) -> None:
-        self._matcher = self._vocabulary.matcher(self._grammar)
-        if self._output:
-            self._matcher.consume_tokens(self._output)
+        lark, _, written = alternatives(self._grammar)[0].partition(_WRITTEN)
+        self._matcher = self._vocabulary.matcher(lark)
+        if tokens := [*map(int, written.split()), *self._output]:
+            self._matcher.consume_tokens(tokens)
 
     def _fail(self) -> None:
-        reason = error_of(self._matcher) or _DEAD_END
+        reason = error_of(self._matcher) or DEAD_END
         self.error = self.error or f"The grammar failed while generating: {reason}"
+
+
+def _mask_of(tokens: Collection[int], vocab_size: int) -> np.ndarray:
+    """A mask is uint32 [V / 32, rounded up], with token t at bit t % 32 of word t // 32."""
+    bits = np.zeros(-(-vocab_size // 32) * 32, bool)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.uint32)
+
+
+def with_fallback(grammars: Sequence[str]) -> str:
+    """The first, and should that fail along the way, the second, which must allow all that the first does."""
+    return _OTHERWISE.join(grammars)
+
+
+def alternatives(grammar: str) -> list[str]:
+    return grammar.split(_OTHERWISE)
 
 
 def after(grammar: str, tokens: Sequence[int]) -> str:
     """The grammar of what may follow `tokens`."""
-    return f"{grammar}\n{_WRITTEN}{' '.join(map(str, tokens))}"
-
-
-def error_of(matcher: "LLMatcher") -> str:
-    """On one line; empty if there is none."""
-    error = _QUOTATION.sub("", matcher.get_error()).replace("NoExtensionBias", _DEAD_END)
-    return textwrap.shorten(error, _LONGEST_ERROR, placeholder=" ...")
+    return f"{grammar}{_WRITTEN}{' '.join(map(str, tokens))}"

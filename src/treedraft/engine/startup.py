@@ -18,7 +18,6 @@ from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.engine.engine import Engine, dismiss
-from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.profiler import Profiler
 from treedraft.engine.scheduler import Scheduler
 from treedraft.errors import TreedraftError
@@ -240,7 +239,7 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | N
     if profiler and isinstance(planner, AutoPlanner):
         planner.costs = profiler.measure()
     scheduler = Scheduler(num_pages, planner.limits.max_requests, max_batch_tokens, options.prefix_cache)
-    vocabulary = Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids)
+    vocabulary = files.vocabulary
     overlap = slots.device.type == "cuda"
     engine = Engine(
         target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, overlap, driver

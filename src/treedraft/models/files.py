@@ -11,6 +11,7 @@ from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig
 from treedraft.models.registry import RUNNABLE, check_switched_on, fp8_block, parse_decoder, with_overrides
 from treedraft.models.source import Source
+from treedraft.models.vocabulary import Vocabulary
 from treedraft.models.weight_files import check_index, stored_names
 from treedraft.params import SamplingParams
 from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
@@ -59,6 +60,10 @@ class ModelFiles:
     @cached_property
     def tokenizer(self) -> Any | None:
         return self.source.load_tokenizer()
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.config.vocab_size, self.eos_token_ids)
 
     def checkpoint(
         self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: TPGroup = ALONE

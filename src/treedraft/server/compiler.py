@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.request import Request
+from treedraft.models.vocabulary import Vocabulary
 
 _THREADS = 8
 

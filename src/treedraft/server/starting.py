@@ -22,14 +22,13 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.
-        from treedraft.engine.grammar import Vocabulary
         from treedraft.jobs import open_model
         from treedraft.server.model import ServedModel
         from treedraft.server.running import Server
 
         files = open_model(model, options)
         served = ServedModel(files, settings, files.sampling_defaults)
-        Vocabulary(files.tokenizer, files.config.vocab_size, files.eos_token_ids).warm_up()
+        files.vocabulary.warm_up()
         ready = engine.wait_until_ready()
         served.attach(ready.max_model_len)
         server = Server(served, settings, listener.getsockname()[0], engine.channel, ready.num_pages)

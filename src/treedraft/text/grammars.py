@@ -1,38 +1,43 @@
 """From schemas, regexes and tools to grammars, in llguidance's dialect of Lark."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treedraft.engine.grammar import Vocabulary, after, error_of
+from treedraft.engine.grammar import after, alternatives, with_fallback
 from treedraft.errors import TreedraftError
+from treedraft.models.vocabulary import Vocabulary, error_of
 from treedraft.params import SamplingParams
-from treedraft.text.schemas import check_size, checked_schema
+from treedraft.text.schema.characters import strings
+from treedraft.text.schema.lark import Lark, TooComplex, Unenforceable
+from treedraft.text.schema.limits import MAX_REGEX_CHARS, MAX_SCHEMA_CHARS, check_size, check_unicode, checked_schema
+from treedraft.text.schema.rules import BRACES, COLON, COMMA, Writer
+from treedraft.text.schema.scalars import Scalars
 from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle, function_of
 
-MAX_REGEX_CHARS = 20_000
-
-# Given any more room for whitespace, a model that wants to say something else pads its reply to the limit.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Forcing would spell out all the text that must follow, however long, for every mask.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _TEXT = "/(?s:.*)/"
 _OPENING = {"hermes": CALL, "llama3": PYTHON_TAG}
 _QUOTED_TOKENS = 8
-_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"additionalProperties": False}
 
 
 class Grammars:
     """Makes values for `Request.grammar`. Each has been compiled once, so a bad one is refused before it runs."""
 
-    def __init__(self, tokenizer: Any | None, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self._tokenizer, self._vocabulary = tokenizer, Vocabulary(tokenizer, vocab_size, eos_ids)
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._error = functools.lru_cache(maxsize=32)(functools.partial(_compile_error, self._vocabulary))
 
     def for_params(self, params: SamplingParams, *, reasoning: ReasoningMode = "none") -> str | None:
-        answer = _answer(params)
-        return answer and self._grammar("json_schema" if params.regex is None else "regex", answer, reasoning)
+        rules = _Rules()
+        if (answer := rules.answer(params)) is None:
+            return None
+        return self._grammar("json_schema" if params.regex is None else "regex", rules, answer, reasoning)
 
     def for_tool_calls(
         self,
@@ -48,14 +53,21 @@ class Grammars:
 
         `parallel` allows more than one where no function is named, except in Llama 3's style, which has only one.
         The reply may instead fit the schema or regex of `otherwise`.
+        The schema of a tool that is not strict is enforced as far as it can be, and never fails.
         """
-        rules = _call_rule([tool for tool in tools if name in (None, function_of(tool)["name"])], style)
-        instead = f" | {answer}" if otherwise and (answer := _answer(otherwise)) else ""
-        marker, block = self._marker(_OPENING[style]), self._block(style)
-        if style == "llama3":
-            return self._grammar("tools", f"{marker}? call{instead}\ncalls: call\n{rules}", reasoning, style)
-        calls = rf'calls: block ("\n" {marker} block)*' if parallel and name is None else "calls: block"
-        return self._grammar("tools", f"{marker} calls{instead}\n{calls}\n{block}\n{rules}", reasoning, style)
+        rules, marker = _Rules(), self._marker(_OPENING[style])
+        instead = f" | {answer}" if otherwise and (answer := rules.answer(otherwise)) else ""
+        start = f"{marker}? call" if style == "llama3" else f"{marker} calls"
+        more = rf' ("\n" {marker} block)*' if style == "hermes" and parallel and name is None else ""
+        answer = f"{start}{instead}\ncalls: block{more}\n{self._block(style)}"
+        tools = [tool for tool in tools if name in (None, function_of(tool)["name"])]
+        arguments = rules.strict_arguments(tools)
+        loose_call = rules.call(arguments, style)
+        grammars = [self._grammar("tools", rules, f"{answer}\n{loose_call}", reasoning, style)]
+        with contextlib.suppress(TreedraftError):
+            if (call := rules.call(arguments | rules.loose_arguments(tools), style)) != loose_call:
+                grammars.insert(0, self._grammar("tools", rules, f"{answer}\n{call}", reasoning, style))
+        return with_fallback(grammars)
 
     def for_strict_tools(
         self, tools: Sequence[Mapping[str, Any]], style: ToolStyle, parallel: bool, reasoning: ReasoningMode
@@ -68,26 +80,29 @@ class Grammars:
             answer, prose = f"call | {answer}", f"{prose} & ~({start} {_TEXT})"
         elif parallel:
             calls += " (opening block)* PROSE?"
-        loosened = [
-            tool if is_strict(tool) else {"name": function_of(tool)["name"], "parameters": {}} for tool in tools
-        ]
-        opening = self._up_to("opening", "PROSE?", _OPENING[style])
-        rules = answer, calls, self._block(style), opening, prose, _call_rule(loosened, style)
-        return self._grammar("tools", "\n".join(rules), reasoning, style)
+        rules, opening = _Rules(), self._up_to("opening", "PROSE?", _OPENING[style])
+        lines = answer, calls, self._block(style), opening, prose, rules.call(rules.strict_arguments(tools), style)
+        return self._grammar("tools", rules, "\n".join(lines), reasoning, style)
 
     def continued(self, grammar: str, written: str) -> str:
         """The grammar for the rest of a reply that starts with `written`, markers and all."""
-        trie, matcher = self._vocabulary.trie, self._vocabulary.matcher(grammar)
+        check_unicode("The message to continue", written)
+        trie, fitting = self._vocabulary.trie, []
         tokens = trie.tokenize_str(written, parse_special=True)
-        if (num_fitting := matcher.try_consume_tokens(tokens)) < len(tokens):
+        for each in alternatives(grammar):
+            if (num_fitting := self._vocabulary.matcher(each).try_consume_tokens(tokens)) == len(tokens):
+                fitting.append(after(each, tokens))
+        if not fitting:
             rest = trie.decode_str(tokens[num_fitting:][:_QUOTED_TOKENS])
             raise TreedraftError(
                 f"The message to continue does not fit the schema, regex or tools, from {rest!r} on. "
-                "Change it or cut it there. JSON may have no whitespace but one space after a comma or a colon."
+                "Change it, or cut it there."
             )
-        return after(grammar, tokens)
+        return with_fallback(fitting)
 
-    def _grammar(self, what: str, answer: str, reasoning: ReasoningMode, style: ToolStyle | None = None) -> str:
+    def _grammar(
+        self, what: str, known: "_Rules", answer: str, reasoning: ReasoningMode, style: ToolStyle | None = None
+    ) -> str:
         """`answer` is the body of a rule, followed by any rules that it uses.
 
         With a `style`, one of those is `calls`: all that follows the first call's marker, which also ends a thought.
@@ -105,11 +120,7 @@ class Grammars:
                 )
             rules += self._up_to("thought", text, END_THINK), f"thinking: {thinking}", f"answer: {answer}"
             grammar = "\n".join([f"start: {start}", *rules])
-        grammar = _OPTIONS + grammar
-        try:
-            grammar.encode()
-        except UnicodeEncodeError:
-            raise TreedraftError(f"{what} is not valid Unicode. Save it as UTF-8.") from None
+        grammar = f"{_OPTIONS}{grammar}\n{known.lark.text(answer)}"
         if error := self._error(grammar):
             raise TreedraftError(f"{what} cannot be enforced: {error}")
         return grammar
@@ -126,7 +137,7 @@ class Grammars:
     def _marker(self, text: str) -> str:
         """llguidance gives most added tokens no text, so they can only be named by id."""
         trie = self._vocabulary.trie
-        token = self._tokenizer.get_added_vocab().get(text)  # type: ignore[union-attr]  # `trie` has checked
+        token = self._vocabulary.tokenizer.get_added_vocab().get(text)
         return f"<[{token}]>" if token is not None and trie.is_special_token(token) else _literal(text)
 
 
@@ -134,38 +145,64 @@ def is_strict(tool: Mapping[str, Any]) -> bool:
     return isinstance(function := function_of(tool), Mapping) and bool(function.get("strict"))
 
 
-def _call_rule(tools: Sequence[Mapping[str, Any]], style: ToolStyle) -> str:
-    key = "arguments" if style == "hermes" else "parameters"
-    calls, size = [], 0
-    for function in map(function_of, tools):
-        # Each schema is a document of its own, so that its $refs keep their meaning.
-        head = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "{key}": '
-        calls.append(f'{_literal(head)} {_json(_arguments(function))} "}}"')
-        size += len(calls[-1])
-        check_size("tools", size)
-    return "call: " + "\n    | ".join(calls)
+class _Rules:
+    """The parts of one grammar that come from its request. They share a bound on the work."""
+
+    def __init__(self) -> None:
+        self.lark = Lark()
+        self._scalars = Scalars(self.lark)
+        self._size = 0  # of the tools
+
+    def answer(self, params: SamplingParams) -> str | None:
+        if params.json_schema is not None:
+            return self._value("json_schema", checked_schema("json_schema", params.json_schema), True)
+        return params.regex and _regex(params.regex)
+
+    def strict_arguments(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+        """A rule for each tool, by name. For one that is not strict, it allows any object."""
+        names = [function_of(tool)["name"] for tool in tools]
+        check_size("The list of the tools' names", sum(map(len, names)))
+        check_unicode("A tool's name", "".join(names))
+        strict = {name: self._arguments(tool) for name, tool in zip(names, tools, strict=True) if is_strict(tool)}
+        return dict.fromkeys(names, self._value("tools", _OBJECT, True)) | strict
+
+    def loose_arguments(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+        """For those of the tools that are not strict, and whose schemas can be read within the limits."""
+        arguments, strict = {}, {function_of(tool)["name"] for tool in tools if is_strict(tool)}
+        for tool in tools:
+            if (name := function_of(tool)["name"]) not in strict and self._size <= MAX_SCHEMA_CHARS:
+                with contextlib.suppress(TreedraftError):
+                    arguments[name] = self._arguments(tool)
+        return arguments
+
+    def call(self, arguments: dict[str, str], style: ToolStyle) -> str:
+        """Made of the same terminals as other JSON: the lexer could not turn back from a longer one."""
+        names: dict[str, list[str]] = {}
+        for name, rule in arguments.items():
+            names.setdefault(rule, []).append(name)
+        key = f'{COMMA} /"{"arguments" if style == "hermes" else "parameters"}"/ {COLON}'
+        tools = " | ".join(f"{strings(each)} {key} {rule}" for rule, each in names.items())
+        return f'call: {BRACES[0]} /"name"/ {COLON} ({tools}) {BRACES[1]}'
+
+    def _arguments(self, tool: Mapping[str, Any]) -> str:
+        function = function_of(tool)
+        what, given = f"The schema of the tool {function['name']!r}", function.get("parameters")
+        schema = _NO_ARGUMENTS if given is None else checked_schema(what, given)
+        self._size += len(json.dumps(schema, ensure_ascii=False))
+        check_size("tools", self._size)
+        return self._value(what, schema, is_strict(tool), _OBJECT)
+
+    def _value(self, what: str, schema: dict[str, Any], strict: bool, *more: dict[str, Any]) -> str:
+        try:
+            return Writer(self.lark, self._scalars, schema, strict).write(*more)
+        except (Unenforceable, TooComplex) as error:
+            raise TreedraftError(f"{what} cannot be enforced: {error}") from None
 
 
 def _compile_error(vocabulary: Vocabulary, grammar: str) -> str:
     matcher = vocabulary.matcher(grammar)
     matcher.compute_bitmask()  # some faults only show here
     return error_of(matcher)
-
-
-def _answer(params: SamplingParams) -> str | None:
-    if params.json_schema is not None:
-        return _json(checked_schema("json_schema", params.json_schema))
-    return params.regex and _regex(params.regex)
-
-
-def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
-    if function.get("parameters") is None:
-        return _NO_ARGUMENTS
-    return {"type": "object"} | checked_schema(f"The schema of the tool {function['name']!r}", function["parameters"])
-
-
-def _json(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
 
 
 def _regex(pattern: str) -> str:
@@ -175,10 +212,8 @@ def _regex(pattern: str) -> str:
         raise TreedraftError(f"regex is over the limit of {MAX_REGEX_CHARS:,} characters. Shorten it.")
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would let it pass
         raise TreedraftError("regex ends in a lone backslash. Double it, or leave it out.")
-    try:
-        return f"/{regex_to_lark(pattern, 'dw')}/"  # \d and \w are ASCII, as in a schema's patterns
-    except UnicodeEncodeError:
-        raise TreedraftError("regex is not valid Unicode. Save it as UTF-8.") from None
+    check_unicode("regex", pattern)
+    return f"/{regex_to_lark(pattern, 'dw')}/"  # \d and \w are ASCII, as in a schema's patterns
 
 
 def _without(marker: str) -> str:

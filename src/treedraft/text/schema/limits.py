@@ -1,4 +1,4 @@
-"""Checks on a JSON schema that come before llguidance sees it, and that take little time whatever it holds."""
+"""Checks on a JSON schema that come before it is read, and that take little time whatever it holds."""
 
 import itertools
 import json
@@ -9,9 +9,10 @@ from treedraft import checks
 from treedraft.errors import TreedraftError
 
 MAX_SCHEMA_CHARS = 500_000  # as JSON; for tools, all of their schemas together
+MAX_REGEX_CHARS = 20_000  # of a regex, or of a schema's pattern
 MAX_SCHEMA_DEPTH = 100  # objects and arrays inside each other
-MAX_PROPERTIES = 5_000  # over all objects; the time to compile an object grows with the square of its own
-MAX_OPTIONAL = 500  # properties in a row; llguidance fails on entering more, and holds up a round to find that out
+MAX_PROPERTIES = 5_000  # over all objects
+MAX_OPTIONAL = 500  # properties in a row, all of which a mask must consider
 
 _CONTAINERS = list, tuple, dict, Mapping
 
@@ -37,12 +38,20 @@ def checked_schema(name: str, schema: Any) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise TreedraftError(f"{name} cannot be written as JSON ({error}).") from None
     check_size(name, len(text))
+    check_unicode(name, text)
     return json.loads(text)
 
 
 def check_size(name: str, size: int) -> None:
     if size > MAX_SCHEMA_CHARS:
         raise TreedraftError(f"{name} is over the limit of {MAX_SCHEMA_CHARS:,} characters. Shorten it.")
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise TreedraftError(f"{name} is not valid Unicode. Save it as UTF-8.") from None
 
 
 def _check_values(name: str, schema: Mapping[str, Any]) -> None:
@@ -54,8 +63,6 @@ def _check_values(name: str, schema: Mapping[str, Any]) -> None:
         if depth > MAX_SCHEMA_DEPTH:
             raise _too_deep(name)
         if isinstance(value, Mapping):
-            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
-                checks.refuse(f"A $ref in {name}", target, 'a place in the same schema, such as "#/$defs/item"')
             names = [value[key] for key in ("properties", "required") if key in value]
             num_properties += max([0, *(len(each) for each in names if isinstance(each, _CONTAINERS))])
             if num_properties > MAX_PROPERTIES:
