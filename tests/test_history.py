@@ -81,14 +81,23 @@ def test_calls_that_a_template_writes_are_parsed_back(encoder):
     assert (message.content, [(each.name, each.arguments) for each in message.tool_calls]) == ("", calls)
 
 
+def test_one_bos_unless_none_is_asked_for(encoder):
+    bos, hi = encoder.tokenizer.bos_token_id, encoder.tokenizer.encode("Hi", add_special_tokens=False)
+    assert encoder.prompt("Hi") == encoder.prompt(f"{BOS}Hi") == encoder.prompt(f"{BOS}Hi", False) == [bos, *hi]
+    assert encoder.prompt("Hi", add_special_tokens=False) == encoder.prompt(hi) == hi
+    assert encoder.prompt(f"{BOS}{BOS}Hi") == [bos, bos, *hi]
+    ids = encoder.conversation([HI], None, None, add_special_tokens=True)
+    assert (ids[0], ids.count(bos)) == (bos, 1)
+
+
 def test_an_empty_list_of_tools_is_no_tools(encoder):
     assert encoder.conversation([HI], [], None) == encoder.conversation([HI], None, None)
 
 
 def test_a_template_that_knows_the_developer_role_gets_it(encoder):
-    template = "{% for message in messages %}{{ message.role == 'developer' }}{% endfor %}"
+    template = "{% for message in messages %}{{ message.content if message.role == 'developer' }}{% endfor %}"
     ids = encoder.conversation([{"role": "developer", "content": "Hi"}], None, {"chat_template": template})
-    assert encoder.tokenizer.decode(ids) == "True"
+    assert encoder.tokenizer.decode(ids) == "Hi"
 
 
 @pytest.mark.parametrize(
@@ -135,26 +144,3 @@ def test_calls_reach_a_template_that_takes_them_as_deepseeks_do():
     )
     assert text == 'Hiweather({"city": "Zürich"})time({})'
     assert messages[1]["tool_calls"][1] == call("time", {})
-
-
-@pytest.mark.parametrize(
-    ("template", "is_dropped"),
-    [
-        ("{{ message.tool_calls }}", False),
-        ("{{ message.content }}", True),
-        ("{{ message.tool_calls if message['role'] == 'assistant' and message['content'] is none }}", True),
-    ],
-)
-def test_calls_that_a_template_drops_are_logged(caplog, monkeypatch, template, is_dropped):
-    monkeypatch.setattr("treedraft.checks._warnings", set())
-    template = "{% for message in messages %}" + template + "{% endfor %}"
-    messages = normalised([HI, asking(call("time", ""), content=None)], template)
-    text = AutoTokenizer.from_pretrained(TARGET).apply_chat_template(messages, chat_template=template, tokenize=False)
-    assert ("time" not in text) == ("has no place for" in caplog.text) == is_dropped
-
-
-@pytest.mark.parametrize(("role", "is_logged"), [("User", True), ("human", True), ("user", False), ("critic", False)])
-def test_an_unknown_role_is_logged(caplog, monkeypatch, role, is_logged):
-    monkeypatch.setattr("treedraft.checks._warnings", set())
-    [message] = normalised([HI | {"role": role}], "{{ messages[0].content if messages[0].role == 'critic' }}")
-    assert (message["role"], f"the role {role!r}" in caplog.text) == (role, is_logged)

@@ -125,6 +125,35 @@ def test_calls_count_only_after_the_reasoning_and_up_to_the_limit(tools, call):
     assert_parses(text, message(reasoning=call("f"), g="{}"), tools, "open", 1)
 
 
+@pytest.mark.parametrize(
+    ("tools", "text", "expected"),
+    [
+        ("hermes", f"Hm.\n{hermes('f')}\n{hermes('g')}", message(reasoning="Hm.", f="{}", g="{}")),
+        ("hermes", f"Hm.\n{hermes('f')}\n</think>\n", message(reasoning="Hm.", f="{}")),
+        ("llama3", f"Hm.<|python_tag|>{llama3('f')}", message(reasoning="Hm.", f="{}")),
+        ("hermes", f"Or {hermes('f')}? No.</think>Yes.", message("Yes.", reasoning=f"Or {hermes('f')}? No.")),
+        ("hermes", "I need a <tool_call> tag.", message(reasoning="I need a <tool_call> tag.")),
+        (None, f"Hm.{hermes('f')}", message(reasoning=f"Hm.{hermes('f')}")),
+    ],
+)
+def test_a_call_straight_out_of_a_thought_is_a_call(tools, text, expected):
+    assert_parses(text, expected, tools, "open")
+
+
+@pytest.mark.parametrize(
+    ("mode", "begun", "rest", "expected"),
+    [
+        ("open", "\nSo ", "six.\n</think>\n\nSix.", message("Six.", reasoning="six.")),
+        ("open", "So.</thi", "nk>Six.", message("Six.")),
+        ("none", "It is", " six.", message(" six.")),
+        ("none", "a <", " b", message(" b")),
+        ("none", 'See. <tool_call>\n{"name": "f", "arguments": {"a', '": 1}}\n</tool_call>', message(f='{"a": 1}')),
+    ],
+)
+def test_a_continued_message_gives_new_text_and_whole_calls(mode, begun, rest, expected):
+    assert_parses(rest, expected, "hermes", mode, None, begun)
+
+
 def test_deltas_come_as_soon_as_they_are_certain():
     parser = MessageParser("hermes", "optional")
     assert parser.feed("<think>Hm </") == [Reasoning("Hm")]

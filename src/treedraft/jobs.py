@@ -12,10 +12,10 @@ from treedraft.models.files import ModelFiles
 from treedraft.models.source import Source
 from treedraft.options import Options
 from treedraft.params import SamplingParams
-from treedraft.text.grammars import Grammars
-from treedraft.text.prompts import Encoder
+from treedraft.text.grammars import Grammars, is_strict
+from treedraft.text.prompts import ChatPrompt, Encoder
 from treedraft.text.reply import Reply
-from treedraft.text.style import reasoning_after, special_markers
+from treedraft.text.style import function_name, reasoning_after, special_tokens
 
 
 class OpenedModel(os.PathLike[str]):
@@ -58,14 +58,19 @@ class Job(NamedTuple):
 class JobMaker:
     def __init__(self, files: ModelFiles, max_model_len: int) -> None:
         self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids, files.tokenizer, max_model_len
-        self._vocab_size, self._special_markers = files.config.vocab_size, special_markers(self._tokenizer)
+        self._vocab_size, self._special = files.config.vocab_size, special_tokens(self._tokenizer)
         self.encoder = Encoder(self._tokenizer, files.name, files.config.vocab_size, max_model_len)
         self.grammars = Grammars(files.vocabulary)
 
     def samples(
-        self, prompt: list[int], params: SamplingParams, grammar: str | None = None, markers: Collection[str] = ()
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        grammar: str | None = None,
+        markers: Collection[str] = (),
+        parallel_calls: bool = True,
     ) -> list[Job]:
-        """The `n` jobs of one prompt. A `grammar` takes the place of any that `params` asks for.
+        """The `n` jobs of one prompt. A `grammar` takes the place of any that `params` or a strict tool asks for.
 
         `markers` stay in the text even if they are special tokens, for a parser to find.
         """
@@ -80,14 +85,37 @@ class JobMaker:
         end = min(len(prompt) + (params.max_tokens or self._max_model_len), self._max_model_len)
         seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
         prediction = self.encoder.prediction(params.prediction or ())
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
         if grammar is None and (params.json_schema is not None or params.regex is not None):
-            grammar = self.grammars.for_params(params, reasoning=reasoning_after(prompt, self._tokenizer))
-        kept = {token: text for token, text in self._special_markers.items() if text in markers}
+            reasoning = reasoning_after(prompt, self._tokenizer) if chat is None else chat.reasoning
+            grammar = self.grammars.for_params(params, reasoning=reasoning)
+        if chat is not None:
+            grammar = grammar or self._strict_grammar(chat, params, parallel_calls)
+            if grammar is not None and chat.begun and chat.reasoning != "open":
+                grammar = self.grammars.continued(grammar, chat.begun)
+        expected = "none" if chat is None else chat.expected_reasoning
         jobs = []
         for index in range(params.n):
-            reply = None if tokenizer is None else Reply(tokenizer, prompt, params.stop or (), params.min_tokens, kept)
+            reply = (
+                None
+                if tokenizer is None
+                else Reply(tokenizer, prompt, params.stop or (), params.min_tokens, self._special, markers, expected)
+            )
             on_token = reply.add if reply else None
             request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
             request.grammar = grammar
             jobs.append(Job(request, reply))
         return jobs
+
+    def _strict_grammar(self, prompt: ChatPrompt, params: SamplingParams, parallel: bool) -> str | None:
+        if not any(map(is_strict, prompt.tools)):
+            return None
+        if prompt.tool_style is None:
+            raise TreedraftError(
+                "A strict tool cannot be enforced, since the chat template has neither Hermes nor Llama 3 tool calls. "
+                "Leave strict out."
+            )
+        for tool in prompt.tools:
+            function_name("A tool", tool)
+        params.check_beside_grammar("a strict tool")
+        return self.grammars.for_strict_tools(prompt.tools, prompt.tool_style, parallel, prompt.reasoning)

@@ -92,7 +92,7 @@ class LLM:
     ) -> "Stream":
         """Starts one text, list of token ids or conversation, and returns an iterator over its reply's text."""
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            tokens = self._encoder.conversation(prompt, tools, chat_template_kwargs)
+            tokens: list[int] = self._encoder.conversation(prompt, tools, chat_template_kwargs)
         elif tools is not None or chat_template_kwargs is not None:
             raise TreedraftError("tools and chat_template_kwargs need a conversation. Give a list of messages.")
         else:

@@ -104,11 +104,11 @@ def test_a_call_can_be_required(batch, with_tools):
 def test_calls_of_an_unknown_style_are_refused_or_left_in_the_text(batch, opened, monkeypatch):
     monkeypatch.setattr("treedraft.checks._warnings", set())
     monkeypatch.setattr(opened.files.tokenizer, "chat_template", "{{ tools | tojson }}{{ messages[0].content }}")
-    strict = [{"name": "f", "strict": True}]
-    _, results, err = batch(jsonl(openai_row(messages=HI, tools=TOOLS), {"messages": HI, "tools": strict}))
+    rows = [{"messages": HI, "tools": [{"name": "f", "strict": strict}]} for strict in (False, True)]
+    _, results, err = batch(jsonl(openai_row(messages=HI, tools=TOOLS), *rows))
     assert "neither Hermes nor Llama 3" in results[1]["error"]["message"]
     assert (results[2]["error"], err.count("calls stay in the text")) == (None, 1)
-    assert "its arguments are not enforced" in err
+    assert "strict tool cannot be enforced" in results[3]["error"]["message"]
 
 
 def test_markers_that_are_special_tokens_reach_the_parser(tmp_path, output):

@@ -86,7 +86,7 @@ def test_a_bad_field_on_either_route(server, fields, cause):
         (CHAT, {"messages": HI, "tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "allowed_tools"),
         (CHAT, {"messages": [{"role": "robot", "content": "Hi"}]}, "role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
-        (CHAT, {"messages": [{"role": "tool", "content": {"a": 1}}]}, "template"),
+        (CHAT, {"messages": [{"role": "ipython", "content": "3"}]}, "would leave out"),
         (CHAT, {"messages": HI, "top_logprobs": 2}, "logprobs"),
         (CHAT, {"messages": HI, "modalities": ["audio"]}, "modalities"),
         (CHAT, {"messages": HI, "reasoning_effort": "high"}, "reasoning_effort"),

@@ -11,9 +11,8 @@ from treedraft.server.bodies import ChatBody
 from treedraft.server.choices import Choice
 from treedraft.server.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
-from treedraft.text.grammars import is_strict
 from treedraft.text.message import MessageParser, markers_for
-from treedraft.text.style import ReasoningMode, ToolStyle, function_of, reasoning_after, template_source
+from treedraft.text.style import ToolStyle, function_name, template_source
 
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
@@ -21,39 +20,28 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
         raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
     tools, must_call, name = _tool_choice(body)
-    prompt = model.jobs.encoder.conversation(body.messages, tools, body.template_kwargs)
-    reasoning, style = _reasoning(model, prompt), _tool_style(model, must_call) if tools else None
-
-    grammars = model.jobs.grammars
-    grammar = grammars.for_params(params, reasoning=reasoning)
-    if style is not None and (must_call or grammar is not None):
+    prompt = model.jobs.encoder.conversation(
+        body.messages, tools, body.template_kwargs, add_special_tokens=body.add_special_tokens, reasons=model.reasons
+    )
+    style, parallel, grammar = _tool_style(model, must_call) if tools else None, body.parallel_tool_calls, None
+    prompt.tool_style = style or prompt.tool_style
+    if style is not None and (must_call or params.json_schema is not None or params.regex is not None):
         params.check_beside_grammar("tool_choice")
-        grammar = grammars.for_tool_calls(
-            tools,
-            style=style,
-            name=name,
-            parallel=body.parallel_tool_calls,
-            reasoning=reasoning,
-            otherwise=None if must_call else params,
+        otherwise = None if must_call else params
+        grammar = model.jobs.grammars.for_tool_calls(
+            tools, style=style, name=name, parallel=parallel, reasoning=prompt.reasoning, otherwise=otherwise
         )
-    elif any(map(is_strict, tools)):
-        if style is None:
-            checks.warn_once("A tool is strict, but calls are not parsed, so its arguments are not enforced")
-        else:
-            params.check_beside_grammar("a strict tool")
-            grammar = grammars.for_strict_tools(tools, style, body.parallel_tool_calls, reasoning)
-    if model.reasons and reasoning == "none":  # a model may think though its prompt says not to
-        reasoning = "optional"
-    max_calls = None if body.parallel_tool_calls else 1
+    reasoning, max_calls = prompt.expected_reasoning, None if parallel else 1
+    jobs = model.jobs.samples(prompt, params, grammar, markers_for(style, reasoning), parallel)
     return [
-        _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls))
-        for index, job in enumerate(model.jobs.samples(prompt, params, grammar, markers_for(style, reasoning)))
+        _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls, prompt.begun))
+        for index, job in enumerate(jobs)
     ]
 
 
 def _tool_choice(body: ChatBody) -> tuple[list[dict[str, Any]], bool, str | None]:
     """The tools that the model is shown, whether it must call one, and the name of that one if it is given."""
-    names, choice = [_function_name("A tool", tool) for tool in body.tools], body.tool_choice
+    names, choice = [function_name("A tool", tool) for tool in body.tools], body.tool_choice
     if choice in ("auto", "none"):
         return body.tools if choice == "auto" else [], False, None
     if not names:
@@ -63,7 +51,7 @@ def _tool_choice(body: ChatBody) -> tuple[list[dict[str, Any]], bool, str | None
         return body.tools, True, None
     if choice.get("type") == "allowed_tools":
         return *_allowed_tools(choice.get("allowed_tools"), dict(zip(names, body.tools, strict=True))), None
-    return body.tools, True, checks.choice("tool_choice's name", _function_name("tool_choice", choice), names)
+    return body.tools, True, checks.choice("tool_choice's name", function_name("tool_choice", choice), names)
 
 
 def _allowed_tools(allowed: Any, tools: dict[str, dict[str, Any]]) -> tuple[list[dict[str, Any]], bool]:
@@ -71,17 +59,8 @@ def _allowed_tools(allowed: Any, tools: dict[str, dict[str, Any]]) -> tuple[list
     if not isinstance(allowed, dict) or not isinstance(listed := allowed.get("tools"), list) or not listed:
         checks.refuse("tool_choice.allowed_tools", allowed, 'like {"mode": "auto", "tools": [...]}, with a tool')
     mode = checks.choice("tool_choice.allowed_tools.mode", allowed.get("mode"), ("auto", "required"))
-    names = {checks.choice("An allowed tool's name", _function_name("An allowed tool", each), tools) for each in listed}
+    names = {checks.choice("An allowed tool's name", function_name("An allowed tool", each), tools) for each in listed}
     return [tool for name, tool in tools.items() if name in names], mode == "required"
-
-
-def _function_name(what: str, tool: Any) -> str:
-    function = function_of(tool)
-    if not isinstance(function, dict) or tool.get("type", "function") != "function":
-        checks.refuse(what, tool, 'like {"type": "function", "function": {"name": "add"}}')
-    if not isinstance(name := function.get("name"), str) or not name:
-        checks.refuse(f"{what}'s name", name, "a non-empty string")
-    return name
 
 
 def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
@@ -93,13 +72,6 @@ def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
             'Set tool_choice to "required" or to a function, or give the server a --tool-call-parser.'
         )
     return model.tool_style
-
-
-def _reasoning(model: ServedModel, prompt: list[int]) -> ReasoningMode:
-    if not model.reasons:
-        return "none"
-    mode = reasoning_after(prompt, model.tokenizer)
-    return "optional" if mode == "none" and not model.style.reasoning else mode  # the flag knows more than the template
 
 
 class _ChatChoice(Choice):

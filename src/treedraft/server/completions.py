@@ -23,7 +23,7 @@ def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]
 
     choices: list[Choice] = []
     for prompt in body.prompts:
-        tokens, echo = model.jobs.encoder.prompt(prompt), ""
+        tokens, echo = model.jobs.encoder.prompt(prompt, body.add_special_tokens), ""
         if body.echo and isinstance(prompt, str):
             echo = prompt
         elif body.echo and model.tokenizer is not None:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,14 +10,14 @@ from treedraft.errors import TreedraftError
 from treedraft.text.style import Template, function_of, template_source
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+Messages = list[dict[str, Any]]
 
+_MEDIA = ("image", "image_url", "input_image", "input_audio", "video_url")
 _DEVELOPER = re.compile("""["']developer["']""")
 _JOINS_ARGUMENTS = re.compile(r"""\[["']arguments["']\] *\+""")
-# DeepSeek-V3's writes calls only where content is None, which transformers does not pass on.
-_CALLS_NEED_NONE = re.compile(r"""assistant["'] and message\[["']content["']\] is none""")
 
 
-def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
+def normalised(messages: Any, chat_template: Template) -> Messages:
     """Leaves the caller's messages as they are."""
     if not (isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))):
         checks.refuse("A conversation", messages, 'a list of messages such as {"role": "user", "content": "Hi"}')
@@ -26,17 +25,8 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
     for name in ("function_call", "audio"):  # the template would drop them in silence
         if name not in source and any(message.get(name) is not None for message in messages):
             raise TreedraftError(f"A message has {name}, which the chat template has no place for. Leave it out.")
-    for role in {message["role"] for message in messages}.difference(ROLES):
-        if f'"{role}"' not in source and f"'{role}'" not in source:  # many templates drop such a message in silence
-            checks.warn_once(
-                f"A message has the role {reprlib.repr(role)}, which the chat template does not name, so the model "
-                "may not see it. The usual roles are system, user and assistant."
-            )
     knows_developer = _DEVELOPER.search(source) is not None
     cleaned = [_message(message, knows_developer) for message in messages]
-    drops_calls = "tool_calls" not in source or _CALLS_NEED_NONE.search(source)
-    if drops_calls and any("tool_calls" in message for message in cleaned):
-        checks.warn_once("A message has tool_calls, which the chat template has no place for, so the model sees none.")
     if _JOINS_ARGUMENTS.search(source):  # to strings, as DeepSeek's templates do
         for call in (call for message in cleaned for call in message.get("tool_calls", ())):
             function = function_of(call)
@@ -45,10 +35,16 @@ def normalised(messages: Any, chat_template: Template) -> list[dict[str, Any]]:
     return cleaned
 
 
+def is_result(message: Mapping[str, Any]) -> bool:
+    return message["role"] in ("tool", "ipython")
+
+
 def _message(message: Mapping[str, Any], knows_developer: bool) -> dict[str, Any]:
     # Templates ask whether a key is there, not whether it holds anything.
     clean = {key: value for key, value in message.items() if value is not None}
     clean["content"] = _content(message)
+    if isinstance(refusal := clean.get("refusal"), str) and isinstance(clean["content"], str):
+        clean["content"] = "\n".join(filter(None, [clean["content"], refusal]))
     if clean["role"] == "developer" and not knows_developer:  # most templates would drop it in silence
         clean["role"] = "system"
     calls = clean.pop("tool_calls", ())
@@ -65,12 +61,15 @@ def _message(message: Mapping[str, Any], knows_developer: bool) -> dict[str, Any
 
 def _content(message: Mapping[str, Any]) -> Any:
     """Given anything but a string, many templates fail, drop it or print its repr."""
-    content, is_result = message.get("content"), message["role"] in ("tool", "ipython")
-    if content is None and (is_result or message["role"] == "assistant"):
-        return refusal if isinstance(refusal := message.get("refusal"), str) else ""
-    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        return "\n".join(part[part["type"]] for part in content)
-    if isinstance(content, str) or is_result:  # templates write a tool's result as JSON
+    content = message.get("content")
+    if content is None and (is_result(message) or message["role"] == "assistant"):
+        return ""
+    if isinstance(content, str):
+        return content
+    parts: Any = content if isinstance(content, list | tuple) else [None]
+    if all(map(_is_text_part, parts)):
+        return "\n".join(part[part["type"]] for part in parts)
+    if is_result(message) and not any(map(_is_media_part, parts)):  # any JSON may be a tool's result
         return content
     checks.refuse("A message's content", content, 'a string or a list of parts such as {"type": "text", "text": "Hi"}')
 
@@ -98,6 +97,10 @@ def _arguments(arguments: Any) -> Any:
 def _is_text_part(part: Any) -> bool:
     is_text = isinstance(part, Mapping) and part.get("type") in ("text", "refusal")
     return is_text and isinstance(part.get(part["type"]), str)
+
+
+def _is_media_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _MEDIA and not part.keys().isdisjoint({*_MEDIA, "source"})
 
 
 def _is_message(message: Any) -> bool:

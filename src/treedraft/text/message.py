@@ -20,9 +20,12 @@ class MessageParser:
     along with any calls beyond `max_calls`.
 
     With `reasoning="optional"` the reply may start with `<think>`; with "open" the prompt already did.
+    `begun` is the start of a continued message. Its text is not given again, but its calls are, so that each is whole.
     """
 
-    def __init__(self, tools: ToolStyle | None, reasoning: ReasoningMode, max_calls: int | None = None) -> None:
+    def __init__(
+        self, tools: ToolStyle | None, reasoning: ReasoningMode, max_calls: int | None = None, begun: str = ""
+    ) -> None:
         self._tools, self._max_calls = tools, max_calls
         self._scanner = Scanner()
         self._ready: list[tuple[_Part, str]] = []
@@ -30,7 +33,12 @@ class MessageParser:
         self._name = ""
         self._num_calls = 0
         self._has_content = self._follows_markup = False
+        self._num_begun = 0  # characters of `begun` that are still undecided
         self._steps = self._message(reasoning)
+        self._scanner.add(begun)
+        next(self._steps, None)
+        self._ready = [each for each in self._ready if isinstance(each[0], tuple)]
+        self._num_begun = len("".join(self._held) + self._scanner.unread)
 
     def feed(self, text: str) -> list[Delta]:
         self._scanner.add(text)
@@ -54,24 +62,45 @@ class MessageParser:
             if (yield from scanner.accept(THINK, hold)) or reasoning == "open":
                 yield from self._reasoning()
         if self._tools == "hermes":
-            while (yield from scanner.until(CALL, self._content)):
+            while (yield from scanner.until(self._content, CALL)):
                 yield from self._hermes_call()
         elif self._tools == "llama3":
             yield from self._llama3_calls()  # bare JSON later in the text is an example or an answer
-            while (yield from scanner.until(PYTHON_TAG, self._content)):
+            while (yield from scanner.until(self._content, PYTHON_TAG)):
                 yield from self._llama3_calls()
         else:
-            yield from scanner.until(None, self._content)
+            yield from scanner.until(self._content)
         if self._held and not self._follows_markup:
-            self._ready.append(("content", "".join(self._held)))
+            self._give("content", "")
 
     def _reasoning(self) -> Step[None]:
         scanner, hold = self._scanner, self._held.append
         yield from scanner.space(hold)
         self._drop_markup()
-        yield from scanner.until(END_THINK, lambda text: self._say("reasoning", text))
+        ends = [END_THINK, *markers_for(self._tools, "none")[:1]]
+        while (yield from scanner.until(self._think, *ends)) not in (None, END_THINK):
+            if (yield from self._call_ends_thought(ends[1])):
+                break
         yield from scanner.accept(END_THINK, hold)
         self._drop_markup()
+
+    def _call_ends_thought(self, marker: str) -> Step[bool]:
+        """A thought may mention or draft a call. It is a real one if no closed thought and answer follow."""
+        scanner = self._scanner
+        call: list[str] = []
+        closing: list[str] = []
+        yield from scanner.accept(marker, call.append)
+        yield from scanner.space(call.append)
+        if (yield from scanner.sees("{")):
+            yield from scanner.until(call.append, END_THINK)
+            yield from scanner.accept(END_THINK, closing.append)
+            yield from scanner.space(closing.append)
+            if not (yield from scanner.peek()):
+                scanner.put_back("".join(call))
+                return True
+        self._think("".join(call))
+        scanner.put_back("".join(closing))
+        return False
 
     def _hermes_call(self) -> Step[None]:
         scanner, hold = self._scanner, self._held.append
@@ -167,7 +196,7 @@ class MessageParser:
 
     def _drop_markup(self) -> None:
         self._held.clear()
-        self._follows_markup = True
+        self._follows_markup, self._num_begun = True, 0
 
     def _release(self) -> None:
         """What is held was no markup after all."""
@@ -175,13 +204,15 @@ class MessageParser:
         self._held.clear()
         self._content(text)
 
+    def _think(self, text: str) -> None:
+        self._say("reasoning", text)
+
     def _content(self, text: str) -> None:
         if self._follows_markup and not self._has_content:
-            self._held.clear()
+            self._drop_markup()
             text = text.lstrip()
         if self._tools is None and text:  # no markup can follow, so space need not wait
-            self._ready.append(("content", "".join(self._held) + text))
-            self._held.clear()
+            self._give("content", text)
         else:
             self._say("content", text)
         if text.strip():
@@ -190,10 +221,16 @@ class MessageParser:
     def _say(self, part: _Prose, text: str) -> None:
         """Holds back closing space, which belongs to the markup if some follows."""
         if body := text.rstrip():
-            self._ready.append((part, "".join(self._held) + body))
-            self._held.clear()
+            self._give(part, body)
         if space := text[len(body) :]:
             self._held.append(space)
+
+    def _give(self, part: _Prose, text: str) -> None:
+        text = "".join(self._held) + text
+        self._held.clear()
+        if new := text[self._num_begun :]:
+            self._ready.append((part, new))
+        self._num_begun = max(self._num_begun - len(text), 0)
 
 
 def markers_for(tools: ToolStyle | None, reasoning: ReasoningMode) -> list[str]:

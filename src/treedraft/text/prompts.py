@@ -1,13 +1,29 @@
 """Turning what users give into token ids."""
 
+import itertools
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from treedraft import checks
 from treedraft.errors import ContextLengthError, TreedraftError
-from treedraft.text.history import normalised
+from treedraft.text.quoting import Quoter
+from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after
+from treedraft.text.template import Rendering
 
 Conversation = Sequence[Mapping[str, Any]]
+
+_SLICE = 2**16  # characters
+
+
+class ChatPrompt(list[int]):
+    """A conversation's token ids, and where they leave the reply."""
+
+    reasoning: ReasoningMode  # as the prompt invites it, which is what a grammar allows
+    expected_reasoning: ReasoningMode  # as the reply is read: a model may think though its prompt says not to
+    begun: str  # what a continued message holds of its open thought, or else of its answer
+    tools: Sequence[Any]
+    tool_style: ToolStyle | None  # in which strict tools are enforced
 
 
 class Encoder:
@@ -24,37 +40,45 @@ class Encoder:
             )
         return self._tokenizer
 
-    def prompt(self, prompt: Any) -> list[int]:
+    def prompt(self, prompt: Any, add_special_tokens: bool = True) -> list[int]:
         """From text or token ids."""
         if isinstance(prompt, str):
             if not prompt:
                 raise TreedraftError("The prompt is empty. Give at least one token.")
-            return self._encode("prompt", prompt, add_special_tokens=True)
+            return self._encode("prompt", prompt, add_special_tokens)
         if not isinstance(prompt, list | tuple):
             checks.refuse("A prompt", prompt, "a string or a list of token ids")
         return self._checked("prompt", prompt)
 
     def conversation(
-        self, messages: Any, tools: Sequence[Any] | None, template_kwargs: Mapping[str, Any] | None
-    ) -> list[int]:
-        if not isinstance(template_kwargs, Mapping | None):
-            checks.refuse("chat_template_kwargs", template_kwargs, "a mapping")
-        tokenizer, settings = self.tokenizer, dict(template_kwargs or {})
-        settings.setdefault("add_generation_prompt", not settings.get("continue_final_message"))
-        template = settings.get("chat_template") or tokenizer.chat_template
-        if template is None:
-            raise TreedraftError(f"{self._name} has no chat template. Use generate, or an instruction-tuned model.")
-        if not isinstance(settings.get("chat_template"), str | None):
-            checks.refuse("chat_template", template, "a string")
-        messages = normalised(messages, template)
-        tools = tools or None  # given an empty list, Llama 3's template still asks for a call
+        self,
+        messages: Any,
+        tools: Sequence[Any] | None,
+        template_kwargs: Mapping[str, Any] | None,
+        *,
+        add_special_tokens: bool = False,
+        reasons: bool | None = None,
+    ) -> ChatPrompt:
+        """`reasons` overrules the template on whether the model writes think blocks."""
         try:
-            text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **settings)
-            if tools and text == tokenizer.apply_chat_template(messages, tokenize=False, **settings):
-                raise ValueError("it has no place for tools")
-        except Exception as error:  # a template can raise anything
-            raise TreedraftError(f"The chat template of {self._name} refused the conversation: {error}") from error
-        return self._encode("prompt", text, add_special_tokens=False)  # the template has put them in
+            rendering = Rendering(
+                self.tokenizer, self._name, messages, tools, template_kwargs, reasons, self._max_model_len
+            )
+            self._check_text("prompt", rendering.text)
+            marked = rendering.marked(self._quoter)
+        except RecursionError:
+            raise TreedraftError("The conversation or its tools are nested too deeply. Flatten them.") from None
+        tokens = self._tokenise(rendering.text) if marked is None else self._quoter.encode(marked)
+        prompt = ChatPrompt(self._checked("prompt", self._with_special(tokens) if add_special_tokens else tokens))
+        prompt.begun, prompt.tools, prompt.tool_style = rendering.begun, rendering.tools, rendering.style.tools
+        prompt.reasoning = prompt.expected_reasoning = "none"
+        if rendering.is_thinking:
+            prompt.reasoning = prompt.expected_reasoning = "open"
+        elif rendering.reasons and not prompt.begun:
+            mode = reasoning_after(prompt, self.tokenizer)
+            prompt.expected_reasoning = "optional" if mode == "none" else mode
+            prompt.reasoning = mode if rendering.style.reasoning else prompt.expected_reasoning
+        return prompt
 
     def prediction(self, prediction: str | Sequence[int]) -> list[int]:
         if isinstance(prediction, str):
@@ -64,17 +88,44 @@ class Encoder:
     def token_id(self, name: str, token: Any) -> int:
         return checks.integer(name, token, 0, self._vocab_size - 1)
 
+    @cached_property
+    def _quoter(self) -> Quoter:
+        return Quoter(self.tokenizer)
+
+    @cached_property
+    def _surroundings(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text: for most, a BOS or nothing."""
+        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        tokens, is_added = probe["input_ids"], probe["special_tokens_mask"]
+        start = is_added.index(0) if 0 in is_added else len(tokens)
+        return tokens[:start], tokens[start + is_added.count(0) :]
+
+    def _with_special(self, tokens: list[int]) -> list[int]:
+        before, after = self._surroundings
+        return (tokens if tokens[: len(before)] == before else before + tokens) + after
+
     def _encode(self, what: str, text: str, add_special_tokens: bool) -> list[int]:
-        tokenizer = self.tokenizer
-        if len(text) > self._longest_token * self._max_model_len:
-            raise self._too_long(what, f"{len(text):,} characters")
+        self._check_text(what, text)
+        tokens = self._tokenise(text)
+        return self._checked(what, self._with_special(tokens) if add_special_tokens else tokens)
+
+    def _tokenise(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _check_text(self, what: str, text: str) -> None:
+        """Tokenising takes over 100 bytes a character, so a text that may be far too long is counted in slices."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise TreedraftError(
                 f"The {what} is not valid Unicode at character {error.start}. Save it as UTF-8."
             ) from None
-        return self._checked(what, tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        is_too_long = self._tokenizer is not None and len(text) > self._longest_token * self._max_model_len
+        if not is_too_long and len(text) > max(8 * self._max_model_len, _SLICE):
+            counts = (len(self._tokenise(text[start : start + _SLICE])) for start in range(0, len(text), _SLICE))
+            is_too_long = any(count > 2 * self._max_model_len for count in itertools.accumulate(counts))
+        if is_too_long:
+            raise self._too_long(what, f"{len(text):,} characters")
 
     def _checked(self, what: str, tokens: Sequence[Any]) -> list[int]:
         if not tokens:

@@ -1,11 +1,43 @@
 """Turning output tokens into text as they arrive."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+from treedraft.text.style import END_THINK, THINK, ReasoningMode
 
 _CONTEXT = 4  # prompt tokens decoded with the first output token, whose leading space can depend on them
 _MOST_PENDING = 32  # bounds the tokens decoded again while each ends inside a character
 _UNFINISHED = "\ufffd"
+
+
+class _AnswerStart:
+    """Follows a growing text. `at` is past any think block and the space after it, or as much as there is of them."""
+
+    def __init__(self, reasoning: ReasoningMode) -> None:
+        self.at = 0
+        self._state: ReasoningMode | Literal["closed"] = reasoning
+
+    @property
+    def may_think(self) -> bool:
+        """Whether the text is too short to tell if it opens a block."""
+        return self._state == "optional"
+
+    def read(self, text: str, hidden: str) -> None:
+        """`hidden` is a special token that follows the text."""
+        if self._state == "optional":
+            if (start := (text + hidden if hidden == THINK else text).lstrip()).startswith(THINK):
+                self._state = "open"
+            elif not THINK.startswith(start):
+                self._state = "none"
+        if self._state == "open":
+            end = text.find(END_THINK, max(self.at - len(END_THINK), 0))
+            self.at = len(text) if end < 0 else end + len(END_THINK)
+            if end >= 0 or hidden == END_THINK:
+                self._state = "closed"
+        if self._state == "closed":
+            self.at = len(text) - len(text[self.at :].lstrip())
+            if self.at < len(text):
+                self._state = "none"
 
 
 class Reply:
@@ -17,12 +49,20 @@ class Reply:
         prompt: Sequence[int],
         stops: Sequence[str],
         min_tokens: int,
-        markers: Mapping[int, str] | None = None,
+        special: Mapping[int, str] | None = None,
+        markers: Collection[str] = (),
+        reasoning: ReasoningMode = "none",
     ) -> None:
-        """Special tokens have no text, but for `markers`."""
+        """The `special` tokens have no text, unless they are `markers` or part of a longer stop string.
+
+        Stop strings pass over a think block, if `reasoning` allows one, but for those that name a special token or
+        the block's end.
+        """
         self.text = ""
         self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
-        self._markers = markers or {}
+        self._special, self._markers = special or {}, markers
+        self._answer = _AnswerStart(reasoning if stops else "none")
+        self._num_searched = 0
         self._longest_stop = max(map(len, stops), default=0)
         self._num_tokens = self._num_taken = 0
         self._is_finished = False
@@ -47,15 +87,23 @@ class Reply:
             self._restart(self._pending[-_CONTEXT:])
             self._num_decoded -= 1
 
-        known, self.text = len(self.text), self.text + piece + self._markers.get(token, "")
-        if self._num_tokens > self._min_tokens:
-            found = [self.text.find(stop, max(known - len(stop) + 1, 0)) for stop in self._stops]
-            if starts := [start for start in found if start >= 0]:
-                self.text, self._is_finished = self.text[: min(starts)], True
+        special = self._special.get(token, "")
+        is_shown = special in self._markers or any(special in stop and special != stop for stop in self._stops)
+        if special and special in self._stops and self._num_tokens > self._min_tokens:
+            self.text, self._is_finished = self.text + piece, True
+            return True
+        self.text += piece + (special if is_shown else "")
+        self._answer.read(self.text, "" if is_shown else special)
+        if self._num_tokens <= self._min_tokens:
+            self._num_searched = len(self.text)
+        elif not self._answer.may_think:
+            self._cut_at_stop()
         return self._is_finished
 
     def finish(self) -> None:
         """Adds what is left of a character that the last token cut short."""
+        if not self._is_finished and self._answer.may_think and self._num_tokens > self._min_tokens:
+            self._cut_at_stop()
         if not self._is_finished:
             self.text += self._decode(self._context + self._pending)[self._num_decoded :]
             self._is_finished = True
@@ -63,6 +111,8 @@ class Reply:
     def take(self) -> str:
         """The text since the last call, less any end that may yet turn out to start a stop string."""
         end = len(self.text)
+        if not self._is_finished and self._answer.may_think:
+            return ""
         if not self._is_finished:
             starts = range(max(self._num_taken, end - self._longest_stop + 1), end)
             end = next(
@@ -70,6 +120,15 @@ class Reply:
             )
         piece, self._num_taken = self.text[self._num_taken : end], end
         return piece
+
+    def _cut_at_stop(self) -> None:
+        found = [
+            self.text.find(stop, max(self._num_searched - len(stop) + 1, 0 if END_THINK in stop else self._answer.at))
+            for stop in self._stops
+        ]
+        self._num_searched = len(self.text)
+        if starts := [start for start in found if start >= 0]:
+            self.text, self._is_finished = self.text[: min(starts)], True
 
     def _restart(self, context: list[int]) -> None:
         self._context, self._num_decoded = context, len(self._decode(context))

@@ -1,7 +1,7 @@
 """Reading text that arrives in pieces as if it were all there.
 
 A step is a generator that pauses until it has the text to decide, so no decision depends on where the pieces were cut.
-Nothing is read twice, apart from the few characters that may start a marker.
+Nothing is read twice, apart from the few characters that may start a marker, and what a reader puts back.
 """
 
 import re
@@ -25,6 +25,13 @@ class Scanner:
 
     def add(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
+
+    def put_back(self, text: str) -> None:
+        self._text, self._at = text + self.unread, 0
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
 
     def end(self) -> None:
         self._has_ended = True
@@ -58,14 +65,15 @@ class Scanner:
     def space(self, sink: Sink) -> Step[None]:
         return self.run(_SPACE, sink)
 
-    def until(self, marker: str | None, sink: Sink) -> Step[bool]:
-        """Stops before the marker, or at the end. Returns whether it found the marker."""
+    def until(self, sink: Sink, *markers: str) -> Step[str | None]:
+        """Stops before a marker and returns it, or else at the end. Markers all start with the same character."""
         while (yield from self.peek()):
-            if marker and (yield from self.sees(marker)):
-                return True
-            start = self._text.find(marker[0], self._at + 1) if marker else -1
+            for marker in markers:
+                if (yield from self.sees(marker)):
+                    return marker
+            start = self._text.find(markers[0][0], self._at + 1) if markers else -1
             self._take((len(self._text) if start < 0 else start) - self._at, sink)
-        return False
+        return None
 
     def json_string(self, sink: Sink) -> Step[bool]:
         """Returns whether there was a whole one."""

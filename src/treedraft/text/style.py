@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from treedraft import checks
+
 ToolStyle = Literal["hermes", "llama3"]
 ReasoningMode = Literal["none", "optional", "open"]
 """Whether free text in a think block comes first: no, if the reply opens one, or since the prompt has."""
@@ -42,16 +44,24 @@ def reasoning_after(prompt: Sequence[int], tokenizer: Any | None) -> ReasoningMo
     return "optional" if may_think else "none"
 
 
-def special_markers(tokenizer: Any | None) -> dict[int, str]:
-    """The markers that decoding drops, by token id."""
+def special_tokens(tokenizer: Any | None) -> dict[int, str]:
+    """Those that decoding drops, by token id."""
     added = {} if tokenizer is None else tokenizer.added_tokens_decoder
-    markers = THINK, END_THINK, CALL, END_CALL, PYTHON_TAG
-    return {token: each.content for token, each in added.items() if each.special and each.content in markers}
+    return {token: each.content for token, each in added.items() if each.special}
 
 
 def function_of(entry: Any) -> Any:
     """Of a tool or a call, which transformers takes with or without OpenAI's wrapper. None if it is no mapping."""
     return entry.get("function", entry) if isinstance(entry, Mapping) else None
+
+
+def function_name(what: str, tool: Any) -> str:
+    function = function_of(tool)
+    if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
+        checks.refuse(what, tool, 'like {"type": "function", "function": {"name": "add"}}')
+    if not isinstance(name := function.get("name"), str) or not name:
+        checks.refuse(f"{what}'s name", name, "a non-empty string")
+    return name
 
 
 def template_source(chat_template: Template) -> str:

@@ -1,0 +1,203 @@
+"""Putting a conversation in a form of which its chat template shows every part.
+
+Templates drop in silence what they do not expect, and what that is depends on a message's place. So each conversation
+is tried with a tag in every part. One that shows whole is left as it is.
+"""
+
+import hashlib
+import json
+import re
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from treedraft.text.history import Messages, is_result
+from treedraft.text.quoting import with_leaves
+from treedraft.text.style import CALL, END_CALL, ToolStyle, function_of
+
+Render = Callable[[Messages], str]
+_Repair = Callable[[Messages], Messages]
+
+_FIRST_TAG = (10**11 + secrets.randbelow(9 * 10**11)) * 10**8  # digits, so that a tag can stand for a number too
+_TAG = re.compile(rf"{_FIRST_TAG // 10**8}\d{{8}}")
+
+
+class _DroppedError(ValueError):
+    def __init__(self, part: str, message: dict[str, Any]) -> None:
+        self.role = message["role"]
+        super().__init__(
+            f"it would leave out {part} of a message with the role {self.role[:40]!r}. "
+            "Put that in a user's message, or use another template."
+        )
+
+
+def fitted(messages: Messages, render: Render, style: ToolStyle | None) -> Messages:
+    """With as few repairs as it takes. If none help, raises what the template did, or what it would drop."""
+    if (first_fault := _fault(messages, render)) is None:
+        return messages
+    repairs: list[_Repair] = [_results_as_text, _short_ids, _no_empty_replies, _one_call_each]
+    repairs += _one_system, _system_as_user, _text_before_calls, partial(_calls_as_text, style=style)
+    used, latest, fault = [], messages, first_fault
+    for repair in repairs:
+        if repair in (_one_system, _system_as_user) and getattr(fault, "role", None) != "system":
+            continue  # a template that refuses a system message has said so
+        if (repaired := repair(latest)) != latest:
+            used.append(repair)
+            latest = repaired
+            if (next_fault := _fault(latest, render)) is None:
+                return _with_fewest(used, messages, render)
+            fault = next_fault
+    raise fault if isinstance(fault, _DroppedError) else first_fault
+
+
+def _with_fewest(repairs: Sequence[_Repair], messages: Messages, render: Render) -> Messages:
+    def after(chosen: Sequence[_Repair]) -> Messages:
+        return reduce(lambda each, repair: repair(each), chosen, messages)
+
+    for repair in repairs[:-1]:
+        if _fault(after(others := [each for each in repairs if each is not repair]), render) is None:
+            repairs = others
+    return after(repairs)
+
+
+def _fault(messages: Messages, render: Render) -> Exception | None:
+    parts: dict[str, tuple[str, dict[str, Any]]] = {}
+
+    def tag(part: str, message: dict[str, Any]) -> str:
+        parts[new := str(_FIRST_TAG + len(parts))] = part, message
+        return new
+
+    def tagged(message: dict[str, Any]) -> dict[str, Any]:
+        def leaf(value: Any, part: str = "the content") -> Any:
+            if not isinstance(value, str):
+                return int(tag(part, message))
+            if not value.strip():
+                return value
+            # A template may cut an earlier thought from the start of a reply.
+            start = "" if message["role"] == "assistant" else tag("the start", message)
+            return start + value + tag(part, message)
+
+        def tagged_call(call: dict[str, Any]) -> dict[str, Any]:
+            arguments = with_leaves(function_of(call)["arguments"], partial(leaf, part="a call's arguments"))
+            fields = {"name": tag("a tool call", message), "arguments": arguments}
+            return call | {"function": call["function"] | fields} if "function" in call else call | fields
+
+        content = message["content"]
+        copy = message | {"content": leaf(content) if content in ([], {}) else with_leaves(content, leaf)}
+        if "tool_calls" in message:
+            copy["tool_calls"] = [tagged_call(call) for call in message["tool_calls"]]
+        return copy
+
+    try:
+        shown = set(_TAG.findall(render([tagged(message) for message in messages])))
+    except Exception:  # a template can raise anything, and its complaint must not quote tags
+        try:
+            render(messages)
+        except Exception as error:
+            return error
+        return None  # it parses the content, and so has a use for it
+    dropped = [part for each, part in parts.items() if each not in shown]
+    if not dropped:
+        return None
+    return _DroppedError(*max(dropped, key=lambda part: (part[1]["role"] == "system", part[0] != "the start")))
+
+
+def _results_as_text(messages: Messages) -> Messages:
+    return [
+        each if isinstance(each["content"], str) else each | {"content": _as_json(each["content"])} for each in messages
+    ]
+
+
+def _short_ids(messages: Messages) -> Messages:
+    """Mistral's templates take only ids of nine characters. Equal ids stay equal."""
+
+    def short(entry: dict[str, Any], key: str) -> dict[str, Any]:
+        if key not in entry or len(given := str(entry[key])) == 9:
+            return entry
+        return entry | {key: hashlib.sha256(ascii(given).encode()).hexdigest()[:9]}
+
+    return [
+        each | {"tool_calls": [short(call, "id") for call in each["tool_calls"]]}
+        if "tool_calls" in each
+        else short(each, "tool_call_id")
+        for each in messages
+    ]
+
+
+def _no_empty_replies(messages: Messages) -> Messages:
+    """Mistral's templates refuse one, and a model may well end at once, or be cut short in its thought."""
+    return [
+        each | {"content": " "}
+        if each["role"] == "assistant" and not (each["content"] or "tool_calls" in each)
+        else each
+        for each in messages
+    ]
+
+
+def _one_call_each(messages: Messages) -> Messages:
+    """Llama 3's templates take one call in a message. They show no ids, so each call is followed by its result."""
+    split, rest = [], deque(messages)
+    while rest:
+        message = rest.popleft()
+        if len(calls := message.get("tool_calls", ())) < 2:
+            split.append(message)
+            continue
+        places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
+        results, count = defaultdict(list), 0
+        while rest and is_result(rest[0]):
+            place = places.get(str(rest[0].get("tool_call_id"))) if len(places) == len(calls) else None
+            results[min(count, len(calls) - 1) if place is None else place].append(rest.popleft())
+            count += 1
+        for place, call in enumerate(calls):
+            start = {"role": message["role"], "content": ""} if place else message
+            split += [start | {"tool_calls": [call]}, *results[place]]
+    return split
+
+
+def _one_system(messages: Messages) -> Messages:
+    systems = [each for each in messages if each["role"] == "system"]
+    others = [each for each in messages if each["role"] != "system"]
+    return [systems[0] | {"content": "\n\n".join(each["content"] for each in systems)}, *others]
+
+
+def _system_as_user(messages: Messages) -> Messages:
+    """Mistral's templates show the system message only if a user's comes last, and so not after a tool's result."""
+    system, *others = _one_system(messages)
+    if others and others[0]["role"] == "user":
+        return [others[0] | {"content": f"{system['content']}\n\n{others[0]['content']}"}, *others[1:]]
+    return [system | {"role": "user"}, *others]
+
+
+def _text_before_calls(messages: Messages) -> Messages:
+    """Llama 3's templates show either a message's calls or its text."""
+    split = []
+    for message in messages:
+        if "tool_calls" in message and message["content"].strip():
+            split.append({key: value for key, value in message.items() if key != "tool_calls"})
+            message = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+        split.append(message)
+    return split
+
+
+def _calls_as_text(messages: Messages, style: ToolStyle | None) -> Messages:
+    """As the model wrote them, for a template that has no place for calls, or none for broken arguments."""
+
+    def written(call: dict[str, Any]) -> str:
+        function = function_of(call)
+        name, arguments = _as_json(function["name"]), function["arguments"]
+        arguments = arguments if isinstance(arguments, str) else _as_json(arguments)
+        if style == "llama3":
+            return f'{{"name": {name}, "parameters": {arguments}}}'
+        return f'{CALL}\n{{"name": {name}, "arguments": {arguments}}}\n{END_CALL}'
+
+    def without_calls(message: dict[str, Any]) -> dict[str, Any]:
+        text = "\n".join(filter(None, [message["content"], *map(written, message["tool_calls"])]))
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+
+    return [without_calls(each) if "tool_calls" in each else each for each in messages]
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

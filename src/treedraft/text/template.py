@@ -1,0 +1,149 @@
+"""Writing a conversation out through a chat template."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from treedraft import checks
+from treedraft.errors import ContextLengthError, TreedraftError
+from treedraft.text.fitting import fitted
+from treedraft.text.history import Messages, is_result, normalised
+from treedraft.text.quoting import Quoter, nodes
+from treedraft.text.style import END_THINK, THINK, detect_style
+
+_EMPTY_THOUGHT = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
+_STAND_IN = "\u2026"
+
+
+class Rendering:
+    """`text` is the prompt. If it continues a message, `begun` is its open thought so far, or else its answer."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        name: str,
+        messages: Any,
+        tools: Sequence[Any] | None,
+        template_kwargs: Mapping[str, Any] | None,
+        reasons: bool | None,
+        max_model_len: int,
+    ) -> None:
+        if not isinstance(template_kwargs, Mapping | None):
+            checks.refuse("chat_template_kwargs", template_kwargs, "a mapping")
+        if not isinstance(tools, list | tuple | None):
+            checks.refuse("tools", tools, "a list")
+        self._tokenizer, self._name, settings = tokenizer, name, dict(template_kwargs or {})
+        if not isinstance(template := settings.get("chat_template"), str | None):
+            checks.refuse("chat_template", template, "a string")
+        if not isinstance(continues := settings.get("continue_final_message"), bool | None):
+            checks.refuse("continue_final_message", continues, "true or false")
+        if "tools" in settings:
+            raise TreedraftError("chat_template_kwargs holds tools. Give them as tools, beside it.")
+        if not template and tokenizer.chat_template is None:
+            raise TreedraftError(f"{name} has no chat template. Use generate, or an instruction-tuned model.")
+        try:
+            self.tools = [_as_schema(tool) for tool in tools or ()]
+            settings["chat_template"] = template = tokenizer.get_chat_template(template or None, self.tools or None)
+        except Exception as error:
+            raise self._refusal(error) from error
+        # Given an empty list of tools, Llama 3's template still asks for a call.
+        self._settings = {"add_generation_prompt": not continues} | settings | {"tools": self.tools or None}
+        self.style = detect_style(template)
+        self.reasons = self.style.reasoning if reasons is None else reasons
+        self._messages = normalised(messages, template)
+        _check_size(self._messages, max_model_len)
+        self.begun, self.is_thinking, self._thought, self._whole = "", False, "", ""
+        if continues:
+            self._read_last(self._messages[-1])
+        self.text = self._written(self._messages, self._settings)
+        if self.tools:
+            self._check_tools_show()
+
+    def marked(self, quoter: Quoter) -> str | None:
+        """The text for `Quoter.encode`, or None if nothing from a user, a tool or a document spells a special token."""
+        foreign = [
+            each if each["role"] == "user" or is_result(each) else {"tool_calls": each.get("tool_calls")}
+            for each in self._messages
+        ]
+        given = [foreign, {name: self._settings.get(name) for name in ("tools", "documents")}]
+        if (marked := quoter.mark(given)) is given:
+            return None
+        messages = [each | _present(fields) for each, fields in zip(self._messages, marked[0], strict=True)]
+        return self._written(messages, self._settings | _present(marked[1]))
+
+    def _read_last(self, message: dict[str, Any]) -> None:
+        if "tool_calls" in message or not isinstance(content := message["content"], str):
+            raise TreedraftError("continue_final_message needs a last message of text alone. Leave its calls out.")
+        self.begun = content
+        if not self.reasons or message["role"] != "assistant":
+            return
+        if reasoning := message.get("reasoning"):
+            content = f"{THINK}\n{reasoning}" + (f"\n{END_THINK}\n\n{content}" if content else "")
+        elif END_THINK in content and THINK not in content:  # as it came after a prompt that opened the thought
+            content = f"{THINK}\n{content}"
+        if content.lstrip().startswith(THINK):
+            thought, end, answer = content.lstrip().removeprefix(THINK).partition(END_THINK)
+            self._whole, self._thought, self.is_thinking = content, thought.strip(), not end
+            self.begun = answer.lstrip() if end else thought
+
+    def _written(self, messages: Messages, settings: dict[str, Any]) -> str:
+        if not self._whole:
+            return self._fitted(messages, settings)
+        if not self.is_thinking:
+            with contextlib.suppress(TreedraftError):
+                if self._thought in (text := self._fitted(messages, settings)).rpartition(THINK)[2]:
+                    return text
+        # Templates close an open thought, and some drop a closed one, so they write only up to the message's start.
+        start = self._fitted([*messages[:-1], {"role": "assistant", "content": _STAND_IN}], settings)
+        return _EMPTY_THOUGHT.sub("", start.removesuffix(_STAND_IN)) + self._whole
+
+    def _fitted(self, messages: Messages, settings: dict[str, Any]) -> str:
+        try:
+            return self._render(fitted(messages, lambda each: self._render(each, settings), self.style.tools), settings)
+        except RecursionError:
+            raise
+        except Exception as error:  # a template can raise anything
+            raise self._refusal(error) from error
+
+    def _render(self, messages: Messages, settings: dict[str, Any]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **settings)
+        except TypeError:
+            if settings["tools"] is not None:
+                raise
+        return self._render(messages, settings | {"tools": []})  # for one that loops over them unasked
+
+    def _check_tools_show(self) -> None:
+        try:
+            without = self._written(self._messages, self._settings | {"tools": None})
+        except TreedraftError:  # it needs them
+            return
+        if without == self.text:
+            raise self._refusal("it has no place for tools")
+
+    def _refusal(self, cause: object) -> TreedraftError:
+        return TreedraftError(f"The chat template of {self._name} refused the conversation: {cause}")
+
+
+def _check_size(messages: Messages, max_model_len: int) -> None:
+    """Fitting tags every value of a result or a call, at a hundred times its size. Each takes about a token or more."""
+    values = (
+        node for each in messages for key in ("content", "tool_calls") if key in each for node in nodes(each[key])
+    )
+    if any(True for _ in itertools.islice(values, 4 * max_model_len, None)):
+        raise ContextLengthError(
+            f"The conversation has over {4 * max_model_len:,} JSON values, which leaves no room for output within "
+            f"max_model_len={max_model_len:,} tokens. Shorten it, or raise max_model_len."
+        )
+
+
+def _as_schema(tool: Any) -> Any:
+    from transformers.utils import get_json_schema  # slow to import
+
+    return get_json_schema(tool) if callable(tool) else tool
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
