@@ -36,7 +36,7 @@ def warmed(llm):
 def useless():
     """The draft model does all of its work and keeps its confidence, but its tokens are spoilt."""
     llm = start(draft=DRAFT)
-    drafter = llm._engine.planner.sources[0]
+    drafter = llm._engine.planner.drafters[0]
     propose = drafter.propose
 
     def spoilt(*arguments):

@@ -27,7 +27,7 @@ PARAMS = [SamplingParams(max_tokens=NUM_TOKENS, seed=index) for index in range(m
 def start(**options):
     began = time.perf_counter()
     llm = LLM(folder("llama-8b"), load_format="dummy", max_model_len=2048, **options)
-    print(f"Started in {time.perf_counter() - began:.1f} s with {len(llm._engine.round.graphs)} graphs")
+    print(f"Started in {time.perf_counter() - began:.1f} s with {len(llm._engine.runner.graphs)} graphs")
     llm.generate(PROMPTS, SamplingParams(max_tokens=1))  # fills the prefix cache
     return llm
 

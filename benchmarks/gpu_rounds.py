@@ -34,8 +34,8 @@ with treedraft.LLM(folder("llama-8b"), draft=folder("llama-8b-eagle3"), load_for
     seconds, engine = time.perf_counter() - began, llm._engine
     llm.generate([[index] * 1024 for index in range(256)], treedraft.SamplingParams(max_tokens=8, logprobs=5))
     free, total = torch.cuda.mem_get_info()
-    stacks = [engine.target.stack, *engine.planner.sources[0].stacks]
-    matrices = {each.matrix for each in gc.get_objects() if type(each) is Weight} | {engine.target.embed.table}
+    stacks = [engine.runner.target.stack, *engine.planner.drafters[0].stacks]
+    matrices = {each.matrix for each in gc.get_objects() if type(each) is Weight} | {engine.runner.target.embed.table}
     print(seconds, total - free - sum(each.nbytes for each in [*matrices, *(stack.cache for stack in stacks)]))
 """
 

@@ -8,7 +8,8 @@ import torch
 
 from treedraft import LLM
 from treedraft.bench.figures import tokens_per_round as tokens_per_round
-from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts
+from treedraft.engine.engine import Engine
+from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable
 
 DATA = Path(__file__).parent / "data"
 TARGET = DATA / "qwen3"
@@ -23,7 +24,25 @@ def make_llm(model=TARGET, **options):
     if "memory_fraction" not in options:
         defaults["kv_cache_tokens"] = 16384
     llm = LLM(model, **(defaults | options))
+    engine_of(llm).prefill_costs = None  # they come from the clock
     return with_costs(llm) if options.get("tree", "auto") == "auto" else llm
+
+
+def engine_of(llm):
+    return llm._engine
+
+
+def watch_steps(llm, patch=None, note=lambda step: step):
+    """A list that gains each step, or a note of it, as it is launched."""
+    steps, engine = [], weakref.proxy(engine_of(llm))  # a cycle would keep a closed engine's weights
+
+    def launch():
+        if step := Engine._launch(engine):
+            steps.append(note(step))
+        return step
+
+    (patch.setattr if patch else setattr)(engine_of(llm), "_launch", launch)
+    return steps
 
 
 class FixedCosts(CostModel):
@@ -43,8 +62,8 @@ def with_costs(llm, free_rows=32, level=0.03):
         return LatencyTable({1: seconds, 1024: seconds})
 
     sources = [
-        SourceCosts(flat(level), flat(level)) if each.is_neural else SourceCosts(flat(0.002), nothing)
-        for each in planner.sources
+        DrafterCosts(flat(level), flat(level)) if each.is_neural else DrafterCosts(flat(0.002), nothing)
+        for each in planner.drafters
     ]
     planner.costs = FixedCosts(LatencyTable({1: 1, free_rows: 1.05}), nothing, nothing, nothing, flat(0.002), sources)
     observe = type(planner).observe.__get__(weakref.proxy(planner))  # a cycle would keep a closed engine's drafters

@@ -71,7 +71,7 @@ def test_experts_latent_attention_and_fp8(shape, draft):
         for index, (each, completion) in enumerate(zip(PARAMS, expected, strict=True))
     ]
     with full_size(shape, draft=draft, tree="dynamic:4,2,12") as llm:
-        assert llm._engine.round.graphs
+        assert llm._engine.runner.graphs
         completions = llm.generate(PROMPTS, params)
     assert_same(completions, expected)
     assert tokens_per_round(completions[1::2]) > 3

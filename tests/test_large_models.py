@@ -58,7 +58,7 @@ def test_mtp_changes_nothing_and_trees_beat_chains():
 
 def test_the_cache_holds_one_latent_vector_for_a_token():
     with eager_llm(TRAINED) as llm:
-        assert llm._engine.target.stack.page_bytes == 3 * 64 * (64 + 16) * 4
+        assert llm._engine.runner.target.stack.page_bytes == 3 * 64 * (64 + 16) * 4
 
 
 def test_a_promised_mtp_layer_that_the_files_lack(tmp_path):

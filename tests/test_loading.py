@@ -288,7 +288,7 @@ def test_the_cpus_own_kernels_agree_with_pytorchs(tmp_path, monkeypatch, stored)
     for is_available in (True, False):
         monkeypatch.setattr(library, "is_available", lambda answer=is_available: answer)
         with eager_llm(tmp_path, device="cpu", dtype="auto") as llm:
-            assert isinstance(llm._engine.target.head.weight.matrix, Packed) == is_available
+            assert isinstance(llm._engine.runner.target.head.weight.matrix, Packed) == is_available
             completions += llm.generate([random_prompt(70, 333)], SCORED)
     fast, portable = completions
     assert fast.token_ids == portable.token_ids
@@ -299,7 +299,7 @@ def test_a_float32_checkpoint_is_not_rounded_whatever_its_config_says(tmp_path):
     edit_json(save_random_model(tmp_path) / "config.json", torch_dtype="bfloat16")
     stored = load_file(tmp_path / "model.safetensors")["lm_head.weight"]
     with eager_llm(tmp_path, device="cpu") as llm:
-        assert torch.equal(llm._engine.target.head(torch.eye(stored.shape[1])), stored.T)
+        assert torch.equal(llm._engine.runner.target.head(torch.eye(stored.shape[1])), stored.T)
 
 
 @pytest.mark.parametrize(("value", "size"), [(65280, 2), (-65280, 2), (65536, 4), (-65536, 4)])
@@ -325,8 +325,10 @@ def test_close_frees_weights_and_cache_at_once(draft):
     llm = make_llm(draft=draft, tree="chain:2", max_requests=1)
     stream = llm.stream(CASE["messages"], SamplingParams(temperature=0, ignore_eos=True))
     next(stream)
-    stacks = [llm._engine.target.stack, *llm._engine.planner.sources[0].stacks]
-    held = [weakref.ref(each) for each in (llm._engine.target.embed.table, *stacks, *(one.cache for one in stacks))]
+    stacks = [llm._engine.runner.target.stack, *llm._engine.planner.drafters[0].stacks]
+    held = [
+        weakref.ref(each) for each in (llm._engine.runner.target.embed.table, *stacks, *(one.cache for one in stacks))
+    ]
     del stacks
     gc.disable()  # what is left to the collector may stay for a long time
     try:

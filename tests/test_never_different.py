@@ -144,5 +144,5 @@ def test_preemption(drafter, prefix_cache, overlap):
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 def test_graphs(drafter, cuda_graphs):
     with make_llm(draft=DRAFTERS[drafter], tree="dynamic:6,8,32", cuda_graphs=cuda_graphs) as llm:
-        assert (llm._engine.round.graphs is not None) == cuda_graphs
+        assert (llm._engine.runner.graphs is not None) == cuda_graphs
         check(llm)

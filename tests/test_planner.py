@@ -24,10 +24,10 @@ from faults.harness import (
     sampled,
     with_overlap,
 )
-from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, with_costs
+from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, watch_steps, with_costs
 from treedraft import LLM, kernels
 from treedraft.drafters.shape import parse_tree
-from treedraft.engine.draft_lag import backlog
+from treedraft.engine.draft_lag import draft_lag
 from treedraft.engine.profiler import Profiler
 from treedraft.engine.request import Allocation, Request
 from treedraft.engine.scheduler import ScheduledRequest
@@ -35,7 +35,7 @@ from treedraft.kernels.tables import BudgetRule, Merged, Trees
 from treedraft.limits import MAX_DEPTH, MAX_NODES
 from treedraft.planner.auto import AutoPlanner
 from treedraft.planner.calibration import Calibration
-from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts
+from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable
 from treedraft.planner.early_stop import EarlyStop
 from treedraft.planner.feedback import DraftFeedback
 from treedraft.planner.pinned import PinnedPlanner
@@ -52,20 +52,16 @@ each_tree = pytest.mark.parametrize("tree", ["auto", PINNED])
 
 def watch(llm):
     """A list that gains each round's plan, its drafts verified for each request, and its first request's tree."""
-    rounds, round_ = [], llm._engine.round
-    launch = round_.launch
+    rounds, drafting = [], llm._engine.runner.drafting
 
-    def watching(seats, masks, plan, *rest):
-        launched = launch(seats, masks, plan, *rest)
-        outcome = launched.outcome.downloaded(False)
-        if ON_GPU:
-            torch.cuda.synchronize()
-        drafts = [gain.num_drafts for gain in outcome.gains()[: len(seats)]]
-        tree = Trees(*(table[0].tolist() for table in round_.drafting.trees))
-        rounds.append(SimpleNamespace(plan=launched.plan, drafts=drafts, tree=tree))
-        return launched
+    def note(step):
+        step.stopwatch.wait()
+        if count := step.plan.stats.num_requests:
+            drafts = [gain.num_drafts for gain in step.output.requests()[:count]]
+            tree = Trees(*(table[0].tolist() for table in drafting.trees))
+            rounds.append(SimpleNamespace(plan=step.plan, drafts=drafts, tree=tree))
 
-    round_.launch = watching
+    watch_steps(llm, note=note)
     return rounds
 
 
@@ -127,7 +123,7 @@ def test_after_idle_rounds_a_drafter_proposes_what_it_would_have(family, overlap
 @both_modes
 def test_a_useless_drafter_is_dropped_until_it_becomes_good(overlap, monkeypatch):
     with make_llm(SMALL, draft=SMALL, max_requests=1, cuda_graphs=False) as llm:
-        [drafter, _], rounds = llm._engine.planner.sources, watch(with_costs(with_overlap(llm, overlap), level=0.1))
+        [drafter, _], rounds = llm._engine.planner.drafters, watch(with_costs(with_overlap(llm, overlap), level=0.1))
         propose = drafter.propose
 
         def confidently_wrong(*arguments):
@@ -208,7 +204,7 @@ def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, 
 def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
     prompts, params = [COUNTING, STORY], [greedy(40), sampled(40, seed=0, temperature=2.0)]
     with make_llm(draft=SMALL, max_requests=1, max_draft_depth=most) as llm:
-        rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), llm._engine.planner.sources[0]._model
+        rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), llm._engine.planner.drafters[0]._model
         monkeypatch.setattr(model, "logits", mock.Mock(wraps=model.logits))
         completions = llm.generate(prompts, params)
     assert_same(completions, plain(prompts, params))
@@ -222,7 +218,7 @@ def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="a GPU does not look for matches before it plans")
 def test_a_draft_model_that_only_agreed_with_a_match_is_not_left_idle():
     with make_llm(draft=[SMALL, "ngram"], max_requests=1) as llm:
-        planner, load = with_costs(llm, free_rows=6, level=0.1)._engine.planner, BatchStats(1, 1, matching=1)
+        planner, load = with_costs(llm, free_rows=6, level=0.1)._engine.planner, BatchStats(1, 1, match_chance=0.5)
         depths, rng = np.arange(1, 5), np.random.default_rng(0)
         both, ngram = planner.space.choices(load)[5], planner.space.choices(load)[1]
         for choice, sources, chances in (both, 3, 0.9**depths), (ngram, 2, 0.3**depths):
@@ -359,7 +355,7 @@ def test_a_curve_gives_one_size_what_it_gives_an_array(seed):
 
 def test_costs_correct_a_wrong_table():
     def table(rows, level):
-        nothing, drafter = LatencyTable({1: 0}), SourceCosts(LatencyTable({1: level}), LatencyTable({1: level}))
+        nothing, drafter = LatencyTable({1: 0}), DrafterCosts(LatencyTable({1: level}), LatencyTable({1: level}))
         return CostModel(LatencyTable(rows), nothing, nothing, nothing, nothing, [drafter])
 
     def seconds(costs, shapes, num_rows):
@@ -394,9 +390,10 @@ def test_a_stall_at_start_up_does_not_make_more_rows_look_cheap(stalled, monkeyp
 
 # Plans for a GPU, which need nothing to run
 
-MATCHER = SimpleNamespace(is_neural=False, reads_text=False, max_depth=MAX_DEPTH)
-MODEL = SimpleNamespace(is_neural=True, reads_text=True, max_depth=MAX_DEPTH)
-BLOCK = SimpleNamespace(is_neural=True, reads_text=False, max_depth=7)
+MATCHER = SimpleNamespace(is_neural=False, lazy_prefill=False, follows_predictions=False, max_depth=MAX_DEPTH)
+PREDICTOR = SimpleNamespace(**vars(MATCHER) | {"follows_predictions": True})
+MODEL = SimpleNamespace(is_neural=True, lazy_prefill=True, follows_predictions=False, max_depth=MAX_DEPTH)
+BLOCK = SimpleNamespace(is_neural=True, lazy_prefill=False, follows_predictions=False, max_depth=7)
 
 
 def planner_with_costs(sources, limits, free_rows, level, tree="auto"):
@@ -416,7 +413,7 @@ def chain_evidence(depth, chances, count, seed=0):
 def padded_plans(seed, tree, rule, budget=None):
     """A planner with random drafters, limits and costs, and its plans as loads and evidence come at random."""
     rng, noise = random.Random(seed), np.random.default_rng(seed)
-    sources = [*rng.sample([MATCHER, MODEL, BLOCK], rng.randrange(4)), MATCHER]
+    sources = [*rng.sample([MATCHER, MODEL, BLOCK], rng.randrange(4)), PREDICTOR]
     max_rows = rng.choice([1, 5, 40, 100, 512, 1024, 1024])
     limits = Buckets(min(rng.choice([1, 3, 8, 20, 70]), max_rows), max_rows, True, rule, budget)
     planner, plans = planner_with_costs(sources, limits, rng.choice([4, 64, 512]), rng.random() / 10, tree), []
@@ -424,7 +421,7 @@ def padded_plans(seed, tree, rule, budget=None):
         count = rng.randint(1, limits.max_requests)
         speculating = rng.choice([count, count, rng.randint(0, count)])
         load = BatchStats(count, speculating, speculating > 0 and rng.random() < 0.3, 100 * count)
-        plan = planner.plan(load._replace(backlog=rng.choice([0, 0, 1, 1e6])))
+        plan = planner.plan(load._replace(draft_lag=rng.choice([0, 0, 1, 1e6])))
         plans.append(plan)
         if drafting := [(1 << index, shape.depth) for index, shape in enumerate(plan.shapes) if shape]:
             bits, deepest = np.array(rng.choices(drafting, k=30)).T
@@ -436,7 +433,7 @@ def padded_plans(seed, tree, rule, budget=None):
 
 def depths_of_a_drafter(is_right, num_rounds):
     """It says 60% whatever calibration finds. `is_right` tells by the round's number whether its guesses hit."""
-    planner, depths = planner_with_costs([MODEL, MATCHER], Buckets(8, 64, True, BudgetRule(), None), 16, 0.1), []
+    planner, depths = planner_with_costs([MODEL, PREDICTOR], Buckets(8, 64, True, BudgetRule(), None), 16, 0.1), []
     for number in range(num_rounds):
         plan = planner.plan(BatchStats(1, 1))
         depths.append(plan.shapes[0].depth if plan.shapes[0] else 0)
@@ -468,7 +465,7 @@ def test_one_good_probe_clears_a_bad_record():
 )
 def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(count, chance, believed):
     """Its drafts cost more than they gain, but plain decoding was timed at a bad moment."""
-    planner = planner_with_costs([BLOCK, MATCHER], Buckets(8, 64, False, BudgetRule(), None), 1, 0.09)
+    planner = planner_with_costs([BLOCK, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 1, 0.09)
     true, drafted = LatencyTable({1: 1, 4: 1, 8: 2}), []
     planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable(believed)})
     for seed in range(100):
@@ -482,36 +479,36 @@ def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(c
 
 
 def test_a_cpu_never_tries_ngrams_where_nothing_matches():
-    planner = planner_with_costs([MATCHER, MATCHER], Buckets(8, 64, False, BudgetRule(), None), 16, 0.1)
-    assert not any(planner.plan(BatchStats(1, 1, matching=0)).depth for _ in range(200))
-    assert planner.plan(BatchStats(1, 1, matching=1)).depth
+    planner = planner_with_costs([MATCHER, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 16, 0.1)
+    assert not any(planner.plan(BatchStats(1, 1, match_chance=0)).depth for _ in range(200))
+    assert planner.plan(BatchStats(1, 1, match_chance=0.5)).depth
     assert planner.plan(BatchStats(1, 1, has_predictions=True)).depth
 
 
 def test_rounds_without_a_match_bring_the_next_probe_nearer():
-    planner = planner_with_costs([MATCHER, MATCHER], Buckets(8, 64, False, BudgetRule(), None), 2, 0.1)
-    planner.costs.select, load = LatencyTable({1: 0.2}), BatchStats(1, 1, matching=1)
+    planner = planner_with_costs([MATCHER, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 2, 0.1)
+    planner.costs.select, load = LatencyTable({1: 0.2}), BatchStats(1, 1, match_chance=0.5)
     for seed in range(6):
         planner.observe(planner.plan(load), Timing(0.2, 1, 2), chain_evidence(1, [0.001], 1, seed))
     assert not planner.plan(load).depth
     for _ in range(100):
-        planner.plan(BatchStats(1, 1, matching=0))
+        planner.plan(BatchStats(1, 1, match_chance=0))
     assert planner.plan(load).is_probe
 
 
 def test_a_backlog_outweighs_a_small_gain():
-    planner = planner_with_costs([MODEL, MATCHER], Buckets(8, 64, True, BudgetRule(), None), 16, 0.2)
+    planner = planner_with_costs([MODEL, PREDICTOR], Buckets(8, 64, True, BudgetRule(), None), 16, 0.2)
     for seed in range(40):
         plan = planner.plan(BatchStats(1, 1))
         planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(plan.depth, [0.4], 1, seed))
-    assert [planner.plan(BatchStats(1, 1, backlog=each)).depth > 0 for each in (0, 1, 12)] == [True, True, False]
+    assert [planner.plan(BatchStats(1, 1, draft_lag=each)).depth > 0 for each in (0, 1, 12)] == [True, True, False]
 
 
 def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever():
-    planner = planner_with_costs([MODEL, MATCHER, MATCHER], Buckets(8, 64, True, BudgetRule(), None), 16, 0.5)
+    planner = planner_with_costs([MODEL, MATCHER, PREDICTOR], Buckets(8, 64, True, BudgetRule(), None), 16, 0.5)
     num_probes = 0
     for left in [*range(50, 0, -1)] * 8:
-        plan = planner.plan(BatchStats(1, 1, backlog=50 / left))
+        plan = planner.plan(BatchStats(1, 1, draft_lag=50 / left))
         depth = plan.shapes[0].depth if plan.shapes[0] else 0
         planner.observe(plan, Timing(0.1, 1, 16), chain_evidence(depth, [0.01], 1))
         num_probes += depth > 0
@@ -522,13 +519,13 @@ def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever
 def test_a_long_reply_is_expected_to_go_on(num_output, limit, expected):
     """Or the text that a resting draft model misses would in time rule it out, however much there is to come."""
     request = Request([0] * (1000 + num_output), 1000, 1000 + limit, greedy(limit), 0, frozenset())
-    seat = ScheduledRequest(request, Allocation(1, [], 0, len(request.tokens) - 1, 1000))
-    assert backlog([seat]) == pytest.approx(expected, rel=0.001)
+    seat = ScheduledRequest(request, Allocation(1, [], 0, len(request.tokens) - 1))
+    assert draft_lag([seat]) == pytest.approx(expected, rel=0.001)
 
 
 def test_a_depth_that_proved_too_dear_is_seldom_tried_again():
     """Extrapolated from the first level, a third one seems to pay. The times are an H100's."""
-    planner = planner_with_costs([BLOCK, MATCHER], Buckets(128, 1024, True, BudgetRule(), None), 1, 0.45)
+    planner = planner_with_costs([BLOCK, PREDICTOR], Buckets(128, 1024, True, BudgetRule(), None), 1, 0.45)
     planner.costs.rows, depths = LatencyTable({128: 8.4, 192: 10.7, 256: 10.8, 384: 14.5, 512: 17.0, 1024: 29}), []
     for _ in range(200):
         plan = planner.plan(BatchStats(128, 128))
@@ -539,20 +536,20 @@ def test_a_depth_that_proved_too_dear_is_seldom_tried_again():
 
 def graphs_of(planner, plan):
     graphs = {(plan.num_requests, plan.num_rows)}
-    for index, (source, shape) in enumerate(zip(planner.sources, plan.shapes, strict=True)):
+    for index, (source, shape) in enumerate(zip(planner.drafters, plan.shapes, strict=True)):
         if shape:
-            graphs.add((index, plan.num_requests, shape, source.reads_text and plan.depth))
+            graphs.add((index, plan.num_requests, shape, source.lazy_prefill and plan.depth))
     return graphs
 
 
 def rows_used(planner, plan, budget):
     """By the selection itself, when every request that speculates has a whole tree."""
-    load, trees = plan.load, Trees.roots(plan.num_requests, plan.nodes, torch.device("cpu"))
+    load, trees = plan.stats, Trees.roots(plan.num_requests, plan.nodes, torch.device("cpu"))
     chances = torch.rand(plan.num_requests, 1, generator=torch.Generator().manual_seed(0)) / 5 + 0.8
     trees.survivals.copy_(chances ** torch.arange(plan.nodes))
     rooms = torch.zeros(plan.num_requests, dtype=torch.int32)
     rooms[: load.num_requests], rooms[: load.num_speculating] = 1, plan.nodes
-    rule = planner.limits.rule_for(plan.num_requests)
+    rule = planner.buckets.rule_for(plan.num_requests)
     return int(kernels.split_budget(trees, rooms, torch.tensor([budget]), rule)[-1])
 
 
@@ -567,7 +564,7 @@ def test_every_plan_has_its_graphs_and_fits_its_rows(tree):
         captured = set().union(*(graphs_of(planner, plan) for plan in planner.all_plans))
         for plan in plans:
             assert graphs_of(planner, plan) <= captured
-            assert rows_used(planner, plan, plan.budget) <= plan.num_rows <= planner.limits.max_rows
+            assert rows_used(planner, plan, plan.budget) <= plan.num_rows <= planner.buckets.max_rows
 
 
 @each_padded_tree
@@ -584,4 +581,6 @@ def test_no_plan_has_more_rows_than_max_verify_len_can_use(tree, budget):
     for seed in range(10):
         planner, plans = padded_plans(seed, tree, BudgetRule(max_len=2), budget)
         for plan in plans:
-            assert plan.num_rows <= planner.limits.padded_rows(min(2 * plan.load.num_requests, planner.limits.max_rows))
+            assert plan.num_rows <= planner.buckets.padded_rows(
+                min(2 * plan.stats.num_requests, planner.buckets.max_rows)
+            )

@@ -11,9 +11,14 @@ MAX_SOURCES = 4  # of drafts in one tree; predictions are always one of them
 
 MAX_ROUND_ROWS = 1024  # in any pass of a round; bounds the scratch for logits and attention
 MAX_LOGPROBS = 20
+SAMPLE = 32  # most requests of a round whose drafts the planner hears about
 
 SCALE_GRAIN = 16  # FP8 matrices can be cut and stacked at multiples of this many rows and columns
 
 # Padding rows and discarded writes land here; no request is given either.
 SCRATCH_SLOT = 0
 SCRATCH_PAGE = 0
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)

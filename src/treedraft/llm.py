@@ -14,7 +14,7 @@ from treedraft import checks
 from treedraft.completion import Completion
 from treedraft.distributed.torchrun import is_worker
 from treedraft.engine.engine import Engine
-from treedraft.engine.request import Request
+from treedraft.engine.request import Request, RequestUpdate
 from treedraft.engine.startup import start_engine
 from treedraft.errors import RankError, TreedraftError
 from treedraft.fair_lock import FairLock
@@ -110,7 +110,7 @@ class LLM:
             if engine is not None:
                 engine.close()
         if engine is not None:
-            device = engine.slots.device
+            device = engine.runner.device
             del engine
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
@@ -179,11 +179,15 @@ class LLM:
     def _advance(self, request: Request) -> None:
         with self._lock:
             if request.finish_reason is None:  # another thread may have finished it
-                try:
-                    self._open_engine().step()
-                except RankError:
-                    self._has_lost_rank = True
-                    raise
+                self._step()
+
+    def _step(self) -> list[RequestUpdate]:
+        """The caller holds the lock, or is the only one."""
+        try:
+            return self._open_engine().step()
+        except RankError:
+            self._has_lost_rank = True
+            raise
 
     def _abandon(self, jobs: Sequence[Job]) -> None:
         """Never blocks: the garbage collector may close a stream in the middle of a step."""

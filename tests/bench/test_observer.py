@@ -55,7 +55,7 @@ def test_each_request_of_a_batch_gets_its_own_tree(engines):
 def test_the_plain_engine_shares_the_weights_and_runs_no_drafter(engines, monkeypatch):
     expected = engines.run(engines.speculative, [task(CASES[0])]).replies[0].token_ids
     for method in ("ingest", "propose"):
-        monkeypatch.setattr(engines.speculative.planner.sources[0], method, None)
+        monkeypatch.setattr(engines.speculative.planner.drafters[0], method, None)
     wave = engines.run(engines.plain, [task(CASES[0])])
     assert engines.plain.target is engines.speculative.target
     assert wave.replies[0].token_ids == expected

@@ -26,7 +26,7 @@ class Proposal(NamedTuple):
 def spied(draft, tree, **options):
     """A float32 engine, and a list that gains each of its drafter's proposals."""
     llm = make_llm(draft=draft, tree=tree, dtype="float32", cuda_graphs=False, kv_cache_tokens=4096, **options)
-    drafter, sequences, proposals = llm._engine.planner.sources[0], llm._engine.slots.sequences, []
+    drafter, sequences, proposals = llm._engine.planner.drafters[0], llm._engine.runner.slots.sequences, []
     method = "draft" if hasattr(drafter, "draft") else "propose"  # a block drafter's scores, before any blending
     original = getattr(drafter, method)
 

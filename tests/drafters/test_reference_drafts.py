@@ -102,7 +102,8 @@ def test_after_a_hit_on_pages_that_went_on_differently(name):
 @pytest.mark.parametrize(("size", "indices"), [(1, [SHORT]), (7, [SHORT, NEARLY_A_PAGE]), (66, [TWO_PAGES, SHORT])])
 def test_with_any_prefill_chunk_size(name, size, indices):
     llm, proposals, cases = chain_of(name, *indices)
-    llm._engine.scheduler._max_batch_tokens = size  # the option would shrink the trees too
+    schedule = llm._engine.scheduler.schedule_prefill
+    llm._engine.scheduler.schedule_prefill = lambda room: schedule(lambda _: size)  # the option would shrink trees too
     assert_reproduces(cases, generate(llm, cases), proposals)
 
 
@@ -115,7 +116,7 @@ def test_after_preemption(name, prefix_cache, overlap):
     streams = [llm.stream(case["prompt_ids"], params_for(case)) for case in cases]
     for step in itertools.count(1):
         engine.step()
-        if not scheduler.running and not scheduler.waiting:
+        if not scheduler.running and not scheduler.num_waiting:
             break
         if step % 5 == 0 and scheduler.running:
             scheduler.preempt(scheduler.running[0].request)

@@ -43,7 +43,7 @@ def start(draft, tree, **options):
 def first_tree(llm, prompt):
     """The chance of each path of tokens in the tree of a greedy request's only round."""
     with_overlap(llm, False).generate([prompt], greedy(2))
-    tokens, parents, _, _, chances = (table[0, 1:].tolist() for table in llm._engine.round.drafting.trees)
+    tokens, parents, _, _, chances = (table[0, 1:].tolist() for table in llm._engine.runner.drafting.trees)
     paths, found = [()], {}
     for token, parent, chance in zip(tokens, parents, chances, strict=True):
         if token >= 0:
@@ -204,7 +204,7 @@ def test_a_window_does_not_change_the_output():
 )
 def test_the_default_window(draft, overrides, option, window):
     with start(draft, "chain:1", draft_config_overrides=overrides, draft_window=option, cuda_graphs=False) as llm:
-        [stack] = llm._engine.planner.sources[0].stacks
+        [stack] = llm._engine.planner.drafters[0].stacks
         assert {spec.window for spec in stack._specs} == {window}
 
 
@@ -217,7 +217,7 @@ def test_a_window_needs_a_neural_drafter():
 def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, monkeypatch):
     def run():
         with start(draft, "dynamic:4,2,12", max_requests=8) as llm:
-            drafter, target = llm._engine.planner.sources[0], llm._engine.target
+            drafter, target = llm._engine.planner.drafters[0], llm._engine.runner.target
             head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
             weights = drafter.stacks[0]._layers[0].mlp.down, head.weight
             weights += target.stack._layers[0].mlp.down, target.head.weight

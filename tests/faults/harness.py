@@ -73,18 +73,6 @@ def acceptance(completions):
     return [completion.speculation.accepted_per_round for completion in completions]
 
 
-def record_rounds(llm, monkeypatch):
-    """A list that gains the requests of each round, as it is launched."""
-    rounds, launch = [], llm._engine.round.launch
-
-    def recording(seats, *arguments):
-        rounds.append([seat.request for seat in seats])
-        return launch(seats, *arguments)
-
-    monkeypatch.setattr(llm._engine.round, "launch", recording)
-    return rounds
-
-
 def assert_speculated(completions):
     drafted = sum(completion.speculation.drafted for completion in completions)
     assert drafted >= sum(completion.speculation.accepted for completion in completions) > 0
@@ -92,5 +80,5 @@ def assert_speculated(completions):
 
 def assert_idle(llm):
     scheduler = llm._engine.scheduler
-    assert (len(scheduler.running), len(scheduler.waiting)) == (0, 0)
+    assert (len(scheduler.running), scheduler.num_waiting) == (0, 0)
     assert scheduler.pool.num_free == scheduler.pool.size

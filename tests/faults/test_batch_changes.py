@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from itertools import pairwise
 
 import pytest
 
@@ -17,12 +16,11 @@ from faults.harness import (
     greedy,
     plain,
     prompt_of,
-    record_rounds,
     sampled,
     small_oracle,
     with_overlap,
 )
-from support import assert_same, make_llm
+from support import assert_same, make_llm, watch_steps
 
 SHORT_PROMPTS = PROMPTS[:4]
 
@@ -65,12 +63,12 @@ def crowd(request):
 def test_requests_that_leave_take_their_settings_with_them(crowd, shift, overlap, monkeypatch):
     llm, requests = crowd
     prompts, params, solo = map(list, zip(*requests[shift:], *requests[:shift], strict=True))
-    rounds = record_rounds(with_overlap(llm, overlap), monkeypatch)
+    rounds = watch_steps(with_overlap(llm, overlap), monkeypatch, lambda step: step.batch)
     completions = llm.generate(prompts, params)
     assert_same(completions, plain(prompts, params))
     assert acceptance(completions) == solo
     assert_speculated(completions)
-    assert [len(rounds[0]), len(rounds[3])] == [23, 18]
+    assert [len(rounds[1]), len(rounds[4])] == [23, 18]
 
 
 def test_the_crowds_settings_give_different_replies_to_one_prompt():
@@ -142,8 +140,8 @@ def test_preempted_streams_lose_and_repeat_nothing(overlap):
 )
 def test_batches_that_shrink_through_every_size(options, monkeypatch):
     with small_oracle("chain:1", max_requests=32, **options) as llm:
-        llm._engine.planner.limits = replace(llm._engine.planner.limits, is_padded=True)  # as on a GPU
-        rounds = record_rounds(llm, monkeypatch)
+        llm._engine.planner.buckets = replace(llm._engine.planner.buckets, is_padded=True)  # as on a GPU
+        rounds = watch_steps(llm, monkeypatch, lambda step: step.batch)
         for size in 16, 3, 9, 5, 17, 1:
             rounds.clear()
             prompts, params = requests_of([4 + 2 * index for index in range(size)])
@@ -165,26 +163,19 @@ def test_one_node_total_in_different_layouts():
 
 @both_modes
 def test_long_prompts_and_decoding_share_a_small_step_budget(overlap, monkeypatch):
-    prompts, params = requests_of([120] * 16)
+    prompts, params = requests_of([180] * 16)
     long_prompts, long_params = [prompt_of(2000, variant) for variant in range(2)], greedy(6, logprobs=1)
     with with_overlap(small_oracle("chain:2", max_requests=18, max_batch_tokens=128), overlap) as llm:
         streams = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)]
         first_piece = next(streams[-1])
-        passes, forward = [], llm._engine.prefill.read
-        rounds = record_rounds(llm, monkeypatch)
-
-        def recording(runs):
-            passes.append((sum(run.stop - run.start for run in runs), len(rounds)))
-            return forward(runs)
-
-        monkeypatch.setattr(llm._engine.prefill, "read", recording)
+        plans = watch_steps(llm, monkeypatch, lambda step: step.plan)
         arrivals = llm.generate(long_prompts, long_params)
         assert all(stream._job.request.finish_reason is None for stream in streams[8:])
         texts = ["".join(stream) for stream in streams]
-    sizes, rounds_before = zip(*passes, strict=True)
-    assert (max(sizes), sum(sizes)) == (128, 4000)
-    assert {after - before for before, after in pairwise(rounds_before)} == {1}
-    assert min(len(requests) for requests in rounds[: len(passes)]) >= 16
+    mixed = [plan for plan in plans if plan.prefill_rows]
+    assert sum(plan.prefill_rows for plan in mixed) == 4000
+    assert {plan.prefill_rows + 3 * plan.stats.num_requests for plan in mixed[:-1]} == {128}
+    assert min(plan.stats.num_requests for plan in mixed[:20]) >= 16
     completions = [stream.completion for stream in streams]
     assert first_piece + texts[-1] == completions[-1].text
     assert_same(completions + arrivals, plain(prompts, params, SMALL) + plain(long_prompts, long_params, SMALL))

@@ -54,7 +54,13 @@ def interrupt():
 @both_modes
 @pytest.mark.parametrize(
     ("part", "method"),
-    [("slots", "admit"), ("prefill", "read"), ("round", "launch"), ("scheduler", "publish"), ("scheduler", "remove")],
+    [
+        ("runner", "update_slots"),
+        ("runner", "draft"),
+        ("runner", "verify"),
+        ("scheduler", "publish"),
+        ("scheduler", "remove"),
+    ],
 )
 def test_usable_after_an_interrupt_in_the_middle_of_a_step(llm, part, method, overlap, monkeypatch):
     prompts = [prompt_of(length, variant=f"{length} {method} {overlap}") for length in (70, 200, 30)]
@@ -75,7 +81,7 @@ def test_a_stream_that_another_call_cuts_raises(llm, monkeypatch, failure):
     next(cut)
     closed.close()
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.round, "launch", mock.Mock(side_effect=failure))
+        patch.setattr(llm._engine.runner, "verify", mock.Mock(side_effect=failure))
         with pytest.raises(failure):
             llm.generate([STORY], greedy(20))
     with pytest.raises(TreedraftError, match="cut short"):
@@ -153,7 +159,7 @@ def test_a_stream_collected_in_the_middle_of_a_step(llm, wrap, monkeypatch):
         dropped.clear()
         gc.collect()
 
-    before_second_call(monkeypatch, llm._engine.round, "launch", collect)
+    before_second_call(monkeypatch, llm._engine.runner, "verify", collect)
     assert_same(llm.generate([STORY], greedy(20)), plain([STORY], greedy(20), SMALL))
     assert_idle(llm)
 
@@ -169,7 +175,7 @@ def no_waiting():
 
 @pytest.mark.gpu
 def test_the_debug_mode_catches_a_wait_inside_a_step(llm, monkeypatch):
-    before_second_call(monkeypatch, llm._engine.round, "launch", llm._engine.slots.sequences.lengths.tolist)
+    before_second_call(monkeypatch, llm._engine.runner, "verify", llm._engine.runner.slots.sequences.lengths.tolist)
     with no_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
         llm.generate([STORY], greedy(20))
 

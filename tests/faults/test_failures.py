@@ -12,12 +12,12 @@ def test_nan_logits_fail_their_own_request():
     poisoned = [*COUNTING, 575]  # a padding id, which no text holds
     with make_llm(SMALL, draft=SMALL, tree="chain:3", dtype="float32") as llm:
         expected = llm.generate([COPYING], greedy(12, logprobs=1))
-        forward = llm._engine.target.stack.forward
+        forward = llm._engine.runner.target.stack.forward
 
         def overflowing(rows, hidden, **options):
             return forward(rows, hidden.where(rows.tokens[:, None] != 575, torch.nan), **options)
 
-        llm._engine.target.stack.forward = overflowing
+        llm._engine.runner.target.stack.forward = overflowing
         failed, fine = llm.generate([poisoned, COPYING], greedy(12, logprobs=1))
     assert (failed.finish_reason, failed.token_ids) == ("abort", [])
     assert "NaN" in failed.error

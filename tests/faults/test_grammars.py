@@ -30,7 +30,7 @@ from faults.harness import (
     with_overlap,
 )
 from random_models import copy_model, remove_tokenizer
-from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round
+from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round, watch_steps
 from treedraft import SamplingParams, TreedraftError
 from treedraft.engine.grammar import GrammarState, with_fallback
 from treedraft.models.vocabulary import Vocabulary
@@ -203,7 +203,7 @@ def test_a_long_call_compiles_only_a_little_ahead(llm, compiled, monkeypatch):
     expected = llm.generate([STORY], params)
     compiled.clear()
     monkeypatch.setattr("treedraft.llm._PORTION", 3)
-    monkeypatch.setattr(llm._engine, "step", lambda: (counts.append(len(compiled)), step()))
+    monkeypatch.setattr(llm._engine, "step", lambda: counts.append(len(compiled)) or step())
     assert_same(llm.generate([STORY], params), expected)
     assert sorted(set(counts)) == [3, 6, 7]
 
@@ -290,14 +290,10 @@ def test_a_draft_that_exhausts_the_lexer_leaves_the_state_whole():
 
 
 def test_only_rounds_with_a_grammar_wait_for_the_step_in_flight(llm, monkeypatch):
-    engine, rounds = with_overlap(llm, True)._engine, []
-    launch = engine.round.launch
-
-    def recording(seats, *arguments):
-        rounds.append((any(seat.request.grammar for seat in seats), engine._in_flight is None))
-        return launch(seats, *arguments)
-
-    monkeypatch.setattr(engine.round, "launch", recording)
+    engine = with_overlap(llm, True)._engine
+    rounds = watch_steps(
+        llm, monkeypatch, lambda step: (any(each.request.grammar for each in step.batch), engine._in_flight is None)
+    )
     llm.generate([STORY] * 2, [SamplingParams(regex=PETS, seed=0), greedy(60)])
     with_grammar = sum(has_grammar for has_grammar, _ in rounds)
     assert set(rounds[:with_grammar]) == {(True, True)}

@@ -47,7 +47,7 @@ def test_free_pages_full_of_nan(drafter):
     with make_llm(draft=DRAFTERS[drafter], tree="dynamic:4,3,10", prefix_cache=False) as llm:
         clean, engine = llm.generate(prompts, params), with_overlap(llm, True)._engine
         with torch.inference_mode():
-            for stack in engine.target.stack, *engine.planner.sources[0].stacks:
+            for stack in engine.runner.target.stack, *engine.planner.drafters[0].stacks:
                 stack.cache.fill_(math.nan)
         poisoned = llm.generate(prompts, params)
     assert_same(poisoned, clean)

@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from treedraft import kernels
 from treedraft.kernels.gpu.attention import attend_into
 from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.tables import AttentionSpec, Rows
+from treedraft.runner import mixed
 
 LLAMA = AttentionSpec(2, 4, 128, 128, 128, 128**-0.5)
 SPECS = {
@@ -119,6 +121,52 @@ def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=
         chunk = torch.randn_like(queries[:1].repeat(stop + 1 - first, 1, 1))
         chunk[-1] = queries[row]
         same(attend(segment_rows(sequences, [Segment(slot, first, stop + 1)]), chunk, line)[-1], expected[row])
+
+
+@pytest.mark.parametrize("launch", ["by segment", "by page", "in a graph"])
+@pytest.mark.parametrize("name", SPECS if ON_GPU else ["window"])
+def test_trees_and_prompts_in_one_pass_keep_their_bits(name, launch, monkeypatch):
+    spec, dtype, rng = SPECS[name], HALF if ON_GPU else torch.float32, random.Random(3)
+    tables, slots, trees, _, cache = scene(
+        spec, [70, 200, 140, 1100], dtype, lambda tables, slots: tree_rows(rng, tables, slots[:2], [9, 3], padding=2)
+    )
+    segments = [Segment(int(slots[2]), 50, 131), Segment(int(slots[3]), 1020, 1027)]
+    cache[:, :64] = 0  # the scratch page, which padding reads
+    trees, sequences, cache = copied((trees, tables.sequences, cache))
+    prompts = segment_rows(sequences, segments)
+    queries = torch.randn(128, spec.kv_heads * spec.group, spec.key_size, dtype=dtype, device=DEVICE)
+
+    def attend(rows, first=0):
+        out = torch.full((len(rows.tokens), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
+        attend_into(out, queries[first : first + len(out)], cache, rows, sequences.pages, spec)
+        return out
+
+    target = SimpleNamespace(forward=lambda rows, taps: attend(rows))
+    passes, graphs = mixed.MixedPasses(target, (), SimpleNamespace(max_requests=2, device=DEVICE), 128), None
+    if launch == "by page":
+        monkeypatch.setattr(mixed, "LONG_CONTEXT", 1000)
+    if launch == "in a graph":
+        passes.layers(*passes.sizes)
+        graphs = SimpleNamespace(replay=lambda function, size: function(size))
+    together, apart = passes.forward(trees, prompts, segments, graphs), [attend(trees), attend(prompts, 14)]
+    assert len(together) == (128 if graphs else 102)
+    assert together.isfinite().all()
+    (assert_equal if ON_GPU else torch.testing.assert_close)(together[:102], torch.cat(apart))
+
+
+@pytest.mark.gpu
+def test_the_longest_chunk_of_the_most_heads_fits_a_grid():
+    spec, length = AttentionSpec(1, 128, 16, 16, 16, 0.25), 32768
+    tables, [slot], num_pages = filled_slots([[1] * length], 16)
+    sequences, cache = copied(tables.sequences), torch.randn(1, num_pages * 64, 32, dtype=HALF, device=DEVICE)
+    queries = torch.randn(length, 128, 16, dtype=HALF, device=DEVICE)
+    whole, *ends = (
+        kernels.prepare_attention(segment_rows(sequences, [Segment(int(slot), start, stop)]), sequences.pages, spec)(
+            queries[start:stop], cache
+        )
+        for start, stop in [(0, length), (0, 8), (length - 8, length)]
+    )
+    assert_equal(torch.cat([whole[:8], whole[-8:]]), torch.cat(ends))
 
 
 def test_nodes_that_straddle_a_change_of_span_width():

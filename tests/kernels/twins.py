@@ -7,12 +7,11 @@ import torch
 
 from support import ON_GPU
 from treedraft import SamplingParams
-from treedraft.engine.request import Allocation, Request
-from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels import dispatch, flatten_trees, rank_candidates, split_budget
 from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.limits import MAX_DEPTH, PAGE_SIZE
+from treedraft.runner.records import NewRequest, PageEdit
 from treedraft.runner.slots import Slots
 
 pytest.importorskip("triton")
@@ -90,11 +89,12 @@ def filled_slots(texts, vocab_size, params=None, room=320, predictions=None):
     slots = list(range(len(texts), 0, -1))
     for index, (text, slot, count) in enumerate(zip(texts, slots, counts, strict=True)):
         settings = params[index] if params else SamplingParams(temperature=0)
-        stop_ids = frozenset(settings.stop_token_ids or ())
-        request = Request(list(text), (len(text) + 1) // 2, len(text) + room, settings, settings.seed or 0, stop_ids)
-        request.prediction = predictions[index] if predictions else ()
-        request.grammar = settings.regex  # only sets the slot's flag
-        tables.admit(ScheduledRequest(request, Allocation(slot, [pages.pop() for _ in range(count)], 0, 0, 0)))
+        request = NewRequest(
+            *(slot, text, (len(text) + 1) // 2, len(text) + room, settings, settings.seed or 0),
+            *(settings.stop_token_ids or (), predictions[index] if predictions else (), settings.regex is not None),
+        )
+        tables.admit(request)
+        tables.list_pages(PageEdit(slot, 0, [pages.pop() for _ in range(count)]))
     return tables, torch.tensor(slots, dtype=torch.int32), sum(counts) + 1
 
 

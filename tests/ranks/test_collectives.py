@@ -74,7 +74,7 @@ def test_collectives_replay_from_graphs_with_one_nccl_rank(monkeypatch):
     monkeypatch.setattr(ranks_module, "_MOST_GATHERED", 4096)  # 8 rows, so that graphs hold both kinds of sum
     monkeypatch.setattr("treedraft.engine.startup._driver_for", lambda count: Driver())
     with make_llm(**options) as llm:
-        driver = llm._engine.driver
+        driver = llm._engine.runner.driver
         assert driver.ranks.group.name() == "nccl"
         assert {name for name, captured in calls if captured} == {"_all_gather", "all_to_all_single", "broadcast"}
         streams = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)]

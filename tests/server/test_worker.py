@@ -19,6 +19,7 @@ def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
     expected = [each.token_ids for each in llm.generate([TEXT] * 4, params)]
     jobs = llm._jobs([llm._encoder.prompt(TEXT)] * 4, params)
     requests = [dataclasses.replace(job.request, on_token=None) for job in jobs]
+    ids = [request.id for request in requests]
 
     may_compile, matcher = threading.Event(), Vocabulary.matcher
     ours, theirs = socket.socketpair()
@@ -37,16 +38,16 @@ def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
         while not keys <= finished:
             for report in unpacker.feed(ours.recv(wire.READ_SIZE)):
                 for update in report.updates:
-                    tokens[update.key] += update.tokens
-                    finished.update([update.key] if update.finish_reason else [])
+                    tokens[index := ids.index(update.request_id)] += update.tokens
+                    finished.update([index] if update.finish_reason else [])
         return report.status
 
     monkeypatch.setattr(Vocabulary, "matcher", held_up)
     (worker := threading.Thread(target=work)).start()
     try:
-        ours.sendall(wire.pack(wire.Add({0: requests[0], 1: requests[1]})))
-        ours.sendall(wire.pack(wire.Add({2: requests[2], 3: requests[3]})))
-        ours.sendall(wire.pack(wire.Abort([0])))
+        ours.sendall(wire.pack(wire.Add(requests[:2])))
+        ours.sendall(wire.pack(wire.Add(requests[2:])))
+        ours.sendall(wire.pack(wire.Abort(ids[:1])))
         status = read_until({2, 3})
         assert (tokens, status.num_waiting, status.num_held_pages) == ([[], [], *expected[2:]], 1, 0)
         may_compile.set()

@@ -121,7 +121,7 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
             races.append(Race(waves, *engines.race(waves)))
         memory, dtype = machine.Memory.of(engines.speculative), engines.plain.target.stack.cache.dtype
         results = [_result(engines, race) for race in races]
-        sources = zip(options.drafters, engines.speculative.planner.sources, strict=False)
+        sources = zip(options.drafters, engines.speculative.planner.drafters, strict=False)
         draft_model = next((name for name, source in sources if isinstance(source, DraftModel)), None)
     report = Report(
         model=os.fspath(model),

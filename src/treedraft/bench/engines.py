@@ -1,6 +1,5 @@
 """A speculative engine and a plain one over the same weights. The one place here that reaches inside `LLM`."""
 
-import copy
 import logging
 import time
 from collections.abc import Sequence
@@ -11,17 +10,14 @@ from treedraft.bench.figures import Reply, Wave
 from treedraft.bench.prompts import Prompt
 from treedraft.engine.engine import Engine
 from treedraft.engine.observer import Observer
-from treedraft.engine.pages import pages_for
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
 from treedraft.kernels.transfer import working_on
-from treedraft.limits import PAGE_SIZE
+from treedraft.limits import PAGE_SIZE, pages_for
 from treedraft.llm import LLM
 from treedraft.params import SamplingParams
 from treedraft.planner.pinned import PinnedPlanner
-from treedraft.runner.drafting import Drafting
-from treedraft.runner.graphs import Graphs
-from treedraft.runner.prefill import Prefill
+from treedraft.runner.warm_up import capture_graphs
 
 progress = logging.getLogger("treedraft.progress")
 
@@ -45,13 +41,14 @@ class Engines:
     def __init__(self, llm: LLM) -> None:
         self._llm, self.encoder = llm, llm._encoder
         self.speculative = llm._open_engine()
-        self.device = self.speculative.slots.device
+        self.speculative.prefill_costs = None  # a wave is timed once all of it decodes, so its prompts go first
+        self.device = self.speculative.runner.device
         with working_on(self.device):
             self.plain = _without_drafters(self.speculative)
 
     @property
     def caveats(self) -> list[str]:
-        if not self.plain.round.drafting.taps:
+        if not self.plain.runner.drafting.taps:
             return []
         return ["With several ranks, plain decoding still stores the drafter's keys, which slows it a little."]
 
@@ -71,7 +68,7 @@ class Engines:
     def check(self, tasks: Sequence[Task]) -> None:
         """Refuses a wave that could not run all at once and to its end."""
         engine, count = self.speculative, len(tasks)
-        if count > (most := engine.planner.limits.max_requests):
+        if count > (most := engine.planner.buckets.max_requests):
             raise TreedraftError(
                 f"The concurrency is {count}, and {most} requests can run at once. "
                 "Lower it, or raise max_requests and max_batch_tokens."
@@ -108,19 +105,19 @@ class Engines:
         if engine is self.plain:
             tasks = [Task(tokens, replace(params, speculate=False)) for tokens, params in tasks]
         jobs, observer = self._jobs(tasks), Observer(with_trees)
-        arrivals: list[list[float]] = [[] for _ in jobs]
-        engine.observer, start = observer, time.perf_counter()
+        arrivals: dict[int, list[float]] = {job.request.id: [] for job in jobs}
+        engine.observer, num_running, start = observer, len(jobs), time.perf_counter()
         try:
             for job in jobs:
                 engine.add(job.request)
-            while any(job.request.finish_reason is None for job in jobs):
-                is_prefilling = not all(arrivals)
-                engine.step()
+            while num_running:
+                updates = engine.step()
                 now = time.perf_counter() - start
-                for job, times in zip(jobs, arrivals, strict=True):
-                    times.extend([now] * (job.request.num_output - len(times)))
-                if is_prefilling:
-                    observer.rounds.clear()
+                for update in updates:
+                    arrivals[update.request_id] += [now] * len(update.tokens)
+                    num_running -= update.finish_reason is not None
+                    if update.prefill:
+                        observer.rounds.clear()
             engine.observer = None
             engine.step()  # waits for a round that was launched ahead, which would otherwise delay the next wave
         finally:
@@ -130,7 +127,7 @@ class Engines:
         for completion in completions:
             if completion.finish_reason == "abort":
                 raise TreedraftError(f"A request was aborted. {completion.error}")
-        replies = [Reply(each.token_ids, times) for each, times in zip(completions, arrivals, strict=True)]
+        replies = [Reply(each.token_ids, times) for each, times in zip(completions, arrivals.values(), strict=True)]
         return Wave(replies, completions, observer.rounds)
 
     def _jobs(self, tasks: Sequence[Task]) -> list[Job]:
@@ -139,17 +136,13 @@ class Engines:
 
 def _without_drafters(engine: Engine) -> Engine:
     """What `draft="none"` would have started, over the same weights, slots and cache."""
-    round_, prefill, sources = engine.round, engine.prefill, engine.planner.sources
-    # `speculate=False` alone would flatter a drafter that stores keys for every token. Other ranks have only one round.
-    needs_own_round = bool(round_.drafting.taps) and engine.target.ranks.count == 1
-    planner = PinnedPlanner(sources[-1:] if needs_own_round else sources, engine.planner.limits, engine.planner.largest)
-    if needs_own_round:
-        round_ = copy.copy(round_)
-        round_.drafting = Drafting(planner, round_.inputs, engine.target.config.vocab_size)
-        prefill = Prefill(engine.target, engine.slots, round_)
-        if round_.graphs is not None:
-            round_.graphs = Graphs()
-            for plan in planner.all_plans:
-                if not plan.depth:
-                    round_.capture(round_.graphs, plan)
-    return replace(engine, scheduler=engine.scheduler.emptied(), planner=planner, prefill=prefill, round=round_)
+    runner = engine.runner
+    # `speculate=False` alone would flatter a drafter that stores keys for every token. Other ranks have one runner.
+    if runner.drafting.taps and runner.driver is None:
+        runner = replace(
+            runner, drafters=[each for each in runner.drafters if each.follows_predictions], calibration=None
+        )
+    planner = PinnedPlanner(runner.drafters, engine.planner.buckets, engine.planner.largest)
+    if engine.runner.graphs and not runner.graphs:
+        capture_graphs(runner, [plan.sizes for plan in planner.all_plans if not plan.depth])
+    return replace(engine, scheduler=engine.scheduler.emptied(), planner=planner, runner=runner)

@@ -56,7 +56,7 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
     found = differences([plain], [speculative])
     phases = {"Plain step": Phases.of([plain]), "Round": Phases.of([speculative])}
     is_planned = options.tree == "auto" and options.verify_budget is None and options.max_verify_len is None
-    is_neural = any(source.is_neural for source in engines.speculative.planner.sources)
+    is_neural = any(source.is_neural for source in engines.speculative.planner.drafters)
     diagnosis = diagnose(story, *phases.values(), is_planned=is_planned, is_neural=is_neural)
 
     tokenizer, drafters = engines.encoder.tokenizer, [os.fspath(name) for name in options.drafters]

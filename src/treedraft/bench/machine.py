@@ -54,11 +54,11 @@ def read_bandwidth(device: torch.device) -> float:
 
 def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
     """What the target's pass must read on one rank, on average: its weights, and every request's keys and values."""
-    config, stack = engine.target.config, engine.target.stack
+    config, stack = engine.runner.target.config, engine.runner.target.stack
     itemsizes = weight_itemsizes(stack.cache.device, stack.cache.dtype, config.stored_dtype)
-    weights = cache(lambda num_rows: config.bytes_per_step(*itemsizes, num_rows) / engine.target.ranks.count)
+    weights = cache(lambda num_rows: config.bytes_per_step(*itemsizes, num_rows) / engine.runner.target.ranks.count)
     sizes = [
-        weights(heard.timing.num_rows) + heard.plan.load.context * stack.page_bytes / PAGE_SIZE
+        weights(heard.timing.num_rows) + heard.plan.stats.context * stack.page_bytes / PAGE_SIZE
         for wave in waves
         for heard in wave.rounds
     ]
@@ -73,11 +73,10 @@ class Memory:
 
     @staticmethod
     def of(engine: Engine) -> "Memory":
-        device = engine.slots.device
+        device = engine.runner.device
         if device.type == "cpu":
             return Memory(_peak_resident_bytes())
-        stacks = [engine.target.stack, *(stack for source in engine.planner.sources for stack in source.stacks)]
-        pages = sum(stack.cache.nbytes for stack in stacks)
+        pages = sum(stack.cache.nbytes for stack in engine.runner.stacks)
         return Memory(torch.cuda.max_memory_reserved(device), pages, torch.cuda.memory_allocated(device) - pages)
 
 

@@ -25,9 +25,8 @@ class Assignment(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call for every rank to make."""
+    """A method of the runner, for every rank to call."""
 
-    part: str  # of the engine, by the name of its class
     method: str
     arguments: tuple[Any, ...]
 

@@ -5,7 +5,6 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -42,9 +41,8 @@ class Worker:
         self._channel.send(value)
         return self._messages.get()
 
-    def orders(self) -> Iterator[Call]:
-        while True:
-            yield self._messages.get()
+    def next_call(self) -> Call:
+        return self._messages.get()
 
     def fail(self, error: BaseException) -> NoReturn:
         """Leaves the telling to rank 0, which knows whether this is the cause or only an effect."""

@@ -33,13 +33,15 @@ class Drafter(ABC):
     """The target's features that `ingest` needs: its residual stream after each of these counts of layers."""
     stacks: Sequence[Stack] = ()
     """Layers whose caches the engine must allocate."""
-    reads_text: bool = False
+    lazy_prefill: bool = False
     """Whether its caches are filled from tokens alone, and so can wait until it is asked to propose."""
     is_neural: bool = True
     """If not, it costs next to nothing at any depth."""
+    follows_predictions: bool = False
+    """If so, it drafts only for requests that bring one."""
     max_depth: int = MAX_DEPTH
 
-    def room(self, shape: Shape) -> int:
+    def lookahead(self, shape: Shape) -> int:
         """Places past a request's committed length where `propose` writes keys."""
         return shape.num_expanded if self.stacks else 0
 
@@ -47,7 +49,7 @@ class Drafter(ABC):
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
         """Candidates for each of slots [B].
 
-        If it `reads_text`, it has seen all but at most the last `num_fresh` tokens of each, the root among them.
+        If it `lazy_prefill`, it has seen all but at most the last `num_fresh` tokens of each, the root among them.
         """
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
@@ -57,6 +59,6 @@ class Drafter(ABC):
         """
         raise NotImplementedError
 
-    def catch_up(self, rows: Rows) -> None:
-        """Reads text that it has not seen yet. Called if it `reads_text`."""
+    def prefill(self, rows: Rows) -> None:
+        """Reads text that it has not seen yet. Called if it `lazy_prefill`."""
         raise NotImplementedError

@@ -66,7 +66,7 @@ class BlockDrafter(Drafter):
         self._confidence = ConfidenceHead(checkpoint, heads, size) if heads.confidence else None
         self.taps, self.stacks, self.max_depth = config.taps, [self._stack], config.max_depth
 
-    def room(self, shape: Shape) -> int:
+    def lookahead(self, shape: Shape) -> int:
         return self._config.size
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:

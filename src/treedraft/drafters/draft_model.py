@@ -11,13 +11,13 @@ from treedraft.models.decoder import Decoder
 class DraftModel(Drafter):
     """A smaller language model with the target's tokenizer."""
 
-    reads_text = True
+    lazy_prefill = True
 
     def __init__(self, context: Context, model: Decoder) -> None:
         self._context, self._model = context, model
         self.stacks = [model.stack]
 
-    def catch_up(self, rows: Rows) -> None:
+    def prefill(self, rows: Rows) -> None:
         self._forward(rows)
 
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:

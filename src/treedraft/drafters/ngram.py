@@ -13,6 +13,7 @@ class Ngram(Drafter):
 
     def __init__(self, context: Context, predictions: Predictions | None = None) -> None:
         self._sequences, self._predictions = context.sequences, predictions
+        self.follows_predictions = predictions is not None
 
     def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
         return kernels.match_ngrams(slots, self._sequences, self._predictions, shape.depth, shape.topk)

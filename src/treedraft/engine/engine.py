@@ -1,71 +1,50 @@
+"""The loop: schedule, plan, draft, add prompts, verify; then read what the step before it gained."""
+
+import functools
+import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
-import torch
-
-from treedraft.distributed.driver import Driver
-from treedraft.engine.draft_lag import backlog, in_passes, note_drafted, plan_catch_up
+from treedraft.engine.draft_lag import draft_lag, in_passes, note_drafted, plan_draft_prefill
 from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.observer import Observer
-from treedraft.engine.request import Request
+from treedraft.engine.request import PrefillResult, Request, RequestUpdate
 from treedraft.engine.scheduler import ScheduledRequest, Scheduler
-from treedraft.kernels.rows import Segment
-from treedraft.kernels.tables import Trees
+from treedraft.engine.step import Step
 from treedraft.kernels.transfer import working_on
-from treedraft.models.decoder import Decoder
-from treedraft.planner.feedback import SAMPLE, DraftFeedback
+from treedraft.limits import SAMPLE
+from treedraft.planner.chunking import PrefillCosts
+from treedraft.planner.feedback import DraftFeedback
 from treedraft.planner.plan import BatchStats, Plan, Planner, Timing
-from treedraft.runner.output import RequestStep, StepOutput
-from treedraft.runner.prefill import Prefill, PromptScores
-from treedraft.runner.round import Launched, Round
-from treedraft.runner.slots import Slots
+from treedraft.runner.records import RequestStep
+from treedraft.runner.runner import Runner
 from treedraft.runner.stopwatch import Stopwatch
-
-
-@dataclass
-class _Step:
-    """A launched prefill or round, whose results the host has not read."""
-
-    seats: Sequence[ScheduledRequest]  # those that gain tokens, in the outcome's order
-    outcome: StepOutput | None
-    done: torch.cuda.Event | None = None
-    # Of a prefill:
-    prompt_scores: Sequence[PromptScores] = ()
-    # Of a round:
-    plan: Plan | None = None
-    masks: Sequence[int] = ()
-    launched: Launched | None = None
-    catch_up: Stopwatch | None = None
-    snapshot: Sequence[Trees] = ()  # for the observer
 
 
 @dataclass(eq=False)
 class Engine:
     """Runs requests a step at a time. On a GPU it launches each step before it reads the one before."""
 
-    target: Decoder
-    slots: Slots
+    runner: Runner
     scheduler: Scheduler
     planner: Planner
-    prefill: Prefill
-    round: Round
+    prefill_costs: PrefillCosts | None  # without them, prompts fill `max_batch_tokens` whoever is decoding
     vocabulary: Vocabulary
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
-    driver: Driver | None = None  # of the other ranks
     latest_plan: Plan | None = None  # of the last round that was read
     observer: Observer | None = None  # change it only while no step is in flight
     _requests: WeakSet[Request] = field(default_factory=WeakSet)
-    _in_flight: _Step | None = None
-    _prefilled_last: bool = False
+    _in_flight: Step | None = None
     _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     def add(self, request: Request) -> None:
+        request.compile_grammar(self.vocabulary)
         self._requests.add(request)
-        self.scheduler.waiting.append(request)
+        self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
@@ -76,180 +55,198 @@ class Engine:
         """Trusts none of the scheduler's state, not even the prefix cache: it may list pages whose pass never ran."""
         self.scheduler, self._in_flight = self.scheduler.emptied(), None
         for request in list(self._requests):
-            if self.driver and request.finish_reason is None:
-                request.error = self.driver.loss
+            if self.runner.driver and request.finish_reason is None:
+                request.error = self.runner.driver.loss
             request.finish_reason, request.allocation, request.cursor = request.finish_reason or "abort", None, None
 
     def close(self) -> None:
         self.abort_all()
-        if self.driver:
-            dismiss(self.driver, self.round)
+        self.runner.close()
 
-    def step(self) -> None:
-        """Advances the requests. If it is interrupted or fails, they are all aborted and the engine is as new."""
-        device = self.slots.device
+    def step(self) -> list[RequestUpdate]:
+        """Advances the requests, and returns what they gained. If it is interrupted or fails, they are all aborted."""
         try:
-            with working_on(device):
+            with working_on(self.runner.device):
+                updates = []
+                # A grammar's masks depend on every token so far.
+                if (last := self._in_flight) and any(each.is_current and each.request.cursor for each in last.batch):
+                    self._in_flight, updates = None, self._read(last)
                 step = self._launch()
-                if step and device.type == "cuda":
-                    step.done = torch.cuda.Event()
-                    step.done.record()
                 if self.overlap:
                     step, self._in_flight = self._in_flight, step
-                if step:
-                    self._read(step)
+                return self._read(step) if step else updates
         except BaseException:
             self.abort_all()
             raise
 
-    def _launch(self) -> _Step | None:
-        """Prefills and rounds take turns, so that neither starves the other."""
-        if self._prefilled_last:
-            step = self._launch_round() or self._launch_prefill()
-        else:
-            step = self._launch_prefill() or self._launch_round()
-        self._prefilled_last = step is not None and step.plan is None
+    def _launch(self) -> Step | None:
+        step = self._draft(self.scheduler.schedule_decodes())
+        self._add_prompts(step)
+        if not (step.batch or step.chunks):
+            return None
+        step.constrain(self.runner)  # timed with verifying, since its cost too grows with the rows
+        output = self.runner.verify(step.plan.num_requests, step.plan.num_rows, step.prompts())
+        step.output = output.downloaded(any(each.request.params.logprobs is not None for each in step.batch))
+        if self.observer:
+            step.snapshot = self.observer.snapshot(self.runner.drafting, step.plan)
+        step.stopwatch.lap()
+        lazy_bits = self.runner.drafting.lazy_bits
+        for index, (_, allocation) in enumerate(step.batch):
+            allocation.is_drafting = bool(step.drafter_bits[index] & lazy_bits)
+            allocation.num_in_flight += step.most_gained(index)
         return step
 
-    def _launch_prefill(self) -> _Step | None:
-        if not (chunks := self.scheduler.next_prefill()):
-            return None
-        for request, allocation in (chunk.seat for chunk in chunks if chunk.is_first):
-            allocation.cursor = request.compile_grammar(self.vocabulary)
-        outcome, prompt_scores = self.prefill.launch(chunks)
-        seats = [chunk.seat for chunk in chunks if chunk.draws_token]
-        return _Step(seats, outcome and outcome.downloaded(_want_logprobs(seats)), prompt_scores=prompt_scores)
-
-    def _launch_round(self) -> _Step | None:
-        if self._in_flight and any(seat.is_current and seat.allocation.cursor for seat in self._in_flight.seats):
-            step, self._in_flight = self._in_flight, None
-            self._read(step)  # a grammar's masks depend on every token so far
-        if not (seats := self.scheduler.next_round()):
-            return None
-        drafting, plan = self.round.drafting, self.planner.plan(self._load(seats))
+    def _draft(self, batch: list[ScheduledRequest]) -> Step:
+        """Plans a round for these decodes, and launches their drafters."""
+        runner, planner = self.runner, self.planner
+        plan = planner.plan(self._stats(batch)) if batch else planner.plain(BatchStats(0, 0))
         # The planner learns from the first requests, so they are a fair sample; for probes, the same ones each time.
-        if len(seats) > SAMPLE and plan.depth and not plan.is_probe and self.planner.curves is not None:
-            self._random.shuffle(seats)
-        seats.sort(key=lambda seat: not seat.request.params.speculate)
-        masks, room = drafting.masks(seats, plan), drafting.room(plan)
-        for seat, mask in zip(seats, masks, strict=True):
-            if mask:
-                self.scheduler.reserve(seat, room)
-            self.slots.list_pages(seat)
+        if len(batch) > SAMPLE and plan.depth and not plan.is_probe and planner.calibration is not None:
+            self._random.shuffle(batch)
+        batch.sort(key=lambda each: not each.request.params.speculate)
+        step = Step(batch, self._drafter_bits(batch, plan), plan, Stopwatch(runner.device))
+        if not plan.depth:
+            step.stopwatch.skip(2)
+            return step
+        num_fresh = self._prefill_draft_models(step)
+        step.stopwatch.lap()
+        lookahead = runner.drafting.lookahead(plan.shapes)
+        for each, bits in zip(batch, step.drafter_bits, strict=True):
+            if bits:
+                self.scheduler.reserve(each, lookahead)
+        step.send(runner, plan.nodes, self.max_model_len)
+        step.candidates = runner.draft(plan.num_requests, plan.shapes, num_fresh)
+        step.plan = planner.revise(plan, lambda: runner.survivals(plan.num_requests))
+        if step.plan.budget != plan.budget:
+            runner.inputs.budget.fill_(step.plan.budget)
+        step.stopwatch.lap()
+        return step
 
-        readers = [seat for seat, mask in zip(seats, masks, strict=True) if mask & drafting.reading]
-        runs, num_fresh = plan_catch_up(readers, self.scheduler.pool, plan.depth + 1)
-        catch_up = self._catch_up(runs) if runs else None
-
-        launched = self.round.launch(seats, masks, plan, num_fresh)
-        plan = launched.plan
-        for seat, mask in zip(seats, masks, strict=True):
-            seat.allocation.is_drafting = bool(mask & drafting.reading)
-            seat.allocation.unread += _most_gained(mask, plan)
-        return _Step(
-            seats,
-            launched.outcome.downloaded(_want_logprobs(seats)),
-            plan=plan,
-            masks=masks,
-            launched=launched,
-            catch_up=catch_up,
-            snapshot=self.observer.snapshot(drafting, plan) if self.observer else (),
-        )
-
-    def _catch_up(self, runs: Sequence[Segment]) -> Stopwatch:
-        stopwatch = Stopwatch(self.slots.device)
-        for batch in in_passes(runs, self.max_batch_tokens):
-            self.round.catch_up(batch)
-        stopwatch.lap()
-        return stopwatch
-
-    def _load(self, seats: Sequence[ScheduledRequest]) -> BatchStats:
-        speculating = [seat for seat in seats if seat.request.params.speculate]
+    def _stats(self, batch: Sequence[ScheduledRequest]) -> BatchStats:
+        drafting, speculating = self.runner.drafting, [each for each in batch if each.request.params.speculate]
+        has_predictions = any(each.request.prediction for each in speculating)
+        slots = [each.allocation.slot for each in speculating] if self.planner.wants_matching else []
         return BatchStats(
-            num_requests=len(seats),
+            num_requests=len(batch),
             num_speculating=len(speculating),
-            has_predictions=any(seat.request.prediction for seat in speculating),
-            context=sum(seat.allocation.length for seat in seats),
-            matching=self.round.drafting.matching(speculating) if speculating and self.planner.wants_matching else 0,
-            backlog=backlog(speculating) if self.round.drafting.reading else 0,
+            has_predictions=has_predictions,
+            context=sum(each.allocation.length for each in batch),
+            match_chance=drafting.match_chance(slots, has_predictions) if slots else 0,
+            draft_lag=draft_lag(speculating) if drafting.lazy_bits else 0,
         )
 
-    def _read(self, step: _Step) -> None:
-        if step.done is not None:
-            step.done.synchronize()  # the one place where the host waits, but for the trees under a grammar
-        if self.driver:
-            self.driver.check()  # an aborted collective ends as if it had worked
-        for seat, first, scores in step.prompt_scores:
-            if seat.is_current:
-                count = seat.request.params.prompt_logprobs or 0
-                seat.request.prompt_logprobs[first:] = [scores.at(row, count) for row in range(len(scores.ids))]
-        if step.outcome is None:
-            return
-        self.latest_plan = step.plan or self.latest_plan
-        gains = step.outcome.gains()[: len(step.seats)]  # the rest is padding
-        if self.observer and step.plan and step.launched:
-            shares = list(zip(step.seats, step.masks, gains, strict=True))
-            self.observer.record(step.plan, _timing(step, step.plan, step.launched, gains), shares, step.snapshot)
-        for index, (seat, gain) in enumerate(zip(step.seats, gains, strict=True)):
-            if seat.is_current:
-                num_delivered = _deliver(seat.request, gain, step.outcome)
-                if step.plan:
-                    self._advance(seat, gain, num_delivered, step.masks[index], step.plan)
-                if seat.request.finish_reason:
-                    self.scheduler.remove(seat.request)
-        if step.plan and step.launched and self.planner.curves is not None:
-            self._report(step, step.plan, step.launched, gains)
+    def _drafter_bits(self, batch: Sequence[ScheduledRequest], plan: Plan) -> list[int]:
+        drafting, planned = self.runner.drafting, sum(1 << index for index, shape in enumerate(plan.shapes) if shape)
+        # To probe a draft model for a request, it must first read all of its text. A few requests will do.
+        num_probed = min(len(batch), SAMPLE) // 16 + 1 if plan.is_probe else len(batch)
+        return [
+            planned
+            & ~(drafting.prediction_bits * (not request.prediction) | drafting.lazy_bits * (index >= num_probed))
+            if request.params.speculate
+            else 0
+            for index, (request, _) in enumerate(batch)
+        ]
 
-    def _advance(self, seat: ScheduledRequest, gain: RequestStep, num_delivered: int, mask: int, plan: Plan) -> None:
-        """Brings the host's view of a request up to the end of a round."""
-        request, allocation = seat
-        request.speculation.drafted += gain.num_drafts
-        request.speculation.delivered += num_delivered
-        request.drafts_by_depth = gain.drafts_by_depth
-        request.speculation.accepted_per_round.append(min(len(gain.tokens) - 1, num_delivered))
-        if mask & self.round.drafting.reading:
+    def _prefill_draft_models(self, step: Step) -> int:
+        """Returns the most tokens that they have then yet to read, for a request that they draft for."""
+        lazy_bits, room = self.runner.drafting.lazy_bits, math.inf
+        readers = [each for each, bits in zip(step.batch, step.drafter_bits, strict=True) if bits & lazy_bits]
+        if self.prefill_costs and len(step.batch) > 1:  # a long text is read over several rounds, not to stall others
+            room = self.max_batch_tokens
+        segments, num_fresh, behind = plan_draft_prefill(readers, self.scheduler.pool, step.plan.depth + 1, room)
+        for batch in in_passes(segments, self.max_batch_tokens):
+            self.runner.prefill_drafters(batch)
+        for index, (_, allocation) in enumerate(step.batch if behind else ()):
+            if allocation in behind:
+                step.drafter_bits[index] &= ~lazy_bits
+        return num_fresh
+
+    def _add_prompts(self, step: Step) -> None:
+        """Fills what the trees leave of the pass. Rows are then no longer free, so drafts get at most half of them."""
+        plan, buckets, size = step.plan, self.planner.buckets, len(step.batch)
+        if backlog := self.scheduler.backlog:
+            costs = self.prefill_costs if size else None
+            most = min(costs.most_rows(size) if costs else self.max_batch_tokens, self.max_batch_tokens)
+            spare = min((most - size) // 2, buckets.max_mixed_rows - buckets.max_requests)
+            num_rows = buckets.most_rows(plan)
+            max_nodes = plan.nodes if num_rows <= size + spare else 1 + spare // size
+            num_rows = min(num_rows, size * max_nodes)
+
+            @functools.cache
+            def room(position: int) -> int:
+                rows = costs.chunk_rows(size, num_rows, position, backlog) if costs else self.max_batch_tokens
+                return min(rows, self.max_batch_tokens - num_rows)
+
+            step.chunks = self.scheduler.schedule_prefill(room)
+        if step.chunks:
+            roots = [chunk.scheduled for chunk in step.chunks if chunk.is_last]
+            for request, allocation in roots:
+                allocation.cursor = request.cursor
+            step.batch += roots
+            step.drafter_bits += [0] * len(roots)
+            step.plan = replace(
+                plan,
+                num_requests=buckets.padded_requests(len(step.batch)),
+                num_rows=num_rows + len(roots) if buckets.is_padded else None,
+                prefill_rows=sum(chunk.stop - chunk.start + chunk.is_last for chunk in step.chunks),
+            )
+            step.send(self.runner, max_nodes, self.max_model_len)
+        elif step.batch and (backlog or not plan.depth):  # even a refused admission may have taken pages back
+            step.send(self.runner, plan.nodes, self.max_model_len)
+
+    def _read(self, step: Step) -> list[RequestUpdate]:
+        step.stopwatch.wait()  # the one place where the host waits, but for the trees under a grammar
+        if self.runner.driver:
+            self.runner.driver.check()  # an aborted collective ends as if it had worked
+        for index, first, scores in step.output.prompt_scores:
+            request, _ = each = step.chunks[index].scheduled
+            if each.is_current:
+                count = request.params.prompt_logprobs or 0
+                request.prompt_logprobs[first:] = [scores.at(row, count) for row in range(len(scores.ids))]
+        plan, gains = step.plan, step.output.requests()[: len(step.batch)]  # the rest is padding
+        size = plan.stats.num_requests
+        if size and self.observer:
+            shares = list(zip(step.batch, step.drafter_bits, gains, strict=True))[:size]
+            self.observer.record(plan, _timing(step, gains), shares, step.snapshot)
+        updates = [self._deliver(step, index, gain) for index, gain in enumerate(gains) if step.batch[index].is_current]
+        if size:
+            self.latest_plan = plan
+        if size and self.planner.calibration is not None:
+            self.planner.observe(plan, _timing(step, gains), _feedback(step, gains[: min(size, SAMPLE)]))
+        return updates
+
+    def _deliver(self, step: Step, index: int, gain: RequestStep) -> RequestUpdate:
+        """Brings the host's view of a request up to the end of a step."""
+        request, allocation = each = step.batch[index]
+        scores, wanted, prefill = step.output.scores, request.params.logprobs, None
+        logprobs = [scores.at(row, wanted) for row in gain.rows] if scores and wanted is not None else []
+        if request.num_output == 0:
+            prefill = PrefillResult(request.cached_tokens, request.prompt_logprobs, request.queue_seconds)
+        drafts = gain.num_drafts, gain.drafts_by_depth, len(gain.tokens) - 1
+        update = request.apply(RequestUpdate(request.id, gain.tokens, logprobs, *drafts, prefill))
+        if step.drafter_bits[index] & self.runner.drafting.lazy_bits:
             note_drafted(allocation, self.scheduler.pool, allocation.length + 1)
         allocation.length = min(allocation.length + len(gain.tokens), request.end - 1)
-        allocation.unread -= _most_gained(mask, plan)
-        self.scheduler.publish(seat)
-
-    def _report(self, step: _Step, plan: Plan, launched: Launched, gains: Sequence[RequestStep]) -> None:
-        feedback = None
-        if launched.candidates is not None:
-            requests, gained = [seat.request for seat in step.seats[:SAMPLE]], [gain.tokens for gain in gains[:SAMPLE]]
-            feedback = DraftFeedback.gather(launched.candidates, step.masks[:SAMPLE], requests, gained)
-        self.planner.observe(plan, _timing(step, plan, launched, gains), feedback)
-
-
-def _timing(step: _Step, plan: Plan, launched: Launched, gains: Sequence[RequestStep]) -> Timing:
-    num_rows = plan.num_rows or sum(1 + gain.num_drafts for gain in gains)
-    catch_up = step.catch_up.seconds(0) if step.catch_up else 0.0
-    return Timing(launched.stopwatch.seconds(0), launched.stopwatch.seconds(1), num_rows, catch_up)
-
-
-def dismiss(driver: Driver, round_: Round) -> None:
-    """Ends the other ranks, once the passes that need them have run."""
-    try:
-        if round_.inputs.slots.is_cuda:
-            torch.cuda.synchronize(round_.inputs.slots.device)
-    finally:
-        round_.graphs = None
-        driver.close()
-
-
-def _deliver(request: Request, gain: RequestStep, outcome: StepOutput) -> int:
-    """Appends the gained tokens until the request ends, and returns how many that was."""
-    before, wanted = len(request.tokens), request.params.logprobs
-    for token, row in zip(gain.tokens, gain.rows, strict=True):
-        request.append(token, outcome.scores.at(row, wanted) if outcome.scores and wanted is not None else None)
+        allocation.num_in_flight -= step.most_gained(index)
+        self.scheduler.publish(each)
         if request.finish_reason:
-            break
-    return len(request.tokens) - before
+            self.scheduler.remove(request)
+        return update
 
 
-def _most_gained(mask: int, plan: Plan) -> int:
-    return plan.depth + 1 if mask else 1
+def _timing(step: Step, gains: Sequence[RequestStep]) -> Timing:
+    draft_prefill, draft, verify = map(step.stopwatch.seconds, range(3))
+    return Timing(draft, verify, step.plan.num_rows or sum(1 + gain.num_drafts for gain in gains), draft_prefill)
 
 
-def _want_logprobs(seats: Sequence[ScheduledRequest]) -> bool:
-    return any(seat.request.params.logprobs is not None for seat in seats)
+def _feedback(step: Step, gains: Sequence[RequestStep]) -> DraftFeedback | None:
+    if step.candidates is None:
+        return None
+    requests = [each.request for each in step.batch[: len(gains)]]
+    return DraftFeedback.gather(
+        step.candidates.numpy(),
+        step.drafter_bits[: len(gains)],
+        [request.params.temperature for request in requests],
+        [request.speculation.accepted_per_round for request in requests],
+        [gain.tokens for gain in gains],
+    )

@@ -9,7 +9,7 @@ from treedraft.kernels.tables import Trees
 from treedraft.kernels.transfer import download
 from treedraft.planner.plan import Plan, Timing
 from treedraft.runner.drafting import Drafting
-from treedraft.runner.output import RequestStep
+from treedraft.runner.records import RequestStep
 
 
 class Node(NamedTuple):
@@ -45,11 +45,11 @@ class Observer:
     rounds: list[RoundTrace] = field(default_factory=list)
 
     def snapshot(self, drafting: Drafting, plan: Plan) -> list[Trees]:
-        """Queues copies of a launched round's trees and shortlists, which the next round will overwrite."""
+        """Queues copies of a launched round's trees and each drafter's own, which the next round will overwrite."""
         if not (self.wants_trees and plan.depth):
             return []
-        count = plan.load.num_requests
-        tables = drafting.trees.part(0, count), *(drafting.shortlists(i, count) for i in range(len(drafting.sources)))
+        count = plan.stats.num_requests
+        tables = drafting.trees.part(0, count), *(drafting.drafter_trees(i, count) for i in range(len(plan.shapes)))
         return [Trees(*(download(table.clone()) for table in each)) for each in tables]
 
     def record(
@@ -59,21 +59,21 @@ class Observer:
         shares: Sequence[tuple[ScheduledRequest, int, RequestStep]],
         snapshot: Sequence[Trees],
     ) -> None:
-        """`shares` has each request's seat, its mask of sources and its gain, in the order of the snapshot's rows."""
+        """`shares` has each request, its drafters' bits and its gain, in the order of the snapshot's rows."""
         trees = [
-            _tree(snapshot, row, mask, gain)
-            for row, (seat, mask, gain) in enumerate(shares if self.wants_trees else ())
-            if seat.is_current
+            _tree(snapshot, row, bits, gain)
+            for row, (each, bits, gain) in enumerate(shares if self.wants_trees else ())
+            if each.is_current
         ]
         self.rounds.append(RoundTrace(plan, timing, trees))
 
 
-def _tree(snapshot: Sequence[Trees], row: int, mask: int, gain: RequestStep) -> Tree:
+def _tree(snapshot: Sequence[Trees], row: int, bits: int, gain: RequestStep) -> Tree:
     nodes = [Node(-1, -1, 0, 1.0, 0)]
-    if mask:
-        trees, *shortlists = snapshot
-        # The shortlist of a source that sat this round out is stale.
-        proposed = {1 << index: set(_texts(each, row)) for index, each in enumerate(shortlists) if mask >> index & 1}
+    if bits:
+        trees, *own_trees = snapshot
+        # The tree of a drafter that sat this round out is stale.
+        proposed = {1 << index: set(_texts(each, row)) for index, each in enumerate(own_trees) if bits >> index & 1}
         parents, survivals = trees.parents[row].tolist(), trees.survivals[row].tolist()
         for index, text in enumerate(_texts(trees, row)[1:], 1):
             sources = sum(bit for bit, texts in proposed.items() if text in texts)

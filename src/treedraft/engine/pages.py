@@ -6,11 +6,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
-
-
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_SIZE)
+from treedraft.limits import SCRATCH_PAGE
 
 
 def root_key(salt: str | None) -> bytes:

@@ -1,27 +1,26 @@
-"""Measures the planner's costs at start-up, by running the halves of rounds on made-up requests."""
+"""Measures the planner's costs at start-up, by running steps on made-up requests."""
 
 import logging
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
-from treedraft.engine.pages import pages_for
-from treedraft.engine.request import Allocation, Request
-from treedraft.engine.scheduler import ScheduledRequest
-from treedraft.layers.stack import Stack
-from treedraft.limits import MAX_NODES, PAGE_SIZE
+from treedraft.drafters.shape import Shape
+from treedraft.kernels.rows import Segment
+from treedraft.limits import MAX_NODES, PAGE_SIZE, pages_for
 from treedraft.params import SamplingParams
 from treedraft.planner.auto import AutoPlanner
-from treedraft.planner.cost_model import CostModel, LatencyTable, SourceCosts, without_stalls
-from treedraft.planner.plan import BatchStats, Plan
-from treedraft.planner.search_space import DraftConfig
-from treedraft.runner.round import Round
-from treedraft.runner.slots import Slots
+from treedraft.planner.chunking import PrefillCosts
+from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable, without_stalls
+from treedraft.planner.plan import BatchStats, Plan, Planner
+from treedraft.runner.records import PADDING, Decode, NewRequest, PageEdit, PromptChunk
+from treedraft.runner.runner import Runner
 from treedraft.runner.stopwatch import Stopwatch
 
 progress = logging.getLogger("treedraft.progress")
@@ -32,35 +31,46 @@ _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
 # sizes come twice, since one that a stall has made look dear is seldom tried again.
 _CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 6, 4, 1, 12, 24, 64)
 _CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further row never costs less than the last
+# Rows by which a pass grows; rows and a context to time it at; and the plain steps that streams may be kept waiting.
+_GPU_PREFILL, _CPU_PREFILL = (128, (128, 256, 512, 1024), 32768, 4.3), (1, (24,), 2048, 6.0)
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
 
 class Profiler:
     """It writes over the KV cache, so it must come before any request."""
 
-    def __init__(
-        self, planner: AutoPlanner, round_: Round, slots: Slots, stacks: Sequence[Stack], max_model_len: int
-    ) -> None:
-        self._planner, self._round, self._slots = planner, round_, slots
-        self._limits, self._is_padded = planner.limits, planner.limits.is_padded
+    def __init__(self, planner: Planner, runner: Runner, num_pages: int, max_model_len: int) -> None:
+        self._planner, self._runner, self._max_model_len, slots = planner, runner, max_model_len, runner.slots
+        self._buckets, self._is_padded = planner.buckets, planner.buckets.is_padded
         self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, _LONG))
-        self._num_pages = min(stacks[0].cache.shape[2] // PAGE_SIZE - 1, 1100 if self._is_padded else 8)
-        for stack in stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
+        self._num_pages = min(num_pages, 1100 if self._is_padded else 8)
+        for stack in runner.stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
             stack.clear(1 + self._num_pages)
         self._text = random.Random(0).choices(range(min(slots.sampling.vocab_size, 500)), k=4096)
         # Equal tokens would go to the same experts, and make a large tree look as cheap as a small one.
-        cells, seeded = round_.drafting.trees.tokens.shape, torch.Generator().manual_seed(0)
+        cells, seeded = runner.drafting.trees.tokens.shape, torch.Generator().manual_seed(0)
         self._drafts = torch.randint(slots.sampling.vocab_size, cells, generator=seeded).to(slots.device)
         self._deadline = math.inf if self._is_padded else time.perf_counter() + _CPU_SECONDS
 
-    def measure(self) -> CostModel:
+    def measure_prefill(self, max_batch_tokens: int) -> PrefillCosts:
+        on_gpu, most = self._runner.device.type == "cuda", min(max_batch_tokens, self._max_model_len)
+        grain, counts, context, max_gap = _GPU_PREFILL if on_gpu else _CPU_PREFILL
+        seconds = {count: self._prefill(count, 0) for count in sorted({min(count, most) for count in counts})}
+        count = max(seconds)
+        context = min(context, self._max_model_len - count)
+        key_seconds = max(self._prefill(count, context) - seconds[count], 0) / (count * context) if context else 0
+        seconds[1] = self._verify(self._planner.plain(BatchStats(1, 0)), self._short)
+        sizes = np.arange(grain, max_batch_tokens + grain, grain).clip(max=max_batch_tokens)
+        return PrefillCosts(without_stalls(seconds, math.inf), key_seconds, sizes, max_gap)
+
+    def measure_rounds(self, planner: AutoPlanner) -> CostModel:
         progress.info("Measuring the cost of rounds")
         self._verify(self._planner.plain(BatchStats(1, 0)), self._short)  # the first run is slow
-        select, sources = self._measure_drafting()
+        select, drafters = self._measure_drafting(planner)
         rows = self._measure_rows()
 
         # What requests and their contexts add is measured at one middling size.
-        size = min(self._limits.max_requests, 32 if self._is_padded else 4)
+        size = min(self._buckets.max_requests, 32 if self._is_padded else 4)
         plain, trees = (
             self._planner.plain(BatchStats(size, 0)),
             self._plan_of(4 * size, size) if self._is_padded else None,
@@ -77,57 +87,44 @@ class Profiler:
             LatencyTable({size * self._long: context}),
             LatencyTable({3 * size * self._long: max(tree_extra, least)}),
         )
-        return CostModel(rows, LatencyTable({size: requests}), *by_context, select, sources)
+        return CostModel(rows, LatencyTable({size: requests}), *by_context, select, drafters)
 
     def _measure_rows(self) -> LatencyTable:
-        counts = self._limits.row_buckets if self._is_padded else _CPU_ROWS
+        counts = self._buckets.row_buckets if self._is_padded else _CPU_ROWS
         times: dict[int, float] = {}
         for count in counts:
             if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(LatencyTable(times)(count))):
                 times[count] = min(self._verify(plan, self._short), times.get(count, math.inf))
-        measured = without_stalls(times, math.inf if self._is_padded or self._limits.has_experts else _CPU_CONVEX_FROM)
-        return LatencyTable({count: measured(count) for count in (*counts, *self._limits.row_buckets)})
+        measured = without_stalls(times, math.inf if self._is_padded or self._buckets.has_experts else _CPU_CONVEX_FROM)
+        return LatencyTable({count: measured(count) for count in (*counts, *self._buckets.row_buckets)})
 
-    def _measure_drafting(self) -> tuple[LatencyTable, list[SourceCosts]]:
-        drafting = self._round.drafting
+    def _measure_drafting(self, planner: AutoPlanner) -> tuple[LatencyTable, list[DrafterCosts]]:
+        """From each drafter's shallowest and deepest shapes."""
+        count = len(planner.drafters)
         select: dict[int, float] = {}
-        times: list[dict[int, tuple[float, float]]] = [{} for _ in drafting.sources]
-        for size in self._limits.request_buckets if self._is_padded else {1, min(8, self._limits.max_requests)}:
-            load = BatchStats(size, size, has_predictions=True)
-            choices = [choice for choice in self._planner.space.choices(load) if choice.levels]
-            if choices := choices if self._is_padded else choices[:4]:
-                seats = self._seats(size, self._short)
-                plan = replace(self._planner.plain(load), shapes=choices[-1].shapes)
-                self._round.inputs.write(seats, drafting.masks(seats, plan), plan)
-                for index, by_size in enumerate(times):
-                    by_size[size] = self._measure_source(index, size, choices)
-                select[size] = self._fastest(partial(self._round.run, drafting.select, size))
+        first: list[dict[int, float]] = [{} for _ in range(count)]
+        further: list[dict[int, float]] = [{} for _ in range(count)]
 
-        def curve(seconds: dict[int, float]) -> LatencyTable:
-            return LatencyTable(seconds or {1: 0.0})
+        def draft(size: int, index: int, shape: Shape | None) -> float:
+            shapes = [shape if other == index else None for other in range(count)]
+            return self._fastest(partial(self._runner.draft, size, shapes, 2))
 
-        return curve(select), [
-            SourceCosts(*(curve({size: pair[part] for size, pair in by_size.items()}) for part in (0, 1)))
-            for by_size in times
-        ]
-
-    def _measure_source(self, index: int, size: int, choices: list[DraftConfig]) -> tuple[float, float]:
-        """The time of its first level and of each further one, from its shallowest and deepest shapes."""
-        plain = self._planner.plain(BatchStats(size, size))
-        plans = {
-            shape.depth: replace(plain, shapes=choice.shapes) for choice in choices if (shape := choice.shapes[index])
-        }
-        if not plans:
-            return 0.0, 0.0
-        low, high = min(plans), max(plans)
-        seconds = {
-            depth: self._fastest(
-                partial(self._round.run, self._round.drafting.propose, *self._round.proposals(plans[depth], 2)[index])
-            )
-            for depth in {low, high}
-        }
-        further = max(seconds[high] - seconds[low], 0) / max(high - low, 1)
-        return seconds[low] - (low - 1) * further, further
+        for size in self._buckets.request_buckets if self._is_padded else {1, min(8, self._buckets.max_requests)}:
+            choices = [each for each in planner.space.choices(BatchStats(size, size, True)) if each.levels]
+            if not (choices := choices if self._is_padded else choices[:4]):
+                continue
+            self._admit(size, size, self._short, sum(1 << i for i, shape in enumerate(choices[-1].shapes) if shape), 1)
+            select[size] = draft(size, 0, None)
+            for index in range(count):
+                if shapes := {shape.depth: shape for each in choices if (shape := each.shapes[index])}:
+                    low, high = min(shapes), max(shapes)
+                    seconds = {depth: draft(size, index, shapes[depth]) - select[size] for depth in {low, high}}
+                    further[index][size] = max(seconds[high] - seconds[low], 0) / max(high - low, 1)
+                    first[index][size] = max(
+                        seconds[low] - (low - 1) * further[index][size], _NEGLIGIBLE * select[size]
+                    )
+        tables = [LatencyTable(seconds or {1: 0.0}) for seconds in (select, *first, *further)]
+        return tables[0], list(map(DrafterCosts, tables[1 : 1 + count], tables[1 + count :]))
 
     def _plan_of(self, num_rows: int, size: int | None = None) -> Plan | None:
         """A plan that verifies so many rows without drafting, for a batch of `size` or else the smallest that can."""
@@ -135,7 +132,7 @@ class Profiler:
             sizes = {plan.num_requests for plan in self._planner.all_plans if plan.num_rows == num_rows}
         else:
             fewest = -(-num_rows // self._planner.largest.nodes)
-            sizes = {fewest} if fewest <= self._limits.max_requests and num_rows <= self._limits.max_rows else set()
+            sizes = {fewest} if fewest <= self._buckets.max_requests and num_rows <= self._buckets.max_rows else set()
         if not sizes or (size and size not in sizes):
             return None
         size = size or min(sizes)
@@ -143,31 +140,36 @@ class Profiler:
         return replace(self._planner.plain(BatchStats(count, 0)), num_requests=size, num_rows=num_rows)
 
     def _verify(self, plan: Plan, context: int) -> float:
-        seats, inputs = self._seats(plan.load.num_requests, context), self._round.inputs
-        tokens, *others = self._round.drafting.trees
+        tokens, *others = self._runner.drafting.trees
         tokens[:, 1:] = self._drafts[:, 1:]
         for table, value in zip(others, (0, 1, 1, 1), strict=True):  # all children of the root
             table[:, 1:].fill_(value)
-        inputs.write(seats, [0] * len(seats), replace(plan, budget=self._limits.max_rows))
-        inputs.node_limits[: len(seats)].fill_(min((plan.num_rows or len(seats)) // len(seats), MAX_NODES))
-        return self._fastest(partial(self._round.run, self._round.verify, plan.num_requests, plan.num_rows))
+        count = plan.stats.num_requests
+        self._admit(count, plan.num_requests, context, 0, min((plan.num_rows or count) // count, MAX_NODES))
+        return self._fastest(partial(self._runner.verify, plan.num_requests, plan.num_rows, ()))
 
-    def _seats(self, count: int, context: int) -> list[ScheduledRequest]:
+    def _prefill(self, num_rows: int, context: int) -> float:
+        self._admit(1, 1, context + num_rows - 1, 0, 1)
+        return self._fastest(
+            partial(self._runner.verify, 1, 1, [PromptChunk(Segment(1, context, context + num_rows - 1))])
+        )
+
+    def _admit(self, count: int, padded_count: int, context: int, drafter_bits: int, max_nodes: int) -> None:
         """Requests at their ends, so that rounds leave their lengths alone. They share pages if there are too few."""
-        seats, each, params = [], pages_for(context + self._planner.largest.nodes), SamplingParams(temperature=0)
+        each, params = pages_for(context + self._planner.largest.nodes), SamplingParams(temperature=0)
+        new, edits, decodes = [], [], [PADDING] * padded_count
         for index in range(count):
-            text = self._text[index : index + context + 1]
-            request = Request(text, len(text), len(text), params, 0, frozenset(), prediction=text[1:])
-            pages = [1 + (index * each + page) % self._num_pages for page in range(each)]
-            seats.append(ScheduledRequest(request, Allocation(1 + index, pages, 0, context, context)))
-            self._slots.admit(seats[-1])
-        return seats
+            text = (self._text * (1 + (index + context) // len(self._text)))[index : index + context + 1]
+            new.append(NewRequest(1 + index, text, len(text), len(text), params, prediction=text[1:_LONG]))
+            edits.append(PageEdit(1 + index, 0, [1 + (index * each + page) % self._num_pages for page in range(each)]))
+            decodes[index] = Decode(1 + index, drafter_bits, 0, min(each * PAGE_SIZE, self._max_model_len), max_nodes)
+        self._runner.update_slots(new, edits, decodes, self._buckets.max_rows)
 
     def _fastest(self, work: Callable[[], object]) -> float:
         """Of a few runs; slow work gets one."""
         times: list[float] = []
         while len(times) < (3 if self._is_padded else 2) and sum(times) < 0.1:
-            stopwatch = Stopwatch(self._slots.device)
+            stopwatch = Stopwatch(self._runner.device)
             work()
             stopwatch.lap()
             stopwatch.wait()

@@ -1,36 +1,60 @@
+import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from treedraft.completion import FinishReason, Logprobs, Speculation
 from treedraft.engine.grammar import GrammarState, Vocabulary
 from treedraft.params import SamplingParams
 
 _NO_TOKEN = "No token could be drawn: the model's logits are NaN. If dtype is float16, try bfloat16 or float32."
+_ids = itertools.count()
 
 
 @dataclass(eq=False)
 class Allocation:
     """A request's hold on a slot and pages, from admission until it finishes or is preempted.
 
-    The device knows the true length. The host knows that it is at least `length`, and at most `longest`.
+    The device knows the true KV length. The host knows that it is at least `length`, and at most `longest`.
     """
 
     slot: int
     pages: list[int]
-    shared: int  # leading tokens found in the prefix cache, whose pages it must not write
+    num_cached: int  # leading tokens found in the prefix cache, whose pages it must not write
     length: int
-    prefill_end: int
-    unread: int = 0  # most tokens that rounds in flight may add
+    is_decoding: bool = False  # whether all of its prefill has been launched
+    num_in_flight: int = 0  # most tokens that unread steps may add
     num_published: int = 0  # pages offered to the prefix cache
-    num_listed: int = 0  # pages in the device's table
+    num_listed: int = 0  # pages in the device's table; 0 until the device has heard of the request
     num_unchanged: int = 0  # of those, the leading ones that it still holds
-    drafted: int = 0  # tokens that a draft model has certainly read
-    is_drafting: bool = False  # whether its latest round proposed
+    draft_kv_len: int = 0  # tokens that a draft model has certainly read
+    is_drafting: bool = False  # whether a draft model proposed in its latest round
     cursor: GrammarState | None = None  # the request's
 
     @property
     def longest(self) -> int:
-        return self.length + self.unread
+        return self.length + self.num_in_flight
+
+
+class PrefillResult(NamedTuple):
+    cached_tokens: int
+    prompt_logprobs: list[Logprobs | None]
+    queue_seconds: float
+
+
+class RequestUpdate(NamedTuple):
+    """What a step did for one request."""
+
+    request_id: int
+    tokens: list[int]
+    logprobs: list[Logprobs]
+    drafted: int
+    drafts_by_depth: bytes  # as in `RequestStep`
+    accepted: int
+    prefill: PrefillResult | None  # comes with the first token, which does not count as a round
+    finish_reason: FinishReason | None = None
+    error: str | None = None
 
 
 @dataclass(eq=False)
@@ -48,13 +72,15 @@ class Request:
     grammar: str | None = None  # from `text.grammars`
     group: int = 0  # equal for the samples of one call or HTTP request; groups share the slots fairly
 
+    id: int = field(default_factory=_ids.__next__, init=False)
+    created_at: float = field(default_factory=time.monotonic, init=False)
+    queue_seconds: float = 0.0  # until it was admitted
     finish_reason: FinishReason | None = None
     error: str | None = None  # why it was aborted, if its grammar or the model failed
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     cached_tokens: int = 0
     speculation: Speculation = field(default_factory=Speculation)
-    drafts_by_depth: bytes = b""  # of its latest round, as in `RequestStep`
     page_keys: list[bytes] = field(default_factory=list)
     allocation: Allocation | None = None
     cursor: GrammarState | None = None  # in its grammar, after the tokens that the host has read; outlasts a preemption
@@ -74,8 +100,37 @@ class Request:
             self.cursor = GrammarState(vocabulary, self.grammar, self.tokens[self.num_prompt :], self.stop_ids)
         return self.cursor
 
-    def append(self, token: int, logprobs: Logprobs | None) -> None:
-        """Takes one output token. Every way in which a request ends by itself is decided here."""
+    def apply(self, update: RequestUpdate) -> RequestUpdate:
+        """Takes tokens until the request ends, and returns as much of the update as was used.
+
+        The server's copy of a request takes the engine's updates in the same way, and may end sooner, at a stop string.
+        """
+        before = len(self.tokens)
+        for token, logprobs in itertools.zip_longest(update.tokens, update.logprobs):
+            self._append(token, logprobs)
+            if self.finish_reason:
+                break
+        else:
+            self.finish_reason, self.error = update.finish_reason, update.error
+        if self.finish_reason:
+            self.cursor, count = None, len(self.tokens) - before  # a grammar can hold megabytes
+            update = update._replace(
+                tokens=update.tokens[:count],
+                logprobs=update.logprobs[:count],
+                accepted=min(update.accepted, count),
+                finish_reason=self.finish_reason,
+                error=self.error,
+            )
+        if update.prefill:
+            self.cached_tokens, self.prompt_logprobs, self.queue_seconds = update.prefill
+        else:
+            self.speculation.delivered += len(update.tokens)
+            self.speculation.drafted += update.drafted
+            self.speculation.accepted_per_round.append(update.accepted)
+        return update
+
+    def _append(self, token: int, logprobs: Logprobs | None) -> None:
+        """Every way in which a request ends by itself is decided here."""
         cursor = self.cursor
         if token < 0 and not (cursor and cursor.error):
             self.finish_reason, self.error = "abort", _NO_TOKEN
@@ -89,5 +144,3 @@ class Request:
                 self.finish_reason = "stop"
             elif len(self.tokens) == self.end:
                 self.finish_reason = "length"
-        if self.finish_reason:
-            self.cursor = None  # it can hold megabytes, and a finished request may be kept for long

@@ -4,16 +4,19 @@ The device runs steps in the order of their launch. So a page may be published a
 scheduled, and handed on while a step that still writes to it is in flight.
 """
 
-from collections import deque
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
-from treedraft.engine.pages import PagePool, page_key, pages_for, root_key
+from treedraft.engine.pages import PagePool, page_key, root_key
 from treedraft.engine.request import Allocation, Request
-from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT
+from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT, pages_for
 
 
 class ScheduledRequest(NamedTuple):
-    """A request in a step. If it has left that residence by the time the step is read, the result is dropped."""
+    """A request in a step. If it has lost that allocation by the time the step is read, the result is dropped."""
 
     request: Request
     allocation: Allocation
@@ -26,97 +29,158 @@ class ScheduledRequest(NamedTuple):
 class Chunk(NamedTuple):
     """Positions `start` to `stop` of a request's prefill."""
 
-    seat: ScheduledRequest
+    scheduled: ScheduledRequest
     start: int
     stop: int
-    is_first: bool
-
-    @property
-    def draws_token(self) -> bool:
-        """A preempted request draws none: it already has its next root."""
-        return self.stop == len(self.seat.request.tokens)
+    is_last: bool  # then the token at `stop` is a root in the same pass, and draws the next one
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the latest arrival gives its own back and starts again later."""
+    """The group with the fewest running requests is served next; within a group, and among equals, the oldest."""
 
-    def __init__(self, num_pages: int, max_requests: int, max_batch_tokens: int, prefix_cache: bool) -> None:
-        self._max_requests, self._max_batch_tokens, self._prefix_cache = max_requests, max_batch_tokens, prefix_cache
+    def __init__(self, num_pages: int, max_requests: int, prefix_cache: bool) -> None:
+        self._max_requests, self._prefix_cache = max_requests, prefix_cache
         self.pool = PagePool(num_pages)
-        self.waiting: deque[Request] = deque()
         self.running: list[ScheduledRequest] = []  # oldest first
-        self.num_preemptions = 0
+        self.num_waiting = self.num_preemptions = 0
+        self._prefilling: list[ScheduledRequest] = []
+        self._queues: OrderedDict[int, deque[Request]] = OrderedDict()  # by group
+        self._shares: Counter[int] = Counter()  # running requests, by group
         self._free_slots = list(range(max_requests, SCRATCH_SLOT, -1))
 
-    def next_prefill(self) -> list[Chunk]:
-        """Up to `max_batch_tokens` of prompts: the one under way, then as many new ones as have room."""
-        chunks = []
-        room = self._max_batch_tokens
-        unfinished = [seat for seat in self.running if seat.allocation.length < seat.allocation.prefill_end]
-        while room and (seat := unfinished[0] if unfinished else self._admit()):
-            start = seat.allocation.length
-            stop = seat.allocation.length = min(seat.allocation.prefill_end, start + room)
-            chunks.append(Chunk(seat, start, stop, is_first=not unfinished))
-            self.publish(seat)
-            room, unfinished = room - (stop - start), unfinished[1:]
+    @property
+    def waiting(self) -> Iterator[Request]:
+        return chain.from_iterable(self._queues.values())
+
+    @property
+    def backlog(self) -> int:
+        """Tokens to prefill, for the requests that have a slot or could get one."""
+        under_way = sum(len(request.tokens) - allocation.length for request, allocation in self._prefilling)
+        return under_way + sum(len(request.tokens) for request in islice(self.waiting, len(self._free_slots)))
+
+    def add(self, request: Request) -> None:
+        self._queues.setdefault(request.group, deque()).append(request)
+        self.num_waiting += 1
+
+    def schedule_decodes(self) -> list[ScheduledRequest]:
+        """The requests that have tokens left to draw, each with a page for its root."""
+        self._share_fairly()
+        decodes = []
+        for each in list(self.running):
+            request, allocation = each
+            if not allocation.is_decoding or allocation.length + 1 + (allocation.num_in_flight > 0) >= request.end:
+                continue
+            while each.is_current and not self.reserve(each, 1):
+                if not self._take_back_spare_pages(1):
+                    self.preempt(self._victim())
+            decodes.append(each)
+        return [each for each in decodes if each.is_current]
+
+    def schedule_prefill(self, room: Callable[[int], int]) -> list[Chunk]:
+        """The prompts under way, then as many new ones as fit. `room(position)` is the rows for a chunk from there."""
+        chunks, used = [], 0
+        # Other groups' short prompts need not wait for a long one. They take at most half of the pass.
+        while self._prefilling and (request := self._next_waiting()):
+            (first, held), start = self._prefilling[0], max(len(self._cached_pages(request)) * PAGE_SIZE - 1, 0)
+            count = len(request.tokens) - start
+            if request.group == first.group or used + count > room(max(start, held.length)) // 2:
+                break
+            if not (each := self._admit(request)):
+                break
+            chunks.append(self._advance(each, count))
+            used += count
+        while used < room(0) and (self._prefilling or ((request := self._next_waiting()) and self._admit(request))):
+            request, allocation = each = self._prefilling[0]
+            if (count := min(len(request.tokens) - allocation.length, room(allocation.length) - used)) <= 0:
+                break
+            chunks.append(self._advance(each, count))
+            used += count
+            if not chunks[-1].is_last:
+                break
         return chunks
 
-    def next_round(self) -> list[ScheduledRequest]:
-        """The requests that have tokens left to draw, each with a page for its root."""
-        seats = []
-        for seat in list(self.running):
-            request, allocation = seat
-            will_finish = allocation.length + 1 + (allocation.unread > 0) >= request.end
-            if allocation.length < allocation.prefill_end or will_finish:
-                continue
-            while seat.is_current and not self.reserve(seat, 1):
-                if not self._take_back_spare_pages(1):
-                    self.preempt(self.running[-1].request)
-            if seat.is_current:
-                seats.append(seat)
-        return seats
-
-    def reserve(self, seat: ScheduledRequest, num_nodes: int) -> bool:
+    def reserve(self, scheduled: ScheduledRequest, num_nodes: int) -> bool:
         """Takes pages for this many nodes, as far as free pages allow."""
-        pages, wanted = seat.allocation.pages, pages_for(min(seat.allocation.longest, seat.request.end - 1) + num_nodes)
+        request, allocation = scheduled
+        pages, wanted = allocation.pages, pages_for(min(allocation.longest, request.end - 1) + num_nodes)
         while len(pages) < wanted and self.pool.num_free:
             pages.append(self.pool.allocate())
         return len(pages) >= wanted
 
-    def publish(self, seat: ScheduledRequest) -> None:
+    def publish(self, scheduled: ScheduledRequest) -> None:
         """Offers the request's newly filled pages to the prefix cache."""
-        request, allocation = seat
-        while self._prefix_cache and (allocation.num_published + 1) * PAGE_SIZE <= min(
-            allocation.length, len(request.tokens)
+        request, allocation = scheduled
+        while (
+            self._prefix_cache and allocation.num_published < min(allocation.length, len(request.tokens)) // PAGE_SIZE
         ):
             self.pool.publish(allocation.pages[allocation.num_published], _key(request, allocation.num_published))
             allocation.num_published += 1
 
     def preempt(self, request: Request) -> None:
+        """It gives back its slot and pages, and is first in line to start again."""
         self.remove(request)
-        self.waiting.appendleft(request)
+        self._queues.setdefault(request.group, deque()).appendleft(request)
+        self._queues.move_to_end(request.group, last=False)
+        self.num_waiting += 1
         self.num_preemptions += 1
 
     def remove(self, request: Request) -> None:
         """The one way out, for finishing, aborting and preempting alike."""
-        if request.allocation is not None:
-            self.running.remove(ScheduledRequest(request, request.allocation))
-            self.pool.release(request.allocation.pages)
-            self._free_slots.append(request.allocation.slot)
+        if (allocation := request.allocation) is not None:
+            self.running.remove(each := ScheduledRequest(request, allocation))
+            if not allocation.is_decoding:
+                self._prefilling.remove(each)
+            self._shares[request.group] -= 1
+            if not self._shares[request.group]:
+                del self._shares[request.group]
+            self.pool.release(allocation.pages)
+            self._free_slots.append(allocation.slot)
             request.allocation = None
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        elif request in (queue := self._queues.get(request.group, deque())):
+            queue.remove(request)
+            self.num_waiting -= 1
+            if not queue:
+                del self._queues[request.group]
 
     def emptied(self) -> "Scheduler":
         """A scheduler of the same size that holds and remembers nothing."""
-        return Scheduler(self.pool.size, self._max_requests, self._max_batch_tokens, self._prefix_cache)
+        return Scheduler(self.pool.size, self._max_requests, self._prefix_cache)
+
+    def _next_waiting(self) -> Request | None:
+        # One more group than can be running: if there are so many, one of them has no share.
+        groups = islice(self._queues, len(self._shares) + 1)
+        return self._queues[min(groups, key=self._shares.__getitem__)][0] if self._queues else None
+
+    def _victim(self) -> Request:
+        """The latest arrival of the largest group."""
+        return max((each.request for each in reversed(self.running)), key=lambda request: self._shares[request.group])
+
+    def _share_fairly(self) -> None:
+        """If the next request has no room, makes some at the cost of a group that would still have no less than its."""
+        while (request := self._next_waiting()) and self.running:
+            if (
+                max(self._shares.values()) < self._shares[request.group] + 2
+                or self._pages_to_start(request) is not None
+            ):
+                return
+            self.preempt(self._victim())
+
+    def _advance(self, scheduled: ScheduledRequest, count: int) -> Chunk:
+        request, allocation = scheduled
+        start, last = allocation.length, len(request.tokens) - 1
+        allocation.length, allocation.is_decoding = min(start + count, last), start + count > last
+        if allocation.is_decoding:
+            self._prefilling.remove(scheduled)
+        self.publish(scheduled)
+        return Chunk(scheduled, start, allocation.length, allocation.is_decoding)
 
     def _take_back_spare_pages(self, least: int) -> bool:
         """Frees the pages that were reserved only for trees, if there are at least so many."""
         kept = [
-            pages_for(max(min(held.longest, request.end - 1), held.prefill_end) + 1) for request, held in self.running
+            pages_for(max(min(allocation.longest + 1, request.end), len(request.tokens)))
+            for request, allocation in self.running
         ]
-        if sum(len(seat.allocation.pages[count:]) for seat, count in zip(self.running, kept, strict=True)) < least:
+        if sum(len(each.allocation.pages[count:]) for each, count in zip(self.running, kept, strict=True)) < least:
             return False
         for (_, allocation), count in zip(self.running, kept, strict=True):
             self.pool.release(allocation.pages[count:])
@@ -124,37 +188,42 @@ class Scheduler:
             allocation.num_unchanged = min(allocation.num_unchanged, count)
         return True
 
-    def _admit(self) -> ScheduledRequest | None:
-        if not self.waiting or not self._free_slots:
+    def _pages_to_start(self, request: Request) -> list[int] | None:
+        """Its cached pages, or None if a slot or the other pages are lacking."""
+        if not self._free_slots:
             return None
-        request = self.waiting[0]
-        prefill_end = len(request.tokens) - (request.num_output > 0)
-        pages = self._cached_pages(request, prefill_end)
-        num_new = pages_for(prefill_end + 1) - len(pages)
+        pages = self._cached_pages(request)
         # A spare page for each running request, or the newcomer would be preempted at once.
-        lacking = num_new + sum(not self.pool.is_held(page) for page in pages) + len(self.running) - self.pool.num_free
-        if lacking > 0 and not self._take_back_spare_pages(lacking):
+        needed = pages_for(len(request.tokens)) - sum(map(self.pool.is_held, pages)) + len(self.running)
+        lacking = needed - self.pool.num_free
+        return pages if lacking <= 0 or self._take_back_spare_pages(lacking) else None
+
+    def _admit(self, request: Request) -> ScheduledRequest | None:
+        if (pages := self._pages_to_start(request)) is None:
             return None
+        self.remove(request)
         for page in pages:
             self.pool.share(page)
-        shared = len(pages) * PAGE_SIZE
+        num_cached = len(pages) * PAGE_SIZE
         if request.num_output == 0:
-            request.cached_tokens = shared
+            request.cached_tokens, request.queue_seconds = num_cached, time.monotonic() - request.created_at
         request.allocation = Allocation(
             slot=self._free_slots.pop(),
-            pages=pages + [self.pool.allocate() for _ in range(num_new)],
-            shared=shared,
-            length=max(shared - 1, 0),  # the last cached token runs again, for its logits and features
-            prefill_end=prefill_end,
+            pages=pages + [self.pool.allocate() for _ in range(pages_for(len(request.tokens)) - len(pages))],
+            num_cached=num_cached,
+            length=max(num_cached - 1, 0),  # the last cached token runs again, for the features that drafters need
             num_published=len(pages),
         )
-        self.running.append(ScheduledRequest(self.waiting.popleft(), request.allocation))
-        return self.running[-1]
+        self._shares[request.group] += 1
+        self.running.append(each := ScheduledRequest(request, request.allocation))
+        self._prefilling.append(each)
+        return each
 
-    def _cached_pages(self, request: Request, num_tokens: int) -> list[int]:
+    def _cached_pages(self, request: Request) -> list[int]:
+        """They end before the last token, whose page the request goes on to write."""
         needs_every_row = request.params.prompt_logprobs is not None and request.num_output == 0
         pages: list[int] = []
-        while self._prefix_cache and not needs_every_row and (len(pages) + 1) * PAGE_SIZE <= num_tokens:
+        while self._prefix_cache and not needs_every_row and (len(pages) + 1) * PAGE_SIZE < len(request.tokens):
             if (page := self.pool.find(_key(request, len(pages)))) is None:
                 break
             pages.append(page)
@@ -164,10 +233,6 @@ class Scheduler:
 def _key(request: Request, index: int) -> bytes:
     keys = request.page_keys
     while len(keys) <= index:
-        start = len(keys) * PAGE_SIZE
-        keys.append(
-            page_key(
-                keys[-1] if keys else root_key(request.params.cache_salt), request.tokens[start : start + PAGE_SIZE]
-            )
-        )
+        before, start = keys[-1] if keys else root_key(request.params.cache_salt), len(keys) * PAGE_SIZE
+        keys.append(page_key(before, request.tokens[start : start + PAGE_SIZE]))
     return keys[index]

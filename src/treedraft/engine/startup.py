@@ -17,7 +17,7 @@ from treedraft.drafters.loading import Opened, open_drafters, pin_drafters
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import Shape, parse_tree
 from treedraft.drafters.vocabulary import check_same_tokenizer
-from treedraft.engine.engine import Engine, dismiss
+from treedraft.engine.engine import Engine
 from treedraft.engine.profiler import Profiler
 from treedraft.engine.scheduler import Scheduler
 from treedraft.errors import TreedraftError
@@ -31,14 +31,10 @@ from treedraft.options import Options
 from treedraft.planner.auto import AutoPlanner
 from treedraft.planner.pinned import PinnedPlanner
 from treedraft.planner.plan import Buckets, Planner
-from treedraft.runner.graphs import Graphs
 from treedraft.runner.memory import MemoryUse, check_weights_fit, free_memory, size_cache
-from treedraft.runner.prefill import Prefill
-from treedraft.runner.relay import Relaying, carry_out
-from treedraft.runner.round import Round
+from treedraft.runner.runner import Runner
 from treedraft.runner.slots import Slots
-from treedraft.runner.trial import check_logits
-from treedraft.runner.warm_up import WarmUp, compiler_threads
+from treedraft.runner.warm_up import WarmUp, capture_graphs, compiler_threads
 
 logger = logging.getLogger(__name__)
 progress = logging.getLogger("treedraft.progress")
@@ -47,21 +43,14 @@ T = TypeVar("T")
 
 
 class _Parts(NamedTuple):
-    """What every rank has."""
+    """What every rank has. Only rank 0 uses more than the runner."""
 
-    target: Decoder
-    slots: Slots
+    runner: Runner
     planner: Planner
-    prefill: Prefill
-    round: Round
-    profiler: Profiler | None
+    profiler: Profiler
     num_pages: int
     max_len: int
     max_batch_tokens: int
-
-    @property
-    def relaying(self) -> list[Relaying]:
-        return [self.slots, self.prefill, self.round, self.round.inputs]
 
 
 def start_engine(files: ModelFiles, options: Options) -> Engine:
@@ -109,9 +98,11 @@ def follow_engine(files: ModelFiles, options: Options, device: torch.device, wor
     """On every other rank."""
     shape = parse_tree(options.tree)
     drafters = open_drafters(options, files, shape)
-    parts = _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, worker))
+    runner = _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, worker)).runner
     with torch.inference_mode():
-        carry_out(worker.orders(), parts.relaying)
+        while True:
+            method, arguments = worker.next_call()
+            getattr(runner, method)(*arguments)
 
 
 def choose_device(name: str, local_index: int = 0) -> torch.device:
@@ -183,10 +174,10 @@ def _assemble(
             check_weights_fit(drafter.model.name, drafter.model.config, device, dtype, ranks.count, sharing)
         sources.append(drafter.load(context))
     sources.append(Ngram(context, slots.predictions))
-    limits = Buckets(
+    buckets = Buckets(
         max_requests,
         min(max_batch_tokens, MAX_ROUND_ROWS),
-        on_gpu,
+        _is_padded(device),
         _budget_rule(options, shape),
         options.verify_budget,
         options.max_draft_depth or MAX_DEPTH,
@@ -194,11 +185,19 @@ def _assemble(
         config.experts is not None,
         ranks.count > 1,
     )
-    planner = PinnedPlanner(sources, limits, shape) if shape else AutoPlanner(sources, limits)
-    round_ = Round(target, planner, slots, max_len, _thresholds(options), ranks)
-    prefill = Prefill(target, slots, round_)
-
-    stacks = [target.stack, *(stack for source in sources for stack in source.stacks)]
+    planner = PinnedPlanner(sources, buckets, shape) if shape else AutoPlanner(sources, buckets)
+    runner = Runner(
+        target,
+        sources,
+        slots,
+        planner.largest,
+        buckets.rule,
+        buckets.max_rows,
+        planner.calibration,
+        _thresholds(options),
+    )
+    rounds = [plan.sizes for plan in planner.all_plans] if buckets.is_padded else []
+    warm_up, stacks = WarmUp(runner, rounds, max_batch_tokens, buckets.max_mixed_rows, max_len), runner.stacks
     if member:
         member.all_min(0)  # loading may take one rank far longer than a collective would wait
     taken = max(free_at_start - free_memory(device), 0)  # other processes may have freed some
@@ -207,9 +206,8 @@ def _assemble(
             stack.allocate(1)
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
         progress.info("Compiling kernels and measuring memory")
-        warm_up = WarmUp(prefill, round_, slots, planner.all_plans, max_batch_tokens, max_len, max_requests)
         if (threads := member.all_min(compiler_threads()) if member else compiler_threads()) > 1:
-            warm_up.compile(stacks, threads)
+            warm_up.compile(threads)
         taken += warm_up.measure_scratch()
     use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
     sizes = size_cache(options, device, use, max_requests, max_len)
@@ -217,36 +215,35 @@ def _assemble(
     for stack in stacks:
         stack.allocate(1 + num_pages)
     if not files.random_weights:
-        check_logits(files.name, target, slots.sequences)
-
-    if on_gpu and options.cuda_graphs is not False:
-        round_.graphs = Graphs()
-        for index, plan in enumerate(planner.all_plans):
-            progress.info("Capturing graphs: %d%%", 100 * index // len(planner.all_plans))
-            round_.capture(round_.graphs, plan)
+        warm_up.check_logits(files.name)
+    if buckets.is_padded and options.cuda_graphs is not False:
+        capture_graphs(runner, rounds)
         torch.cuda.empty_cache()  # the scratch of the runs that compiled them
-    profiler = Profiler(planner, round_, slots, stacks, max_len) if isinstance(planner, AutoPlanner) else None
+    profiler = Profiler(planner, runner, num_pages, max_len)
     if member:
         member.all_min(0)  # so that a rank that has failed is not taken to have started
-    return _Parts(target, slots, planner, prefill, round_, profiler, num_pages, max_len, max_batch_tokens)
+    return _Parts(runner, planner, profiler, num_pages, max_len, max_batch_tokens)
 
 
 def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | None) -> Engine:
-    """Adds all that decides. From here on the other ranks only carry out orders, the rehearsal's among them."""
-    target, slots, planner, prefill, round_, profiler, num_pages, max_len, max_batch_tokens = parts
-    for part in parts.relaying:
-        part.driver = driver
-    if profiler and isinstance(planner, AutoPlanner):
-        planner.costs = profiler.measure()
-    scheduler = Scheduler(num_pages, planner.limits.max_requests, max_batch_tokens, options.prefix_cache)
+    """Adds all that decides. From here on the other ranks only repeat the runner's calls, the profiler's among them."""
+    runner, planner, profiler, num_pages, max_len, max_batch_tokens = parts
+    runner.driver = driver
+    if isinstance(planner, AutoPlanner):
+        planner.costs = profiler.measure_rounds(planner)
+    prefill_costs = profiler.measure_prefill(max_batch_tokens) if runner.slots.max_requests > 1 else None
+    scheduler = Scheduler(num_pages, runner.slots.max_requests, options.prefix_cache)
     vocabulary = files.vocabulary
-    overlap = slots.device.type == "cuda"
-    engine = Engine(
-        target, slots, scheduler, planner, prefill, round_, vocabulary, max_len, max_batch_tokens, overlap, driver
-    )
+    overlap = planner.buckets.is_padded
+    engine = Engine(runner, scheduler, planner, prefill_costs, vocabulary, max_len, max_batch_tokens, overlap)
     if driver:
-        weakref.finalize(engine, dismiss, driver, round_)  # if it is dropped, or open when Python exits
+        weakref.finalize(engine, runner.close)  # if it is dropped, or open when Python exits
     return engine
+
+
+def _is_padded(device: torch.device) -> bool:
+    """Whether steps have a few fixed shapes, and so can be captured and launched ahead."""
+    return device.type == "cuda"
 
 
 def _budget_rule(options: Options, shape: Shape | None) -> BudgetRule:

@@ -51,6 +51,13 @@ class Sampling(NamedTuple):
     vocab_size: int
 
 
+class Part(NamedTuple):
+    """The rows of a pass that one launch of a GPU's attention takes: those from its first start to its last."""
+
+    starts: Tensor
+    paths: Tensor | None  # as in `Rows`, as far as its rows may go
+
+
 class Rows(NamedTuple):
     """The tokens of one pass, flat and ragged; [N] unless noted. Padding rows are all zeros and follow the rest.
 
@@ -66,6 +73,7 @@ class Rows(NamedTuple):
     parents: Tensor  # the row that holds the token before this one, or -1
     starts: Tensor  # [B + 1] each request's first row
     paths: Tensor | None  # [N, MAX_PATH] offsets past the prefix, root first; None for runs of text of any length
+    parts: tuple[Part, Part] | None = None  # of a pass with trees and prompts, whose `starts` are then [0, N]
 
     @staticmethod
     def blank(num_rows: int, starts: Tensor) -> "Rows":
@@ -139,6 +147,9 @@ class BudgetRule(NamedTuple):
     min_len: int = 1
     max_len: int = MAX_NODES
     min_survival: float = 0.0
+
+    def within(self, rows_each: int) -> "BudgetRule":
+        return self._replace(min_len=min(self.min_len, rows_each))
 
 
 class Thresholds(NamedTuple):

@@ -35,7 +35,9 @@ class AcceptanceModel:
         weights = None, survivals, survivals * feedback.worths
         seen = np.reshape([np.bincount(cells, each, self._cells[0].size) for each in weights], self._cells.shape)
         for neural, rows in (False, slice(1)), (True, slice(1, depth + 1)):
-            sample = sum(bool(mask & self._neural if neural else mask & ~self._neural) for mask in feedback.masks)
+            sample = sum(
+                bool(mask & self._neural if neural else mask & ~self._neural) for mask in feedback.drafter_bits
+            )
             if sample == 0:
                 continue
             last, self._last_rounds[neural] = self._last_rounds[neural], now

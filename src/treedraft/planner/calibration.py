@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from treedraft.kernels.reference.merging import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES, curve_features
-from treedraft.planner.feedback import NUM_KINDS, DraftFeedback
+from treedraft.planner.feedback import NUM_TEMPERATURE_BINS, DraftFeedback
 
 _MEMORY = 150  # rounds, idle ones included: after a pause, a little evidence counts for much
 _SLOPE_RANGE = 0.02, 3.0  # a curve never turns a drafter's own order around
@@ -20,7 +20,7 @@ class Calibration:
     """A logistic curve for each kind of temperature and each set of agreeing sources, fitted by online Newton steps."""
 
     def __init__(self, num_sources: int) -> None:
-        self.curves = np.zeros((NUM_KINDS, 2**num_sources, CURVE_SIZE), np.float32)
+        self.curves = np.zeros((NUM_TEMPERATURE_BINS, 2**num_sources, CURVE_SIZE), np.float32)
         self.curves[..., :CURVE_SLOPES] = 1
         self._prior = _prior_precision()
         self._learned = np.zeros((*self.curves.shape, CURVE_SIZE))  # precision beyond the prior's
@@ -33,7 +33,7 @@ class Calibration:
         features = curve_features(
             *map(torch.from_numpy, (feedback.raw_chances[reached], feedback.depths[reached]))
         ).numpy()
-        kinds, sources, hits = feedback.kinds[reached], feedback.sources[reached], feedback.hit[reached]
+        kinds, sources, hits = feedback.temperature_bins[reached], feedback.sources[reached], feedback.hit[reached]
         for group in set(zip(kinds.tolist(), sources.tolist(), strict=True)):
             members = (kinds == group[0]) & (sources == group[1])
             x, curve = features[members], self.curves[group]

@@ -61,7 +61,7 @@ def without_stalls(seconds: Mapping[int, float], convex_from: float) -> LatencyT
     return LatencyTable({size: least(size) for size in seconds})
 
 
-class SourceCosts(NamedTuple):
+class DrafterCosts(NamedTuple):
     """By the number of requests."""
 
     first: LatencyTable  # of drafting one level, or any number if it is not neural
@@ -78,22 +78,22 @@ class CostModel:
     context: LatencyTable  # by the tokens in all contexts
     row_context: LatencyTable  # by the tokens that all rows beyond the roots attend to
     select: LatencyTable
-    sources: Sequence[SourceCosts]
+    drafters: Sequence[DrafterCosts]
     pace: float = 1.0  # follows what slows everything alike, and so keeps it out of the curves
 
     def drafting(self, num_requests: int, shapes: Sequence[Shape | None]) -> float:
         return self._total(self._draft_work(num_requests, shapes))
 
-    def verifying(self, load: BatchStats, num_rows: Any) -> Any:
+    def verifying(self, stats: BatchStats, num_rows: Any) -> Any:
         """For one number of rows, or for an array of them."""
-        return self._total(self._verify_work(load, num_rows))
+        return self._total(self._verify_work(stats, num_rows))
 
-    def reading(self, source: int) -> float:
+    def reading(self, drafter: int) -> float:
         """For a draft model to read one token of a long text: the target's time, in the ratio of their steps."""
-        return self.pace * self.rows(_LONG_TEXT) / _LONG_TEXT * self.sources[source].first(1) / self.rows(1)
+        return self.pace * self.rows(_LONG_TEXT) / _LONG_TEXT * self.drafters[drafter].first(1) / self.rows(1)
 
     def learn(self, plan: Plan, timing: Timing) -> None:
-        phases = [(self._verify_work(plan.load, timing.num_rows), timing.verify_seconds)]
+        phases = [(self._verify_work(plan.stats, timing.num_rows), timing.verify_seconds)]
         if plan.depth:
             phases.append((self._draft_work(plan.num_requests, plan.shapes), timing.draft_seconds))
         rate = _PROBE_RATE if plan.is_probe and not plan.depth else _CURVE_RATE
@@ -112,17 +112,17 @@ class CostModel:
 
     def _draft_work(self, num_requests: int, shapes: Sequence[Shape | None]) -> _Work:
         work: _Work = [(self.select, num_requests, 1)] if any(shapes) else []
-        for costs, shape in zip(self.sources, shapes, strict=True):
+        for costs, shape in zip(self.drafters, shapes, strict=True):
             if shape:
                 work += [(costs.first, num_requests, 1), (costs.further, num_requests, shape.depth - 1)]
         return work
 
-    def _verify_work(self, load: BatchStats, num_rows: Any) -> _Work:
-        attended = load.context * (num_rows / load.num_requests - 1)
+    def _verify_work(self, stats: BatchStats, num_rows: Any) -> _Work:
+        attended = stats.context * (num_rows / stats.num_requests - 1)
         return [
             (self.rows, num_rows, 1),
-            (self.requests, load.num_requests, 1),
-            (self.context, load.context, 1),
+            (self.requests, stats.num_requests, 1),
+            (self.context, stats.context, 1),
             (self.row_context, attended, 1),
         ]
 

@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
-from treedraft.engine.request import Request
-from treedraft.kernels.tables import Merged
 from treedraft.limits import MAX_PATH
 
-SAMPLE = 32  # most requests of a round that the planner hears about
-NUM_KINDS = 3
+NUM_TEMPERATURE_BINS = 3
 _RECENT = 16  # rounds by which a request's speed is judged
 
 
-def kind_of(temperature: float) -> int:
-    """Requests of a kind share their calibration."""
+def temperature_bin(temperature: float) -> int:
+    """The requests of a bin share their calibration."""
     return (temperature > 0.1) + (temperature > 0.85)
 
 
@@ -24,8 +20,8 @@ def kind_of(temperature: float) -> int:
 class DraftFeedback:
     """The candidates of a sample of the batch's requests, flat."""
 
-    masks: Sequence[int]  # for each of those requests, the sources that drafted
-    kinds: np.ndarray  # of the candidate's request, for calibration
+    drafter_bits: Sequence[int]  # for each of those requests, the sources that drafted
+    temperature_bins: np.ndarray  # of the candidate's request, for calibration
     sources: np.ndarray
     depths: np.ndarray
     raw_chances: np.ndarray
@@ -40,22 +36,29 @@ class DraftFeedback:
         """As if only the sources with these bits had drafted."""
         found = self.sources & sources > 0
         fields = {name: value[found] if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
-        fields |= {"masks": [mask & sources for mask in self.masks], "sources": self.sources[found] & sources}
+        fields |= {
+            "drafter_bits": [mask & sources for mask in self.drafter_bits],
+            "sources": self.sources[found] & sources,
+        }
         return DraftFeedback(**fields)
 
     @staticmethod
     def gather(
-        cells: Tensor, masks: Sequence[int], requests: Sequence[Request], gained: Sequence[Sequence[int]]
+        cells: np.ndarray,
+        drafter_bits: Sequence[int],
+        temperatures: Sequence[float],
+        histories: Sequence[Sequence[int]],
+        gained: Sequence[Sequence[int]],
     ) -> "DraftFeedback":
-        """From `Merged` cells, and for each of their requests the tokens that it went on to gain."""
-        merged = Merged.of(cells[:, : len(masks)])
-        live = merged.tokens.numpy() >= 0
+        """From `Merged` cells; and for each request, its drafts accepted in each round and the tokens just gained."""
+        live = cells[0, : len(gained)] >= 0
         owners = live.nonzero()[0]
-        tokens, parents, chances, raw_chances, depths, sources = (field.numpy()[live] for field in merged)
+        tokens, parents, chances, raw_chances, depths, sources = cells[:, : len(gained)][:, live]
+        chances, raw_chances = chances.view(np.float32), raw_chances.view(np.float32)
         flat = (live.cumsum() - 1).reshape(live.shape)
         above = np.where(parents < 0, len(tokens), flat[owners, parents])  # the roots share one extra place
 
-        truth = np.full((len(masks), MAX_PATH), -1)
+        truth = np.full((len(gained), MAX_PATH), -1)
         for row, drawn in zip(truth, gained, strict=True):
             row[: len(drawn)] = drawn
         right = truth[owners, depths - 1]
@@ -68,11 +71,11 @@ class DraftFeedback:
         for _ in range(int(depths.max(initial=0)).bit_length()):
             survivals, hit, ancestors = survivals * survivals[ancestors], hit & hit[ancestors], ancestors[ancestors]
         reached = hit[above] & (right >= 0)
-        novelty = sum(len(request.speculation.accepted_per_round) <= 1 for request in requests) / len(requests)
-        kinds = np.array([kind_of(request.params.temperature) for request in requests])
+        novelty = sum(len(history) <= 1 for history in histories) / len(histories)
+        bins = np.array([temperature_bin(each) for each in temperatures])
         return DraftFeedback(
-            masks,
-            kinds[owners],
+            drafter_bits,
+            bins[owners],
             sources,
             depths,
             raw_chances,
@@ -80,16 +83,16 @@ class DraftFeedback:
             survivals[:-1],
             reached,
             hit[:-1],
-            _worths(requests)[owners],
+            _worths(histories)[owners],
             novelty,
         )
 
 
-def _worths(requests: Sequence[Request]) -> np.ndarray:
+def _worths(histories: Sequence[Sequence[int]]) -> np.ndarray:
     """A token is worth the rounds that it saves its request, which is less for one that gains many in each.
 
     Counting all tokens alike would lengthen every round for the sake of the requests that are fast already.
     """
-    recent = [request.speculation.accepted_per_round[-_RECENT:] or [0] for request in requests]
+    recent = [history[-_RECENT:] or [0] for history in histories]
     rounds = np.array([len(accepted) / (len(accepted) + sum(accepted)) for accepted in recent])
     return rounds / rounds.mean()

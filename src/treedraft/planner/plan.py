@@ -1,5 +1,5 @@
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
 from treedraft.planner.early_stop import EarlyStop
 from treedraft.planner.feedback import DraftFeedback
 
+_COPYING = 0.7  # the chance at which a match is taken for copying: four tokens long
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 
@@ -24,18 +25,24 @@ class BatchStats(NamedTuple):
     num_speculating: int
     has_predictions: bool = False
     context: int = 0  # tokens, over all requests
-    matching: int = 0  # where known: whether its text matches nothing just now (0), a little (1), or is copying (2)
-    backlog: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
+    match_chance: float = 0.0  # of the next token, by matching text; found out only if the planner `wants_matching`
+    draft_lag: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
+
+    @property
+    def matching(self) -> int:
+        """Whether its text matches nothing just now (0), a little (1), or is copying (2)."""
+        return (self.match_chance > 0) + (self.match_chance >= _COPYING)
 
 
 @dataclass(frozen=True)
 class Plan:
-    load: BatchStats
+    stats: BatchStats
     num_requests: int  # with padding
-    shapes: tuple[Shape | None, ...]  # for each source; None proposes nothing
+    shapes: tuple[Shape | None, ...]  # for each drafter; None proposes nothing
     budget: int  # drafts to verify, over the whole batch
     num_rows: int | None  # with padding; None for as many as there are nodes
     is_probe: bool = False  # drafts, or does not, only to find out whether that would pay
+    prefill_rows: int = 0  # of prompts, which the engine has added to the pass
     seconds: np.ndarray | None = None  # the round's time for each budget up to `budget`, if that is still to be chosen
     early_stop: EarlyStop | None = None  # if a draft model's depth is still to be chosen; its shape has the ceiling
 
@@ -48,6 +55,11 @@ class Plan:
             for shape in self.shapes
         )
         return replace(self, shapes=shapes, seconds=early_stop.seconds, early_stop=None)
+
+    @property
+    def sizes(self) -> tuple[int, tuple[Shape | None, ...], int | None]:
+        """All that chooses its graphs."""
+        return self.num_requests, self.shapes, self.num_rows
 
     @cached_property
     def depth(self) -> int:
@@ -103,55 +115,71 @@ class Buckets:
         return shape.within(nodes, min(max_depth, self.max_depth, 2 * rows - 1), rows)
 
     def rule_for(self, num_requests: int) -> BudgetRule:
-        return self.rule._replace(min_len=min(self.rule.min_len, self.max_rows // num_requests))
+        return self.rule.within(self.max_rows // num_requests)
 
-    def least_rows(self, load: BatchStats) -> int:
+    def least_rows(self, stats: BatchStats) -> int:
         """Rows that a drafting round spends outside the budget."""
-        return load.num_requests * max(self.rule_for(self.padded_requests(load.num_requests)).min_len, 1)
+        return stats.num_requests * max(self.rule_for(self.padded_requests(stats.num_requests)).min_len, 1)
+
+    def most_rows(self, plan: Plan) -> int:
+        """That its trees may have, without padding."""
+        size = plan.stats.num_requests
+        return min(self.least_rows(plan.stats) + plan.budget, size * plan.nodes) if plan.depth else size
+
+    @property
+    def max_mixed_rows(self) -> int:
+        """Of the trees in a pass that has prompts too. Their logits are scratch that no graph shares."""
+        return max(self.max_requests, self.max_rows // 2)
 
 
 class Planner(ABC):
-    """`sources` are the drafters, and last the source that follows predictions."""
-
-    curves: np.ndarray | None = None
-    """Calibration for `kernels.merge_trees`, from a planner that learns from evidence."""
+    calibration: np.ndarray | None = None
+    """Curves for `kernels.merge_trees`, from a planner that learns from evidence."""
     wants_matching = False
     """Whether `BatchStats.matching` is worth finding out."""
 
-    def __init__(self, sources: Sequence[Drafter], limits: Buckets, largest: Shape) -> None:
-        self.sources, self.limits, self.largest = sources, limits, largest
+    def __init__(self, drafters: Sequence[Drafter], buckets: Buckets, largest: Shape) -> None:
+        self.drafters, self.buckets, self.largest = drafters, buckets, largest
 
     @abstractmethod
-    def plan(self, load: BatchStats) -> Plan: ...
+    def plan(self, stats: BatchStats) -> Plan: ...
 
     @abstractmethod
-    def possible_plans(self, load: BatchStats) -> list[Plan]:
-        """Plans that between them have every shape and size that `plan` may give for this load."""
+    def possible_plans(self, stats: BatchStats) -> list[Plan]:
+        """Plans that between them have every shape and size that `plan` may give for this stats."""
+
+    def revise(self, plan: Plan, read_survivals: Callable[[], np.ndarray]) -> Plan:
+        """After drafting, settles what the plan left open. Reading the trees' survivals [B, M] waits for the device."""
+        return plan
 
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:  # noqa: B027 (optional)
-        """Hears how a round went, if it has `curves`."""
+        """Hears how a round went, if it has a `calibration`."""
 
     @cached_property
     def all_plans(self) -> list[Plan]:
         """One plan for each combination of graphs, largest first."""
         plans = {
-            (plan.num_requests, plan.shapes, plan.num_rows): plan
-            for count in range(1, self.limits.max_requests + 1)
-            for load in (BatchStats(count, 0), BatchStats(count, count), BatchStats(count, count, has_predictions=True))
-            for plan in self.possible_plans(load)
+            plan.sizes: plan
+            for count in range(1, self.buckets.max_requests + 1)
+            for stats in (
+                BatchStats(count, 0),
+                BatchStats(count, count),
+                BatchStats(count, count, has_predictions=True),
+            )
+            for plan in self.possible_plans(stats)
         }
         return sorted(plans.values(), key=lambda plan: (plan.num_rows, plan.num_requests, plan.depth), reverse=True)
 
-    def plain(self, load: BatchStats) -> Plan:
-        size, rows = self.limits.padded_requests(load.num_requests), self.limits.padded_rows(load.num_requests)
-        return Plan(load, size, (None,) * len(self.sources), 0, rows)
+    def plain(self, stats: BatchStats) -> Plan:
+        size, rows = self.buckets.padded_requests(stats.num_requests), self.buckets.padded_rows(stats.num_requests)
+        return Plan(stats, size, (None,) * len(self.drafters), 0, rows)
 
-    def _with_budget(self, load: BatchStats, shapes: tuple[Shape | None, ...], budget: int) -> Plan:
+    def _with_budget(self, stats: BatchStats, shapes: tuple[Shape | None, ...], budget: int) -> Plan:
         """Unless the user has fixed the budget, it is raised to fill the padding."""
-        limits, least = self.limits, self.limits.least_rows(load)
-        budget = min(budget if limits.budget is None else limits.budget, limits.max_rows - least)
-        nodes = min(max(shape.nodes for shape in shapes if shape), limits.rule.max_len)
-        num_rows = limits.padded_rows(min(least + budget, load.num_requests * nodes))
-        if num_rows and limits.budget is None:
+        buckets, least = self.buckets, self.buckets.least_rows(stats)
+        budget = min(budget if buckets.budget is None else buckets.budget, buckets.max_rows - least)
+        nodes = min(max(shape.nodes for shape in shapes if shape), buckets.rule.max_len)
+        num_rows = buckets.padded_rows(min(least + budget, stats.num_requests * nodes))
+        if num_rows and buckets.budget is None:
             budget = max(budget, num_rows - least)
-        return Plan(load, limits.padded_requests(load.num_requests), shapes, budget, num_rows)
+        return Plan(stats, buckets.padded_requests(stats.num_requests), shapes, budget, num_rows)

@@ -18,13 +18,8 @@ class Graphs:
         self._stream = torch.cuda.Stream()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
     def capture(self, function: Callable[..., object], *sizes: Hashable) -> None:
         """Capture the largest first: the smaller then fit in the memory that it leaves."""
-        if (function.__name__, sizes) in self._graphs:
-            return
         function(*sizes)  # compiles its kernels
         graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # freeing another engine's graphs would end the capture

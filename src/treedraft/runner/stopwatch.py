@@ -1,4 +1,5 @@
 import time
+from typing import Any
 
 import torch
 
@@ -8,22 +9,22 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._times: list[float] = []
-        self._events: list[torch.cuda.Event] = []
+        self._marks: list[Any] = []  # events or times
         self.lap()
 
     def lap(self) -> None:
+        self._marks.append(torch.cuda.Event(enable_timing=True) if self._on_gpu else time.perf_counter())
         if self._on_gpu:
-            self._events.append(torch.cuda.Event(enable_timing=True))
-            self._events[-1].record()
-        else:
-            self._times.append(time.perf_counter())
+            self._marks[-1].record()
+
+    def skip(self, count: int) -> None:
+        """Adds laps of no time."""
+        self._marks += self._marks[-1:] * count
 
     def wait(self) -> None:
         if self._on_gpu:
-            self._events[-1].synchronize()
+            self._marks[-1].synchronize()
 
     def seconds(self, lap: int) -> float:
-        if self._on_gpu:
-            return self._events[lap].elapsed_time(self._events[lap + 1]) / 1000
-        return self._times[lap + 1] - self._times[lap]
+        start, stop = self._marks[lap : lap + 2]
+        return 0.0 if start is stop else start.elapsed_time(stop) / 1000 if self._on_gpu else stop - start

@@ -1,54 +1,74 @@
-"""A GPU's first passes, on the scratch slot: they compile its kernels, and show how much memory a step needs."""
+"""The first passes, on the scratch slot: they compile kernels, size the scratch, check the model and become graphs."""
 
+import logging
 import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from treedraft.kernels.rows import Segment
-from treedraft.layers.stack import Stack
-from treedraft.limits import SCRATCH_SLOT
-from treedraft.planner.plan import Plan
-from treedraft.runner.prefill import Prefill
-from treedraft.runner.round import Round
-from treedraft.runner.slots import Slots
+from treedraft.errors import TreedraftError
+from treedraft.kernels.rows import Segment, segment_rows
+from treedraft.limits import MAX_ROUND_ROWS, SCRATCH_SLOT
+from treedraft.runner.graphs import Graphs
+from treedraft.runner.mixed import LONG_CONTEXT
+from treedraft.runner.records import PromptChunk
+from treedraft.runner.runner import Runner, Shapes
+
+progress = logging.getLogger("treedraft.progress")
+
+Rounds = Sequence[tuple[int, Shapes, int | None]]  # each plan's requests, shapes and rows; the largest first
 
 _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
 _PROMPT_RATIO = 0.75  # between the sizes compiled for; fine enough to meet every tiling
+_TRIAL_TOKENS = 8  # several, since one may be padding, whose embedding is zero
 
 
 def compiler_threads() -> int:
     return min(torch.get_num_threads(), _MOST_THREADS) if _CAN_PARSE_IN_THREADS else 1
 
 
+def capture_graphs(runner: Runner, rounds: Rounds) -> None:
+    graphs, calls = Graphs(), _graph_calls(runner, rounds)
+    for index, call in enumerate(calls):
+        progress.info("Capturing graphs: %d%%", 100 * index // len(calls))
+        graphs.capture(*call)
+    runner.graphs = graphs
+
+
+def _graph_calls(runner: Runner, rounds: Rounds) -> list[tuple[Any, ...]]:
+    calls = dict.fromkeys(call for each in rounds for call in runner.graph_calls(*each))
+    return [*calls, *((runner.mixed.layers, size) for size in reversed(runner.mixed.sizes))]
+
+
 @dataclass(frozen=True)
 class WarmUp:
-    prefill: Prefill
-    round: Round
-    slots: Slots
-    plans: Sequence[Plan]  # the largest first
-    max_batch_tokens: int
-    max_len: int
-    max_requests: int
+    """Every rank runs these by itself, while the runner's inputs are still all padding."""
 
-    def compile(self, stacks: Sequence[Stack], num_threads: int) -> None:
+    runner: Runner
+    rounds: Rounds
+    max_batch_tokens: int
+    max_mixed_rows: int  # of the trees in a pass with prompts
+    max_len: int
+
+    def compile(self, num_threads: int) -> None:
         """For every plan, and for prompts of any length. Otherwise each kernel is compiled when it is first needed."""
         from treedraft.kernels.gpu.launching import compile_ahead  # a CPU installation has no Triton
 
-        def every_pass() -> None:
-            for step in range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO))):
-                self._read_prompts(math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step))
-            for function, *sizes in dict.fromkeys(part for plan in self.plans for part in self.round.parts(plan)):
-                function(*sizes)
-
         with ExitStack() as abridging:
-            for stack in stacks:
+            for stack in self.runner.stacks:
                 abridging.enter_context(stack.abridged())
-            compile_ahead(every_pass, self.slots.device, num_threads)
+            compile_ahead(self.run_every_pass, self.runner.device, num_threads)
+
+    def run_every_pass(self) -> None:
+        for step in range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO))):
+            self._run_prompts(math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step))
+        for function, *sizes in _graph_calls(self.runner, self.rounds):
+            function(*sizes)
 
     def measure_scratch(self) -> int:
         """Runs the largest steps, and returns the bytes to keep for them."""
@@ -59,17 +79,38 @@ class WarmUp:
             work()
             return torch.cuda.memory_reserved() - before
 
+        def run_largest_rounds() -> None:
+            deepest = max(self.rounds, key=lambda each: each[0] * max(shape.depth if shape else 0 for shape in each[1]))
+            for function, *sizes in (
+                call for each in (self.rounds[0], deepest) for call in self.runner.graph_calls(*each)
+            ):
+                function(*sizes)
+
         # Graphs keep a pool of their own, so the two peaks add up.
-        scratch = peak_of(lambda: self._read_prompts(self.max_batch_tokens)) + peak_of(self._run_largest_rounds)
+        scratch = peak_of(lambda: self._run_prompts(self.max_batch_tokens)) + peak_of(run_largest_rounds)
         torch.cuda.empty_cache()
         return scratch
 
-    def _read_prompts(self, count: int) -> None:
-        runs = [Segment(SCRATCH_SLOT, 0, min(self.max_len, count - done)) for done in range(0, count, self.max_len)]
-        self.prefill.draw(self.prefill.read(runs), [(SCRATCH_SLOT, 0)] * min(count, self.max_requests))
-        self.slots.sequences.lengths[SCRATCH_SLOT].zero_()
-        self.round.catch_up(runs)
+    def check_logits(self, name: str) -> None:
+        """Refuses a model that could answer nothing. All ranks reach the same verdict."""
+        target = self.runner.target
+        rows = segment_rows(self.runner.slots.sequences, [Segment(SCRATCH_SLOT, 0, _TRIAL_TOKENS)])
+        rows.tokens.copy_(
+            rows.positions * (target.config.vocab_size // (2 * _TRIAL_TOKENS))
+        )  # late ids may be untrained
+        hidden, _ = target.forward(rows)
+        logits = target.logits(hidden[-1:].clone())
+        if not logits.isfinite().all():
+            remedy = 'Use dtype="bfloat16" or "float32"' if hidden.dtype == torch.float16 else "Download it again"
+            raise TreedraftError(f"The logits of {name} are not finite: its weights overflow or are damaged. {remedy}.")
+        if logits.min() == logits.max():
+            raise TreedraftError(f"The logits of {name} are all equal: its weights are damaged. Download it again.")
 
-    def _run_largest_rounds(self) -> None:
-        for plan in self.plans[0], max(self.plans, key=lambda plan: plan.num_requests * plan.depth):
-            self.round.launch([], [], plan, plan.depth + 1)
+    def _run_prompts(self, count: int) -> None:
+        """So many rows of prompts: for a draft model, then with the most trees, and then after a long context."""
+        runner, num_rows = self.runner, min(count, self.max_mixed_rows)
+        segments = [Segment(SCRATCH_SLOT, 0, min(self.max_len, count - done)) for done in range(0, count, self.max_len)]
+        runner.prefill_drafters(segments)
+        runner.verify(min(size for size, _, _ in self.rounds), num_rows, list(map(PromptChunk, segments)))
+        if (length := min(count, MAX_ROUND_ROWS - 1, self.max_len - LONG_CONTEXT)) > 0:
+            runner.verify(1, 1, [PromptChunk(Segment(SCRATCH_SLOT, LONG_CONTEXT, LONG_CONTEXT + length))])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from treedraft.engine.request import Request
+from treedraft.engine.request import Request, RequestUpdate
 from treedraft.jobs import Job
 from treedraft.server import wire
 from treedraft.server.admission import input_size, token_size, too_large
@@ -66,7 +66,7 @@ class _Sample:
 class EngineClient(asyncio.Protocol):
     def __init__(self, metrics: Metrics, on_loss: Callable[[], None]) -> None:
         self._metrics, self._on_loss = metrics, on_loss
-        self._unpacker, self._keys, self._groups = wire.Unpacker(), itertools.count(), itertools.count(1)
+        self._unpacker, self._groups = wire.Unpacker(), itertools.count(1)
         self._live: dict[int, _Sample] = {}
         self._closed_because: str | None = None
 
@@ -77,8 +77,9 @@ class EngineClient(asyncio.Protocol):
     @contextmanager
     def running(self, group: Group) -> Iterator[None]:
         """However the block is left, the group's samples leave the engine."""
-        samples = {next(self._keys): _Sample(group, index, job) for index, job in enumerate(group.jobs)}
-        self._send(wire.Add(dict(zip(samples, _for_engine(group.jobs, next(self._groups)), strict=True))))
+        requests = list(_for_engine(group.jobs, next(self._groups)))
+        samples = {request.id: _Sample(group, index, group.jobs[index]) for index, request in enumerate(requests)}
+        self._send(wire.Add(requests))
         self._live |= samples
         try:
             yield
@@ -105,40 +106,27 @@ class EngineClient(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for report in self._unpacker.feed(data):
             now = time.monotonic()
-            updates = [update for update in report.updates if update.key in self._live]
-            gaps = [now - self._live[update.key].latest_at for update in updates if update.start is None]
+            updates = [update for update in report.updates if update.request_id in self._live]
+            gaps = [now - self._live[update.request_id].latest_at for update in updates if update.prefill is None]
             self._metrics.stepped(report.status, [self._apply(update, now) for update in updates], gaps)
 
-    def _apply(self, update: wire.Update, now: float) -> wire.Update:
+    def _apply(self, whole: RequestUpdate, now: float) -> RequestUpdate:
         """Returns as much of the update as was used: the engine knows no stop strings, and runs past them."""
-        sample = self._live[update.key]
+        sample = self._live[whole.request_id]
         request, sample.latest_at = sample.job.request, now
-        if update.start is not None and update.tokens:
-            request.cached_tokens, request.prompt_logprobs, _ = update.start
+        update = request.apply(whole)
+        if update.prefill and update.tokens:
             sample.first_at = now
-            self._metrics.started(request, update.start, now - sample.group.arrived_at)
-        for count, (token, logprobs) in enumerate(itertools.zip_longest(update.tokens, update.logprobs), 1):
-            request.append(token, logprobs)
-            if request.finish_reason:
-                accepted = update.accepted and min(update.accepted, count)
-                update = update._replace(tokens=update.tokens[:count], accepted=accepted)
-                break
-        else:
-            request.finish_reason, request.error = update.finish_reason, update.error
-        if update.accepted is not None:
-            request.speculation.delivered += len(update.tokens)
-            request.speculation.drafted += update.drafted
-            request.speculation.accepted_per_round.append(update.accepted)
-
+            self._metrics.started(request, now - sample.group.arrived_at)
         sample.group.note(sample.index, len(update.tokens))
         if request.error:
             if request.has_model_fault:
                 logger.error("A request failed. %s", request.error)
             sample.group.fail(ApiError(500 if request.has_model_fault else 400, request.error))
         if request.finish_reason:
-            self._retire(update.key, now)
-            if not update.finish_reason:
-                self._send(wire.Abort([update.key]))
+            self._retire(update.request_id, now)
+            if not whole.finish_reason:
+                self._send(wire.Abort([update.request_id]))
         return update
 
     def _retire(self, key: int, now: float) -> None:

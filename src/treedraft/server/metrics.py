@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from treedraft.engine.request import Request
+from treedraft.engine.request import Request, RequestUpdate
 from treedraft.server import wire
 
 _SECONDS = (
@@ -71,12 +71,12 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def stepped(self, status: wire.Status, updates: Sequence[wire.Update], gaps: Sequence[float]) -> None:
+    def stepped(self, status: wire.Status, updates: Sequence[RequestUpdate], gaps: Sequence[float]) -> None:
         """Sums over the batch first: a counter takes a lock."""
         self._preemptions.inc(status.num_preemptions - self._status.num_preemptions)
         self._status = status
         self._generated.inc(sum(len(update.tokens) for update in updates))
-        delivered = [len(update.tokens) for update in updates if update.accepted is not None]
+        delivered = [len(update.tokens) for update in updates if update.prefill is None]
         self._rounds.inc(len(delivered))
         self._delivered.inc(sum(delivered))
         for gap in gaps:
@@ -84,7 +84,7 @@ class Metrics:
         if trees := [update for update in updates if update.drafted]:
             self._speculated(trees)
 
-    def _speculated(self, trees: Sequence[wire.Update]) -> None:
+    def _speculated(self, trees: Sequence[RequestUpdate]) -> None:
         drafts = np.frombuffer(b"".join(tree.drafts_by_depth for tree in trees), np.uint8).reshape(len(trees), -1)
         accepted = np.array([tree.accepted for tree in trees])[:, None] > np.arange(drafts.shape[1])  # [trees, depths]
         self._trees.inc(len(trees))
@@ -95,11 +95,11 @@ class Metrics:
             for position, count in enumerate(cells[:, :depth].sum(0).tolist()):
                 counter(position).inc(count)
 
-    def started(self, request: Request, start: wire.Start, seconds: float) -> None:
+    def started(self, request: Request, seconds: float) -> None:
         self._prompt_tokens.inc(request.num_prompt)
         self._queries.inc(request.num_prompt)
-        self._hits.inc(start.cached_tokens)
-        self._queue_time.observe(start.queue_seconds)
+        self._hits.inc(request.cached_tokens)
+        self._queue_time.observe(request.queue_seconds)
         self._first_token.observe(seconds)
 
     def finished(self, request: Request, seconds: float, decode_seconds: float) -> None:

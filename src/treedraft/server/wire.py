@@ -4,19 +4,18 @@ import pickle
 import struct
 from typing import Any, NamedTuple
 
-from treedraft.completion import FinishReason, Logprobs
-from treedraft.engine.request import Request
+from treedraft.engine.request import Request, RequestUpdate
 
 _LENGTH = struct.Struct("!Q")
 READ_SIZE = 2**18
 
 
 class Add(NamedTuple):
-    requests: dict[int, Request]
+    requests: list[Request]
 
 
 class Abort(NamedTuple):
-    keys: list[int]
+    request_ids: list[int]
 
 
 class Ready(NamedTuple):
@@ -28,28 +27,6 @@ class Refused(NamedTuple):
     """The engine could not start, for a reason that the user can mend."""
 
     reason: str
-
-
-class Start(NamedTuple):
-    """What is known once a request's prompt has been read."""
-
-    cached_tokens: int
-    prompt_logprobs: list[Logprobs | None]
-    queue_seconds: float
-
-
-class Update(NamedTuple):
-    """One request's share of a step."""
-
-    key: int
-    tokens: list[int]
-    logprobs: list[Logprobs]
-    drafted: int
-    drafts_by_depth: bytes  # as in `RequestStep`; holds only if `drafted` is not 0
-    accepted: int | None  # None for a step that is not a round
-    start: Start | None
-    finish_reason: FinishReason | None
-    error: str | None
 
 
 class Status(NamedTuple):
@@ -66,7 +43,7 @@ class Status(NamedTuple):
 
 
 class Report(NamedTuple):
-    updates: list[Update]
+    updates: list[RequestUpdate]
     status: Status
 
 

@@ -8,12 +8,10 @@ import select
 import signal
 import socket
 import threading
-import time
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from treedraft.collector import short_collections
-from treedraft.engine.request import Request
+from treedraft.engine.request import Request, RequestUpdate
 from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options
 from treedraft.server import wire
@@ -46,8 +44,8 @@ def work(model: str, options: Options, channel: socket.socket) -> None:
         return
     engine.vocabulary.warm_up()
     channel.sendall(wire.pack(wire.Ready(engine.max_model_len, engine.scheduler.pool.size)))
-    if engine.driver:
-        threading.Thread(target=_end_with_ranks, args=(engine.driver,)).start()
+    if engine.runner.driver:
+        threading.Thread(target=_end_with_ranks, args=(engine.runner.driver,)).start()
     # Either error means that the parent or a rank has gone.
     with contextlib.closing(engine), contextlib.suppress(ConnectionError, RankError), short_collections():
         _Worker(engine, channel).run()
@@ -67,41 +65,12 @@ def _end_with_ranks(driver: "Driver") -> None:
         os._exit(1)
 
 
-@dataclass(slots=True)
-class _Progress:
-    """How much of a request has been reported."""
-
-    request: Request
-    added_at: float
-    num_tokens: int
-    num_drafted: int = 0
-    num_rounds: int = 0
-    queue_seconds: float | None = None
-
-    def update(self, key: int) -> wire.Update:
-        request, known = self.request, self.num_tokens - self.request.num_prompt
-        drafted, rounds = request.speculation.drafted, request.speculation.accepted_per_round
-        update = wire.Update(
-            key,
-            request.tokens[self.num_tokens :],
-            request.logprobs[known:],
-            drafted - self.num_drafted,
-            request.drafts_by_depth,
-            rounds[-1] if len(rounds) > self.num_rounds else None,
-            None if known else wire.Start(request.cached_tokens, request.prompt_logprobs, self.queue_seconds or 0.0),
-            request.finish_reason,
-            request.error,
-        )
-        self.num_tokens, self.num_drafted, self.num_rounds = len(request.tokens), drafted, len(rounds)
-        return update
-
-
 class _Worker:
     """Waits on the channel only when it has nothing to run, so a busy HTTP process never holds up a step."""
 
     def __init__(self, engine: "Engine", channel: socket.socket) -> None:
         self._engine, self._channel = engine, channel
-        self._live: dict[int, _Progress] = {}
+        self._live: dict[int, Request] = {}
         self._compiler = Compiler(engine.vocabulary)
         self._compiling: set[Request] = set()  # live, but not yet in the engine
         self._unpacker, self._unsent = wire.Unpacker(), bytearray()
@@ -134,43 +103,33 @@ class _Worker:
             raise ConnectionError
         for message in messages:
             if isinstance(message, wire.Add):
-                for key, request in message.requests.items():
+                for request in message.requests:
                     request.tokens = list(request.tokens)  # samples arrive sharing their prompt's
-                    self._live[key] = _Progress(request, time.monotonic(), request.num_prompt)
+                    self._live[request.id] = request
                     if request.grammar is None:
                         self._engine.add(request)
                     else:
                         self._compiling.add(request)
-                self._compiler.add(request for request in message.requests.values() if request.grammar is not None)
+                self._compiler.add(request for request in message.requests if request.grammar is not None)
             else:
-                for key in self._live.keys() & message.keys:  # the others finished while the message was on its way
-                    request = self._live.pop(key).request
-                    if request in self._compiling:
-                        self._compiling.remove(request)
-                        request.finish_reason = "abort"
-                    else:
-                        self._engine.abort(request)
+                # The others finished while the message was on its way.
+                for request in map(self._live.pop, self._live.keys() & message.request_ids):
+                    self._compiling.discard(request)
+                    self._engine.abort(request)
         return bool(messages)
 
-    def _step(self) -> list[wire.Update]:
-        began, updates = time.monotonic(), []
-        self._engine.step()
-        for key, progress in self._live.items():
-            request = progress.request
-            if progress.queue_seconds is None and (request.allocation or request.finish_reason):
-                progress.queue_seconds = began - progress.added_at
-            if len(request.tokens) > progress.num_tokens or request.finish_reason:
-                updates.append(progress.update(key))
+    def _step(self) -> list[RequestUpdate]:
+        updates = self._engine.step()
         for update in updates:
             if update.finish_reason:
-                del self._live[update.key]
+                del self._live[update.request_id]
         return updates
 
     def _status(self) -> wire.Status:
         scheduler, plan = self._engine.scheduler, self._engine.latest_plan
         return wire.Status(
             len(scheduler.running),
-            len(scheduler.waiting) + len(self._compiling),
+            scheduler.num_waiting + len(self._compiling),
             scheduler.pool.size - scheduler.pool.num_free,
             scheduler.num_preemptions,
             *((plan.depth, plan.nodes, plan.budget) if plan else ()),

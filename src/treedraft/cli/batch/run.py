@@ -49,7 +49,7 @@ class Run:
                     pool.add(results.prepare(row, self.reader.read(row)))
                 except TreedraftError as error:
                     self._fail(row, str(error))
-            if not pool.num_samples:
+            if not pool.running:
                 return
             for task in pool.step():
                 self._finish(task, results)

@@ -87,7 +87,18 @@ def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> At
 def attend_into(
     out: Tensor, queries: Tensor, cache: Tensor, rows: Rows, page_table: Tensor, spec: AttentionSpec
 ) -> None:
-    shape, num_requests, num_queries = _shape(spec), len(rows.starts) - 1, len(queries) * spec.group
+    if rows.parts is None:
+        _attend(out, queries, cache, rows, page_table, spec, len(queries))
+    for starts, paths in rows.parts or ():
+        _attend(out, queries, cache, rows._replace(starts=starts, paths=paths, parts=None), page_table, spec, 0)
+
+
+def _attend(
+    out: Tensor, queries: Tensor, cache: Tensor, rows: Rows, page_table: Tensor, spec: AttentionSpec, padded_to: int
+) -> None:
+    """Fills the rows that `starts` covers, and for trees any further ones below `padded_to`."""
+    num_rows = len(queries if rows.paths is None else rows.paths)
+    shape, num_requests, num_queries = _shape(spec), len(rows.starts) - 1, num_rows * spec.group
     # Tiles, warps and stages change no bits of a 16-bit result. Float32 has one setting throughout.
     few_queries = 16 * num_requests if shape.key_block else max(16 * num_requests, 128)
     tile = 16 if num_queries <= few_queries or cache.itemsize == 4 else 64
@@ -101,14 +112,15 @@ def attend_into(
     # The grids fit requests of about the mean size; programs loop over any further tiles of a larger one.
     tiles = triton.cdiv(num_queries, num_requests * tile)
     if rows.paths is None:
-        _attend_runs[shape.lanes, tiles * min(num_requests, 4), num_requests](*inputs, out, shape, tile, **options)
+        grid = shape.lanes, min(tiles * min(num_requests, 4), common.MAX_GRID), num_requests
+        _attend_runs[grid](*inputs, out, shape, tile, **options)
         return
     num_partials = num_queries * shape.lanes * SPANS.value
     partials = [queries.new_empty(num_partials, size, dtype=torch.float32) for size in (2, shape.value_size)]
     _attend_prefix[shape.lanes * tiles, num_requests, SPANS.value](*inputs, *partials, shape, tile, **options)
-    options |= {"num_warps": few_warps if len(queries) > 16 else 4, "num_stages": 1 if shape.key_block else stages}
-    grid = shape.lanes, len(queries), triton.cdiv(spec.group, _MEMBERS)
-    _attend_paths[grid](*inputs, *partials, out, shape, **options)
+    options |= {"num_warps": few_warps if num_rows > 16 else 4, "num_stages": 1 if shape.key_block else stages}
+    grid = shape.lanes, num_rows, triton.cdiv(spec.group, _MEMBERS)
+    _attend_paths[grid](*inputs, num_requests, padded_to, *partials, out, shape, **options)
 
 
 @Kernel
@@ -226,7 +238,7 @@ def _attend_prefix(
 
 
 @Kernel
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride", "num_requests", "padded_to"])
 def _attend_paths(
     queries: Pointer,
     cache: Pointer,
@@ -234,6 +246,8 @@ def _attend_paths(
     page_table: Pointer,
     table_stride: Scalar,
     rows: Rows,
+    num_requests: Scalar,
+    padded_to: Scalar,
     sums: Pointer,
     totals: Pointer,
     out: Pointer,
@@ -255,7 +269,10 @@ def _attend_paths(
     addresses = _path_addresses(page_table, rows, row, prefix, last_key, shared)
     if row < _FEW_REQUESTS and part + first_member == 0:
         _prefetch_page(cache, page_table, shared, S)
+    is_ours = (row >= tl.load(rows.starts)) & (row < tl.maximum(tl.load(rows.starts + num_requests), padded_to))
     await_inputs()
+    if not is_ours:
+        return
     q = _load_queries(queries, (row * S.kv_heads + head) * S.group + members, live, S)
 
     open_span = _partial(row, lane, shared // width, members, S)

@@ -16,6 +16,7 @@ Block: TypeAlias = tl.tensor
 
 PAGE_SIZE = tl.constexpr(limits.PAGE_SIZE)
 MAX_PATH = tl.constexpr(limits.MAX_PATH)
+MAX_GRID = 65535  # programs along the second or third axis of a launch
 NO_KEY = tl.constexpr(-(2**63) + 1)  # below every sort key
 _LAST_INDEX = tl.constexpr(2**31 - 1)
 

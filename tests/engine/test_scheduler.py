@@ -8,7 +8,7 @@ import pytest
 from treedraft import SamplingParams
 from treedraft.engine.draft_lag import in_passes
 from treedraft.engine.pages import PagePool, page_key
-from treedraft.engine.request import Request
+from treedraft.engine.request import Request, RequestUpdate
 from treedraft.engine.scheduler import Scheduler
 from treedraft.kernels.rows import Segment
 from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE, SCRATCH_SLOT
@@ -17,8 +17,8 @@ MOST_GAINED = 5
 NODES = 12
 
 
-def make_request(prompt, max_tokens=4, **settings):
-    return Request(list(prompt), len(prompt), len(prompt) + max_tokens, SamplingParams(**settings), 0, frozenset())
+def make_request(prompt, max_tokens=4, group=0):
+    return Request(list(prompt), len(prompt), len(prompt) + max_tokens, SamplingParams(), 0, frozenset(), group=group)
 
 
 def extend(state, token):
@@ -32,56 +32,53 @@ class Simulation:
     def __init__(self, seed, overlap):
         self.rng, self.overlap = random.Random(seed), overlap
         self.budget, self.max_requests = self.rng.choice([17, 64, 300]), self.rng.choice([2, 5, 12])
-        self.scheduler = Scheduler(self.rng.choice([6, 8, 12]), self.max_requests, self.budget, seed % 4 > 0)
+        self.scheduler = Scheduler(self.rng.choice([6, 8, 12]), self.max_requests, seed % 4 > 0)
         self.cache, self.texts, self.keys, self.lengths, self.in_flight = {}, {}, {}, {}, []
         self.stems = [self.rng.choices(range(3), k=200) for _ in range(3)]
 
     def submit(self):
         prompt = self.rng.choice([*self.stems, *self.texts.values()])[: self.rng.choice([1, 63, 64, 65, 128, 190])]
         prompt += self.rng.choices(range(3), k=self.rng.choice([0, 0, 30]))
-        request = make_request(prompt, self.rng.choice([1, 2, 40, 150, 150]))
+        request = make_request(prompt, self.rng.choice([1, 2, 40, 150, 150]), self.rng.randrange(3))
         text, keys = list(prompt), [0]
         for position in range(request.end + MOST_GAINED):
             if position == len(text):
                 text.append(keys[-1] % 3)
             keys.append(extend(keys[-1], text[position]))
         self.texts[request], self.keys[request] = text, keys[1:]
-        self.scheduler.waiting.append(request)
+        self.scheduler.add(request)
 
-    def step(self, prefill_first):
-        first, second = (self.prefill, self.round) if prefill_first else (self.round, self.prefill)
-        results = first() or second()
+    def step(self):
+        results = [self.decode(each, NODES) for each in self.scheduler.schedule_decodes()]
+        room = self.budget - len(results)
+        chunks = self.scheduler.schedule_prefill(lambda position: room)
+        assert sum(chunk.stop - chunk.start + chunk.is_last for chunk in chunks) <= room
+        for each, start, stop, is_last in chunks:
+            self.run(each, max(start, each.allocation.num_cached), stop, stop)
+            if is_last:
+                assert stop == len(each.request.tokens) - 1
+                results.append(self.decode(each, 1))
         if self.overlap:
             results, self.in_flight = self.in_flight, results
-        for seat, count, is_round in results:
-            if seat.is_current:
-                self.deliver(seat, count, is_round)
+        for each, count, most in results:
+            if each.is_current:
+                self.deliver(each, count, most)
         self.check_accounts()
 
-    def prefill(self):
-        chunks = self.scheduler.next_prefill()
-        assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
-        for seat, start, stop, _ in chunks:
-            assert start < stop
-            self.run(seat, max(start, seat.allocation.shared), stop, stop)
-        return [(chunk.seat, int(chunk.draws_token), False) for chunk in chunks]
+    def decode(self, each, nodes):
+        if nodes > 1:
+            self.scheduler.reserve(each, nodes)
+        length, most = self.lengths[each.allocation], min(nodes, MOST_GAINED)
+        assert each.allocation.length <= length <= each.allocation.longest
+        room = min(nodes, len(each.allocation.pages) * PAGE_SIZE - length)
+        count = self.rng.randint(1, min(room, most))
+        self.run(each, length, length + count, length + room)
+        each.allocation.num_in_flight += most
+        return each, count, most
 
-    def round(self):
-        results = []
-        for seat in self.scheduler.next_round():
-            self.scheduler.reserve(seat, NODES)
-            length = self.lengths[seat.allocation]
-            assert seat.allocation.length <= length <= seat.allocation.longest
-            room = min(NODES, len(seat.allocation.pages) * PAGE_SIZE - length)
-            count = self.rng.randint(1, min(room, MOST_GAINED))
-            self.run(seat, length, length + count, length + room)
-            seat.allocation.unread += MOST_GAINED
-            results.append((seat, count, True))
-        return results
-
-    def run(self, seat, start, stop, dirty_until):
+    def run(self, each, start, stop, dirty_until):
         """Writes keys from `start` to `stop`, and those of rejected drafts after them."""
-        request, allocation = seat
+        request, allocation = each
         keys = self.keys[request]
         for position in range(start, dirty_until):
             page = self.cache.setdefault(allocation.pages[position // PAGE_SIZE], [None] * PAGE_SIZE)
@@ -89,19 +86,18 @@ class Simulation:
         assert [key for page in allocation.pages for key in self.cache.get(page, ())][:stop] == keys[:stop]
         self.lengths[allocation] = min(stop, request.end - 1)
 
-    def deliver(self, seat, count, is_round):
-        request, allocation = seat
-        for token in self.texts[request][len(request.tokens) : min(len(request.tokens) + count, request.end)]:
-            request.append(token, None)
-        if is_round:
-            allocation.length = min(allocation.length + count, request.end - 1)
-            allocation.unread -= MOST_GAINED
-            self.scheduler.publish(seat)
+    def deliver(self, each, count, most):
+        request, allocation = each
+        tokens = self.texts[request][len(request.tokens) :][:count]
+        request.apply(RequestUpdate(request.id, tokens, [], 0, b"", count - 1, None))
+        allocation.length = min(allocation.length + count, request.end - 1)
+        allocation.num_in_flight -= most
+        self.scheduler.publish(each)
         if request.finish_reason:
             self.scheduler.remove(request)
 
     def check_accounts(self):
-        pool, allocations = self.scheduler.pool, [seat.allocation for seat in self.scheduler.running]
+        pool, allocations = self.scheduler.pool, [each.allocation for each in self.scheduler.running]
         holders = Counter(page for allocation in allocations for page in allocation.pages)
         assert len(holders) + pool.num_free == pool.size
         assert SCRATCH_PAGE not in holders
@@ -110,14 +106,14 @@ class Simulation:
                 if (page := pool.find(key)) is not None:
                     assert self.cache[page] == self.keys[request][index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
         for allocation in allocations:
-            writable = allocation.pages[max(allocation.length, allocation.shared) // PAGE_SIZE :]
+            writable = allocation.pages[max(allocation.length, allocation.num_cached) // PAGE_SIZE :]
             assert all(holders[page] == 1 for page in writable)
         slots = {allocation.slot for allocation in allocations} - {SCRATCH_SLOT}
         assert len(slots) == len(allocations) <= self.max_requests
 
     def play(self):
         """Returns the requests that were not aborted."""
-        for step in range(5000):
+        for _ in range(5000):
             if len(self.texts) < 20 and self.rng.random() < 0.4:
                 self.submit()
             unfinished = [request for request in self.texts if request.finish_reason is None]
@@ -125,7 +121,7 @@ class Simulation:
                 victim = self.rng.choice(unfinished)
                 victim.finish_reason = "abort"
                 self.scheduler.remove(victim)
-            self.step(prefill_first=step % 2 == 0)
+            self.step()
             if len(self.texts) == 20 and not unfinished:
                 break
         return [request for request in self.texts if request.finish_reason != "abort"]
@@ -146,8 +142,8 @@ def test_random_traffic_finishes_with_the_right_keys_and_returns_every_page(over
 
 
 def prefilled(scheduler, request):
-    scheduler.waiting.append(request)
-    scheduler.next_prefill()
+    scheduler.add(request)
+    scheduler.schedule_prefill(lambda position: 512)
     return request
 
 
@@ -155,27 +151,56 @@ def prefilled(scheduler, request):
     ("prompt", "cached"),
     [
         ([1] * 64 + [2] * 64 + [3], 128),
-        ([1] * 64 + [2] * 64, 128),
+        ([1] * 64 + [2] * 64, 64),
         ([1] * 64 + [2] * 63, 64),
         ([1] * 64 + [2] * 63 + [3], 64),
         ([1] * 128, 64),
-        ([2] * 64, 0),
+        ([2] * 65, 0),
     ],
 )
-def test_a_hit_covers_the_whole_pages_of_a_common_prefix(prompt, cached):
-    scheduler = Scheduler(8, 2, 512, prefix_cache=True)
+def test_a_hit_covers_the_whole_pages_of_a_common_prefix_before_the_last_token(prompt, cached):
+    scheduler = Scheduler(8, 2, prefix_cache=True)
     scheduler.remove(prefilled(scheduler, make_request([1] * 64 + [2] * 70)))
     assert prefilled(scheduler, make_request(prompt)).cached_tokens == cached
 
 
 def test_the_latest_arrival_is_preempted_and_is_next_in_line():
-    scheduler = Scheduler(3, 4, 512, prefix_cache=False)
-    first, second, third = (prefilled(scheduler, make_request([token] * 63, 20)) for token in range(3))
+    scheduler = Scheduler(3, 4, prefix_cache=False)
+    first, second, third = (prefilled(scheduler, make_request([token] * 64, 20)) for token in range(3))
     for request in first, second:
-        request.tokens += [0, 0]
+        request.tokens += [0]
         request.allocation.length += 1
-    assert [seat.request for seat in scheduler.next_round()] == [first]
+    assert [each.request for each in scheduler.schedule_decodes()] == [first]
     assert list(scheduler.waiting) == [second, third]
+
+
+def shares_after_a_step(scheduler, *arrivals):
+    """Each arrival is a group's name, its number of requests and their length."""
+    for group, count, length in arrivals:
+        for _ in range(count):
+            scheduler.add(make_request([1] * length, 99, group=group))
+    scheduler.schedule_decodes()
+    scheduler.schedule_prefill(lambda position: 512)
+    return Counter(each.request.group for each in scheduler.running if each.allocation.is_decoding)
+
+
+@pytest.mark.parametrize(("num_pages", "max_requests"), [(99, 6), (11, 99)], ids=["slots", "pages"])
+def test_a_large_group_makes_room_for_others_and_then_keeps_its_share(num_pages, max_requests):
+    scheduler = Scheduler(num_pages, max_requests, prefix_cache=False)
+    assert shares_after_a_step(scheduler, ("large", 128, 5)) == {"large": 6}
+    assert shares_after_a_step(scheduler, ("small", 1, 5)) == {"large": 5, "small": 1}
+    shares_after_a_step(scheduler, ("rival", 128, 5))
+    for _ in range(20):
+        shares = shares_after_a_step(scheduler)
+    assert shares == {"large": 3, "small": 1, "rival": 2}
+    assert scheduler.num_preemptions == 3
+
+
+def test_a_short_prompt_overtakes_another_groups_long_one_by_half_a_pass():
+    scheduler = Scheduler(200, 20, prefix_cache=False)
+    assert shares_after_a_step(scheduler, ("long", 1, 2000)) == {}
+    assert shares_after_a_step(scheduler, ("short", 5, 100)) == {"short": 2}
+    assert scheduler.running[0].allocation.length == 2 * 512 - 200
 
 
 def test_blank_pages_go_first_and_then_the_end_of_a_cached_text():

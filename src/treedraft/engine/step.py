@@ -1,0 +1,87 @@
+"""The host's record of a step, from its launch until it is read, and what the runner is told of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from treedraft.engine.scheduler import Chunk, ScheduledRequest
+from treedraft.kernels.rows import Segment
+from treedraft.kernels.tables import Trees
+from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
+from treedraft.planner.feedback import temperature_bin
+from treedraft.planner.plan import Plan
+from treedraft.runner.records import PADDING, Decode, NewRequest, PageEdit, PromptChunk, StepOutput
+from treedraft.runner.runner import Runner
+from treedraft.runner.stopwatch import Stopwatch
+
+
+@dataclass
+class Step:
+    batch: list[ScheduledRequest]  # those that gain tokens: the decodes, then the prompts that end in this step
+    drafter_bits: list[int]  # for each of them, the drafters that propose
+    plan: Plan
+    stopwatch: Stopwatch  # a draft model's prefill, then drafting, then verifying
+    chunks: Sequence[Chunk] = ()
+    candidates: torch.Tensor | None = None  # `Merged` cells, if the planner learns from them
+    output: StepOutput = field(init=False)
+    snapshot: Sequence[Trees] = ()  # for the observer
+
+    def most_gained(self, index: int) -> int:
+        return self.plan.depth + 1 if self.drafter_bits[index] else 1
+
+    def send(self, runner: Runner, max_nodes: int, max_model_len: int) -> None:
+        """Brings the device's tables up to date for this step."""
+        everyone = self.batch + [chunk.scheduled for chunk in self.chunks if not chunk.is_last]
+        new = [_new_request(each) for each in everyone if not each.allocation.num_listed]
+        edits = [edit for each in everyone if (edit := _page_edit(each))]
+        decodes = [PADDING] * self.plan.num_requests
+        for index, ((request, allocation), bits) in enumerate(zip(self.batch, self.drafter_bits, strict=True)):
+            takes_drafts = bits and (allocation.cursor is None or allocation.cursor.takes_drafts)
+            decodes[index] = Decode(
+                allocation.slot,
+                bits,
+                temperature_bin(request.params.temperature),
+                min(len(allocation.pages) * PAGE_SIZE, max_model_len),
+                max_nodes if takes_drafts else 1,
+            )
+        runner.update_slots(new, edits, decodes, self.plan.budget)
+
+    def constrain(self, runner: Runner) -> None:
+        """Masks the rows that are about to be verified, by their grammars. If there are drafts, it waits for them."""
+        states = {index: each.allocation.cursor for index, each in enumerate(self.batch) if each.allocation.cursor}
+        while states:
+            starts, tokens, parents = runner.read_trees(self.plan.num_requests, has_drafts=self.plan.depth > 0)
+            by_row: dict[int, np.ndarray] = {}
+            for index, state in states.items():
+                masks = state.masks(tokens[index][: starts[index + 1] - starts[index]], parents[index])
+                if masks is None:  # it has given up on drafts, which changes the other requests' shares
+                    runner.inputs.max_nodes[index].fill_(1)
+                    break
+                by_row |= {starts[index] + node: mask for node, mask in masks.items()}
+            else:
+                return runner.slots.constrain(by_row)
+
+    def prompts(self) -> list[PromptChunk]:
+        prompts = []
+        for (request, allocation), start, stop, _ in self.chunks:
+            wanted = None if request.num_output else request.params.prompt_logprobs
+            prompts.append(PromptChunk(Segment(allocation.slot, start, stop, allocation.num_cached), wanted))
+        return prompts
+
+
+def _new_request(scheduled: ScheduledRequest) -> NewRequest:
+    request, allocation = scheduled
+    return NewRequest(
+        *(allocation.slot, request.tokens, request.num_prompt, request.end, request.params, request.seed),
+        *(request.stop_ids, request.prediction, request.grammar is not None),
+    )
+
+
+def _page_edit(scheduled: ScheduledRequest) -> PageEdit | None:
+    allocation = scheduled.allocation
+    first, count = allocation.num_unchanged, len(allocation.pages)
+    changed = allocation.pages[first:] + [SCRATCH_PAGE] * (allocation.num_listed - count)
+    allocation.num_listed = allocation.num_unchanged = count
+    return PageEdit(allocation.slot, first, changed) if changed else None
