@@ -58,8 +58,6 @@ class Rendering:
         if continues:
             self._read_last(self._messages[-1])
         self.text = self._written(self._messages, self._settings)
-        if self.tools:
-            self._check_tools_show()
 
     def marked(self, quoter: Quoter) -> str | None:
         """The text for `Quoter.encode`, or None if nothing from a user, a tool or a document spells a special token."""
@@ -101,11 +99,15 @@ class Rendering:
 
     def _fitted(self, messages: Messages, settings: dict[str, Any]) -> str:
         try:
-            return self._render(fitted(messages, lambda each: self._render(each, settings), self.style.tools), settings)
+            messages = fitted(messages, lambda each: self._render(each, settings), self.style.tools)
+            text = self._render(messages, settings)
         except RecursionError:
             raise
         except Exception as error:  # a template can raise anything
             raise self._refusal(error) from error
+        if self.tools and text == self._without_tools(messages, settings):
+            raise self._refusal("it has no place for tools. Leave them out, or use a template that has.")
+        return text
 
     def _render(self, messages: Messages, settings: dict[str, Any]) -> str:
         try:
@@ -115,13 +117,11 @@ class Rendering:
                 raise
         return self._render(messages, settings | {"tools": []})  # for one that loops over them unasked
 
-    def _check_tools_show(self) -> None:
+    def _without_tools(self, messages: Messages, settings: dict[str, Any]) -> str | None:
         try:
-            without = self._written(self._messages, self._settings | {"tools": None})
-        except TreedraftError:  # it needs them
-            return
-        if without == self.text:
-            raise self._refusal("it has no place for tools")
+            return self._render(messages, settings | {"tools": None})
+        except Exception:  # it needs them
+            return None
 
     def _refusal(self, cause: object) -> TreedraftError:
         return TreedraftError(f"The chat template of {self._name} refused the conversation: {cause}")
