@@ -4,11 +4,11 @@ import pytest
 
 from support import DATA, make_llm, reference
 from treedraft import SamplingParams
-from treedraft.bench.diagnosis import diagnose
-from treedraft.bench.drawing import draw
 from treedraft.bench.engines import Engines, Task
+from treedraft.bench.explain.diagnosis import diagnose
+from treedraft.bench.explain.drawing import draw
+from treedraft.bench.explain.story import Ending, Story
 from treedraft.bench.figures import Phases, Reply, Wave
-from treedraft.bench.story import Ending, Story
 from treedraft.engine.observer import Node, RoundTrace, Tree
 from treedraft.planner.plan import Timing
 

@@ -17,7 +17,7 @@ def showable(text: str) -> str:
 
 def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("treedraft.bench"),
+        loader=jinja2.PackageLoader("treedraft", "bench"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -46,7 +46,7 @@ def explain(
         else:
             request = Prompt(params, messages=[*opening(system), {"role": "user", "content": text}])
         with load(opened, options, status) as llm, status.working("Generating"):
-            from treedraft.bench import explanation
+            from treedraft.bench.explain import explanation
 
             page, diagnosis, differences = explanation.explain(llm, model, options, request)
         fill(page)

@@ -27,7 +27,7 @@ from treedraft.errors import RankError
 from treedraft.models.source import Source
 from treedraft.options import Options
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CASES = reference("qwen3")["cases"]
 STORY = CASES[0]["messages"][0]["content"]
 SMALL = ["--dtype=float32", "--max-requests=8", "--max-batch-tokens=512", "--kv-cache-tokens=4096"]

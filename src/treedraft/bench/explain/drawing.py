@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
 
+from treedraft.bench.explain.story import Round
 from treedraft.bench.rendering import showable
-from treedraft.bench.story import Round
 
 _CHARACTER, _PADDING, _GAP, _LINE = 7.3, 14, 16, 28  # pixels, for a 12-pixel monospace font
 _MOST_CHARACTERS = 18

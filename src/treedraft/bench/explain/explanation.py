@@ -9,14 +9,14 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from treedraft.bench import machine
-from treedraft.bench.diagnosis import Diagnosis, diagnose
-from treedraft.bench.drawing import draw
 from treedraft.bench.engines import Engines, Task
+from treedraft.bench.explain.diagnosis import Diagnosis, diagnose
+from treedraft.bench.explain.drawing import draw
+from treedraft.bench.explain.story import Story
 from treedraft.bench.figures import Phases, Speed
 from treedraft.bench.identity import Difference, differences
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.rendering import render
-from treedraft.bench.story import Story
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
@@ -78,7 +78,7 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
 
     pieces = _pieces(tokenizer, task.tokens, story.token_ids, spell)
     page = render(
-        "explain.html",
+        "explain/page.html",
         model=model,
         drafters=drafters,
         options=options,

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from treedraft.bench.explain.story import Round, Story
 from treedraft.bench.figures import Phases, was_disturbed
-from treedraft.bench.story import Round, Story
 from treedraft.bench.units import figure, seconds
 
 

@@ -15,7 +15,7 @@ from treedraft.cli.app import app
 from treedraft.options import Options
 from treedraft.server.settings import ServerSettings
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "migration.md").read_text(encoding="utf-8")
 OWN = {name for each in typer.main.get_command(app).commands["serve"].params for name in each.opts}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

@@ -1,0 +1,1 @@
+"""The page that shows one reply round by round."""
