@@ -16,8 +16,7 @@ from support import DATA, ON_GPU, TARGET, reference
 from treedraft import SamplingParams
 from treedraft.bench import peer, shapes
 from treedraft.bench.engines import Engines, Task
-from treedraft.bench.figures import Phases, Reply, Speed, Wave
-from treedraft.bench.identity import Difference, differences
+from treedraft.bench.figures import Difference, Phases, Reply, Speed, Wave, differences
 from treedraft.jobs import open_model
 from treedraft.options import Options
 

@@ -14,8 +14,7 @@ import torch
 from treedraft import __version__
 from treedraft.bench import machine
 from treedraft.bench.engines import Engines, Task
-from treedraft.bench.figures import Phases, Speed, Wave, ratio, tokens_per_round, was_disturbed
-from treedraft.bench.identity import differences
+from treedraft.bench.figures import Phases, Speed, Wave, differences, ratio, tokens_per_round, was_disturbed
 from treedraft.bench.peer import Peer, check_settings
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.report import Ours, Report, Result, Theirs

@@ -98,6 +98,28 @@ class Phases:
         return Phases(*(ratio(total, count) for total in totals))
 
 
+@dataclass(frozen=True)
+class Difference:
+    """The first token at which a reply left plain decoding's."""
+
+    request: int  # from 0, as is the position in the reply
+    position: int
+    plain_token: int
+    speculative_token: int
+
+
+def differences(plain: Sequence[Wave], speculative: Sequence[Wave]) -> list[Difference]:
+    outputs = [[reply.token_ids for wave in run for reply in wave.replies] for run in (plain, speculative)]
+    found = []
+    for request, replies in enumerate(zip(*outputs, strict=True)):
+        # The tokens alone decide where a reply ends, so neither is a prefix of the other.
+        for position, (expected, actual) in enumerate(zip(*replies, strict=False)):
+            if expected != actual:
+                found.append(Difference(request, position, expected, actual))
+                break
+    return found
+
+
 def was_disturbed(plain: Phases, speculative: Phases) -> bool:
     """A round with as many rows does all of a plain step's work, so it is clearly cheaper only if the pace changed."""
     return speculative.rows >= plain.rows and speculative.round_seconds < 0.9 * plain.round_seconds

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from treedraft.bench.figures import Phases, Speed
+from treedraft.bench.figures import Difference, Phases, Speed
 
 if TYPE_CHECKING:
-    from treedraft.bench.identity import Difference
     from treedraft.bench.machine import Memory
 
 
@@ -35,7 +34,7 @@ class Result:
     plain: Ours
     speculative: Ours
     speed_up: float  # in decoding tokens a second, in total
-    differences: list["Difference"]
+    differences: list[Difference]
     transformers: Theirs | None = None
 
     @property

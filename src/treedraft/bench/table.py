@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from treedraft.bench.figures import Speed
+from treedraft.bench.rendering import figure, seconds
 from treedraft.bench.report import Ours, Report, Result
-from treedraft.bench.units import figure, seconds
 
 _SPEED: dict[str, Callable[[Speed], str]] = {
     "Tokens/s per user": lambda speed: figure(speed.tokens_per_second_per_user),

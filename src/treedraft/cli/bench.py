@@ -1,19 +1,19 @@
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from treedraft import checks
-from treedraft.bench import shapes
+from treedraft.bench import rendering, shapes
 from treedraft.bench.prompts import BUILT_IN, Prompt
+from treedraft.bench.report import Report
 from treedraft.bench.table import as_text
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.flags import Raw
 from treedraft.cli.loading import follow_unless_rank_0, is_raw, open_for_text
-from treedraft.cli.new_file import new_file
-from treedraft.cli.output import write
+from treedraft.cli.output import new_file, write
 from treedraft.cli.replies import json_line
 from treedraft.cli.status import Status
 from treedraft.distributed.torchrun import place_among
@@ -21,9 +21,6 @@ from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.options import Name, Options
 from treedraft.params import SamplingParams
-
-if TYPE_CHECKING:
-    from treedraft.bench.report import Report
 
 _SHAPES = (
     "A hub name, a folder, or a shape with random weights: "
@@ -104,9 +101,7 @@ def bench(
         report.model, report.drafters = model, [os.fspath(name) for name in options.drafters]  # shapes by name
         write(json_line(asdict(report)) if as_json else as_text(report))
         if fill:
-            from treedraft.bench import plot as plotting
-
-            fill(plotting.plot(report))
+            fill(rendering.plot(report))
     _refuse_failures(report)
 
 
@@ -166,7 +161,7 @@ def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
     return shapes.folder(model) if _is_shape(model) else model, options
 
 
-def _refuse_failures(report: "Report") -> None:
+def _refuse_failures(report: Report) -> None:
     failures = [] if report.identical else ["The output with speculation differs from plain decoding's."]
     if report.peer_error is not None:
         failures.append(f"transformers failed, so its figures are missing ({report.peer_error}).")

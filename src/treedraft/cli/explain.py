@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 
 from treedraft.bench.prompts import Prompt
-from treedraft.bench.units import figure
+from treedraft.bench.rendering import figure
 from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, Sampling, System
 from treedraft.cli.loading import is_raw, load, open_for_text
-from treedraft.cli.new_file import new_file
-from treedraft.cli.output import write
+from treedraft.cli.output import new_file, write
 from treedraft.cli.replies import opening
 from treedraft.cli.status import Status
 from treedraft.cli.stdin import the_prompt

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from treedraft.bench.explain.story import Round, Story
 from treedraft.bench.figures import Phases, was_disturbed
-from treedraft.bench.units import figure, seconds
+from treedraft.bench.rendering import figure, seconds
 
 
 class Obstacle(NamedTuple):

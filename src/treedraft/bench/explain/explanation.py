@@ -13,8 +13,7 @@ from treedraft.bench.engines import Engines, Task
 from treedraft.bench.explain.diagnosis import Diagnosis, diagnose
 from treedraft.bench.explain.drawing import draw
 from treedraft.bench.explain.story import Story
-from treedraft.bench.figures import Phases, Speed
-from treedraft.bench.identity import Difference, differences
+from treedraft.bench.figures import Difference, Phases, Speed, differences
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.rendering import render
 from treedraft.collector import short_collections
