@@ -17,7 +17,7 @@ from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases, Speed, Wave, differences, ratio, tokens_per_round, was_disturbed
 from treedraft.bench.peer import Peer, check_settings
 from treedraft.bench.prompts import Prompt
-from treedraft.bench.report import Ours, Report, Result, Theirs
+from treedraft.bench.report import BenchReport, EngineResult, PeerResult, Result
 from treedraft.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.drafters.loading import pin_drafters
@@ -57,14 +57,14 @@ class Race(NamedTuple):
 
 
 class Measured(NamedTuple):
-    report: Report
+    report: BenchReport
     races: list[Race]
     device: torch.device
     dtype: torch.dtype
     draft_model: Name | None  # the first drafter that is a whole language model
 
 
-def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool) -> Report:
+def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool) -> BenchReport:
     if with_peer:
         check_settings([prompt.params for prompt in workload.prompts])
         model, options = pin(model) if isinstance(model, str) else model, pin_drafters(options)  # same commits
@@ -82,7 +82,7 @@ def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool
         try:
             peer = open_peer(model, options, measured)
             for result, race in zip(report.results, measured.races, strict=True):
-                result.transformers = _theirs(peer, race, report.random_weights)
+                result.transformers = _peer_result(peer, race, report.random_weights)
         except Exception as error:  # it can raise anything, and our own figures are still worth having
             report.peer_error = f"{type(error).__name__}: {error}"
     return report
@@ -122,7 +122,7 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
         results = [_result(engines, race) for race in races]
         sources = zip(options.drafters, engines.speculative.planner.drafters, strict=False)
         draft_model = next((name for name, source in sources if isinstance(source, DraftModel)), None)
-    report = Report(
+    report = BenchReport(
         model=os.fspath(model),
         drafters=[os.fspath(name) for name in options.drafters],
         tree=str(options.tree),
@@ -141,7 +141,8 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
 
 
 def _result(engines: Engines, race: Race) -> Result:
-    plain, speculative = _ours(engines.plain, race.plain), _ours(engines.speculative, race.speculative)
+    plain = _engine_result(engines.plain, race.plain)
+    speculative = _engine_result(engines.speculative, race.speculative)
     speed_up = ratio(speculative.speed.tokens_per_second, plain.speed.tokens_per_second)
     concurrency = len(race.waves[0])
     return Result(
@@ -154,12 +155,12 @@ def _result(engines: Engines, race: Race) -> Result:
     )
 
 
-def _ours(engine: Engine, waves: Sequence[Wave]) -> Ours:
+def _engine_result(engine: Engine, waves: Sequence[Wave]) -> EngineResult:
     gained = tokens_per_round([completion for wave in waves for completion in wave.completions])
-    return Ours(Speed.of(waves), Phases.of(waves), gained, machine.bytes_per_round(engine, waves))
+    return EngineResult(Speed.of(waves), Phases.of(waves), gained, machine.bytes_per_round(engine, waves))
 
 
-def _theirs(peer: Peer, race: Race, random_weights: bool) -> Theirs:
+def _peer_result(peer: Peer, race: Race, random_weights: bool) -> PeerResult:
     runs = {mode: peer.measure(mode, race.waves) for mode in peer.modes(len(race.waves[0]))}
     speeds = {mode: Speed.of(waves) for mode, waves in runs.items()}
     # A mode that gave each reply in one piece has no decoding speed.
@@ -170,7 +171,7 @@ def _theirs(peer: Peer, race: Race, random_weights: bool) -> Theirs:
             zip(one.replies, other.replies, strict=True) for one, other in zip(race.plain, runs[best], strict=True)
         )
         same = sum(ours.token_ids == theirs.token_ids for wave in pairs for ours, theirs in wave)
-    return Theirs(best, speeds[best], speeds, same)
+    return PeerResult(best, speeds[best], speeds, same)
 
 
 def _notes(options: Options, workload: Workload, results: Sequence[Result]) -> list[str]:

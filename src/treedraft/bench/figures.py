@@ -86,7 +86,7 @@ class Phases:
 
     @staticmethod
     def of(waves: Sequence[Wave]) -> "Phases":
-        timings = [heard.timing for wave in waves for heard in wave.rounds]
+        timings = [trace.timing for wave in waves for trace in wave.rounds]
         whole, count = _decode_seconds(waves), len(timings)
         parts = [
             sum(timing.catch_up_seconds for timing in timings),

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from treedraft.bench.report import Report
+from treedraft.bench.report import BenchReport
 
 _PANELS = {"Tokens/s per user": "tokens_per_second_per_user", "Tokens/s in total": "tokens_per_second"}
 # Controls, which XML forbids, surrogates, which UTF-8 does, and the marks that would reorder the text around them.
@@ -41,7 +41,7 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
-def plot(report: Report) -> str:
+def plot(report: BenchReport) -> str:
     panels = []
     for title, name in _PANELS.items():
         groups = [{mode: getattr(speed, name) for mode, speed in result.speeds.items()} for result in report.results]

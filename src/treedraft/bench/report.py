@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Ours:
+class EngineResult:
     speed: Speed
     phases: Phases
     tokens_per_round: float
@@ -20,7 +20,7 @@ class Ours:
 
 
 @dataclass
-class Theirs:
+class PeerResult:
     mode: str  # the fastest of `modes`
     speed: Speed
     modes: dict[str, Speed]
@@ -31,11 +31,11 @@ class Theirs:
 class Result:
     concurrency: int
     requests: int
-    plain: Ours
-    speculative: Ours
+    plain: EngineResult
+    speculative: EngineResult
     speed_up: float  # in decoding tokens a second, in total
     differences: list[Difference]
-    transformers: Theirs | None = None
+    transformers: PeerResult | None = None
 
     @property
     def speeds(self) -> dict[str, Speed]:
@@ -44,7 +44,7 @@ class Result:
 
 
 @dataclass
-class Report:
+class BenchReport:
     model: str
     drafters: list[str]
     tree: str

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from treedraft.bench.figures import Speed
 from treedraft.bench.rendering import figure, seconds
-from treedraft.bench.report import Ours, Report, Result
+from treedraft.bench.report import BenchReport, EngineResult, Result
 
 _SPEED: dict[str, Callable[[Speed], str]] = {
     "Tokens/s per user": lambda speed: figure(speed.tokens_per_second_per_user),
@@ -18,20 +18,20 @@ _SPEED: dict[str, Callable[[Speed], str]] = {
     "Time to first token": lambda speed: seconds(speed.first_token_seconds),
     "Prefill of a wave": lambda speed: seconds(speed.prefill_seconds),
 }
-_ROUND: dict[str, Callable[[Ours], str]] = {
-    "Tokens per round": lambda ours: figure(ours.tokens_per_round),
-    "Rows verified": lambda ours: figure(ours.phases.rows),
-    "Round": lambda ours: seconds(ours.phases.round_seconds),
-    "  catching up": lambda ours: seconds(ours.phases.catch_up_seconds),
-    "  drafting": lambda ours: seconds(ours.phases.draft_seconds),
-    "  verifying": lambda ours: seconds(ours.phases.verify_seconds),
-    "  between rounds": lambda ours: seconds(ours.phases.other_seconds),
-    "Memory floor": lambda ours: seconds(ours.floor_seconds),
-    "Round over floor": lambda ours: figure(ours.times_floor, "x"),
+_ROUND: dict[str, Callable[[EngineResult], str]] = {
+    "Tokens per round": lambda run: figure(run.tokens_per_round),
+    "Rows verified": lambda run: figure(run.phases.rows),
+    "Round": lambda run: seconds(run.phases.round_seconds),
+    "  catching up": lambda run: seconds(run.phases.catch_up_seconds),
+    "  drafting": lambda run: seconds(run.phases.draft_seconds),
+    "  verifying": lambda run: seconds(run.phases.verify_seconds),
+    "  between rounds": lambda run: seconds(run.phases.other_seconds),
+    "Memory floor": lambda run: seconds(run.floor_seconds),
+    "Round over floor": lambda run: figure(run.times_floor, "x"),
 }
 
 
-def as_text(report: Report) -> str:
+def as_text(report: BenchReport) -> str:
     memory = report.memory
     peak = f"Peak memory: {figure(memory.peak_bytes / 1e9)} GB"
     if memory.kv_cache_bytes is not None and memory.weights_and_tables_bytes is not None:
@@ -57,8 +57,8 @@ def _table(result: Result) -> str:
         table.add_column(mode, justify="right")
     for label, of_speed in _SPEED.items():
         table.add_row(label, *map(of_speed, result.speeds.values()))
-    for label, of_ours in _ROUND.items():
-        table.add_row(label, of_ours(result.plain), of_ours(result.speculative))
+    for label, of_engine in _ROUND.items():
+        table.add_row(label, of_engine(result.plain), of_engine(result.speculative))
     text = io.StringIO()
     Console(file=text, width=120, color_system=None).print(table)
     return "".join(line.rstrip() + "\n" for line in text.getvalue().splitlines())

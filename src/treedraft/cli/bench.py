@@ -8,7 +8,7 @@ import typer
 from treedraft import checks
 from treedraft.bench import rendering, shapes
 from treedraft.bench.prompts import BUILT_IN, Prompt
-from treedraft.bench.report import Report
+from treedraft.bench.report import BenchReport
 from treedraft.bench.table import as_text
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.flags import Raw
@@ -161,7 +161,7 @@ def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
     return shapes.folder(model) if _is_shape(model) else model, options
 
 
-def _refuse_failures(report: Report) -> None:
+def _refuse_failures(report: BenchReport) -> None:
     failures = [] if report.identical else ["The output with speculation differs from plain decoding's."]
     if report.peer_error is not None:
         failures.append(f"transformers failed, so its figures are missing ({report.peer_error}).")

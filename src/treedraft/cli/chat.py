@@ -3,7 +3,7 @@ import re
 import typer
 
 from treedraft.cli import stdin
-from treedraft.cli.flags import AsJson, Model, Sampling, System
+from treedraft.cli.flags import AsJson, Model, SamplingFlags, System
 from treedraft.cli.loading import has_chat_template, load, open_for_text
 from treedraft.cli.replies import Messages, Printer, opening
 from treedraft.cli.status import Status
@@ -13,7 +13,9 @@ from treedraft.options import Options
 _COMMANDS = "/clear forgets the conversation, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
 
 
-def chat(model: Model, *, system: System = None, as_json: AsJson = False, sampling: Sampling, options: Options) -> None:
+def chat(
+    model: Model, *, system: System = None, as_json: AsJson = False, sampling: SamplingFlags, options: Options
+) -> None:
     """Hold a conversation, a line for each turn. /clear forgets it, /exit leaves, and Ctrl-C stops a reply."""
     if sampling.alone.n > 1:
         raise TreedraftError("A chat has one reply to each turn, and --n is above 1. Use `treedraft generate`.")

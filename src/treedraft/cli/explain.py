@@ -6,7 +6,7 @@ import typer
 
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.rendering import figure
-from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, Sampling, System
+from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, SamplingFlags, System
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.output import new_file, write
 from treedraft.cli.replies import opening
@@ -29,7 +29,7 @@ def explain(
     output: Annotated[Path, typer.Option("--output", metavar="FILE", help="The page.")] = Path("explain.html"),
     system: System = None,
     raw: Raw = False,
-    sampling: Sampling,
+    sampling: SamplingFlags,
     options: Options,
 ) -> None:
     """Write an HTML page that shows one reply round by round, and what limits its speed-up."""

@@ -26,7 +26,7 @@ System = Annotated[str | None, typer.Option("--system", help="The system message
 AsJson = Annotated[bool, typer.Option("--json", help="Print each completion as a line of JSON.")]
 
 
-class Sampling:
+class SamplingFlags:
     """The sampling flags that the user gave."""
 
     def __init__(self, **given: Any) -> None:
@@ -36,7 +36,7 @@ class Sampling:
         return SamplingParams(**files.sampling_defaults | self.given)
 
 
-_GROUPS = (Sampling, Options, ServerSettings)
+_GROUPS = (SamplingFlags, Options, ServerSettings)
 _FROM_MODEL = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 _HELP = {  # for fields with none in their metadata
@@ -134,7 +134,7 @@ class _Flag:
 
 
 def _flags_of(group: Any) -> list[_Flag]:
-    group = SamplingParams if group is Sampling else group
+    group = SamplingParams if group is SamplingFlags else group
     hints = get_type_hints(group)
     return [_Flag(field, _scalar(hints[field.name]), _item(hints[field.name])) for field in fields(group)]
 

@@ -5,7 +5,7 @@ import typer
 
 from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.batch.result_file import is_unrecorded, open_results
-from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, Sampling, System
+from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, SamplingFlags, System
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.replies import Printer, opening
 from treedraft.cli.status import Status
@@ -29,7 +29,7 @@ def generate(
     system: System = None,
     raw: Raw = False,
     as_json: AsJson = False,
-    sampling: Sampling,
+    sampling: SamplingFlags,
     options: Options,
 ) -> None:
     """Answer one prompt, or a file of them, through the model's chat template if it has one."""
@@ -59,7 +59,7 @@ def _batch(
     resume: bool,
     system: str | None,
     raw: bool,
-    sampling: Sampling,
+    sampling: SamplingFlags,
     options: Options,
 ) -> None:
     """Both files are checked before the model loads."""

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _MOST_PADDING = 1024  # by which the vocabulary sizes of models with one tokenizer are known to differ
 
 
-class Vocabulary(NamedTuple):
+class DraftVocabulary(NamedTuple):
     embed: Embedding  # by target id
     head: Projection
     target_ids: Tensor | None  # of the head's rows, if it covers only some tokens
@@ -31,7 +31,7 @@ def load_vocabulary(
     draft_vocab_size: int,
     embed_name: str = "embed_tokens",
     head_name: str = "lm_head",
-) -> Vocabulary:
+) -> DraftVocabulary:
     """The drafter's embedding and head. Where it has none, or an unrounded copy, it takes the target's."""
     vocab_size, other_width = target.config.vocab_size, hidden_size != target.config.hidden_size
     embed, head = target.embed, target.head
@@ -44,7 +44,7 @@ def load_vocabulary(
         head = head if _is_copy(own_head.weight.matrix, head.weight.matrix) else own_head
     head = head._replace(weight=in_8_bits(head.weight))  # even the target's, since it is read at every level
     has_map = reduced or checkpoint.has("d2t", usually=False)
-    return Vocabulary(embed, head, _target_ids(checkpoint, draft_vocab_size, vocab_size) if has_map else None)
+    return DraftVocabulary(embed, head, _target_ids(checkpoint, draft_vocab_size, vocab_size) if has_map else None)
 
 
 def _is_copy(ours: object, theirs: object) -> bool:

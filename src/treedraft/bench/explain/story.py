@@ -50,7 +50,7 @@ class Round:
         return Ending.EXHAUSTED if len(path) > 1 else Ending.UNDRAFTED
 
 
-class Level(NamedTuple):
+class DepthCount(NamedTuple):
     depth: int
     tried: int  # rounds whose accepted path reached a node with verified children at this depth
     accepted: int
@@ -65,10 +65,10 @@ class Story:
     def of(wave: Wave) -> "Story":
         """From a wave of one request, observed with its trees."""
         [reply], rounds, first = wave.replies, [], 1  # prefill draws the first token
-        for heard in wave.rounds:
-            for tree in heard.trees:
+        for trace in wave.rounds:
+            for tree in trace.trees:
                 count = min(len(tree.tokens), len(reply.token_ids) - first)
-                rounds.append(Round(tree, heard.timing, first, count, first + count == len(reply.token_ids)))
+                rounds.append(Round(tree, trace.timing, first, count, first + count == len(reply.token_ids)))
                 first += count
         return Story(reply.token_ids, rounds)
 
@@ -82,7 +82,7 @@ class Story:
         return origins
 
     @property
-    def levels(self) -> Sequence[Level]:
+    def levels(self) -> Sequence[DepthCount]:
         tried: Counter[int] = Counter()
         accepted: Counter[int] = Counter()
         for each in self.rounds:
@@ -90,7 +90,7 @@ class Story:
             parents = {node.parent for node in nodes[:num_verified]}
             tried.update(depth for depth, node in enumerate(path[: each.count], 1) if node in parents)
             accepted.update(range(1, len(each.accepted) + 1))
-        return [Level(depth, tried[depth], accepted[depth]) for depth in sorted(tried)]
+        return [DepthCount(depth, tried[depth], accepted[depth]) for depth in sorted(tried)]
 
     @property
     def num_outgrown(self) -> int:
