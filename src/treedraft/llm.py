@@ -6,7 +6,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 
@@ -20,7 +20,7 @@ from treedraft.errors import RankError, TreedraftError
 from treedraft.fair_lock import FairLock
 from treedraft.following import work_under_torchrun
 from treedraft.jobs import Job, JobMaker, open_model
-from treedraft.options import Options
+from treedraft.options import OptionKeywords, Options
 from treedraft.params import SamplingParams
 from treedraft.text.prompts import Conversation
 
@@ -44,7 +44,7 @@ class LLM:
     Under torchrun, with `tensor_parallel`, it returns on rank 0 alone. The others exit when it is closed.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], **options: Unpack[OptionKeywords]) -> None:
         settings = Options.from_keywords(options)
         if is_worker(settings.tensor_parallel):
             work_under_torchrun(model, settings)

@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from treedraft import checks
 from treedraft.limits import MAX_NODES, MAX_ROUND_ROWS, MAX_SOURCES, PAGE_SIZE
@@ -117,3 +117,32 @@ class Options:
             checks.refuse(
                 "draft", self.draft, f'a list of at most {MAX_SOURCES - 1} different drafters, without "none"'
             )
+
+
+class OptionKeywords(TypedDict, total=False):
+    """`Options` as keywords, for type checkers and editors."""
+
+    draft: Name | Sequence[Name]
+    tree: str | Sequence[Sequence[int]]
+    dtype: str
+    device: str
+    max_model_len: int | None
+    max_requests: int | None
+    max_batch_tokens: int | None
+    memory_fraction: float | None
+    kv_cache_tokens: int | None
+    prefix_cache: bool
+    cuda_graphs: bool | None
+    tensor_parallel: int
+    config_overrides: Mapping[str, Any] | None
+    load_format: str
+    draft_window: int | None
+    draft_config_overrides: Mapping[str, Any] | None
+    verify_budget: int | None
+    max_draft_depth: int | None
+    max_draft_topk: int | None
+    min_verify_len: int
+    max_verify_len: int | None
+    survival_eps: float | None
+    accept_threshold_single: float
+    accept_threshold_acc: float
