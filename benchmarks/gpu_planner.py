@@ -83,7 +83,7 @@ def main():
 
     script = Script(texts, "cuda")
     for tree in ("auto", *arguments.shapes):
-        with mock.patch("treedraft.drafters.loading.Eagle3", script.drafter()):
+        with mock.patch("treedraft.drafters.registry.Eagle3", script.drafter()):
             llm = start(draft=folder("llama-8b-eagle3"), tree=tree)
         with llm:
             plans = arguments.plans and tree == "auto"

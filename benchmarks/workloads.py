@@ -32,7 +32,7 @@ def start(**options):
 
     with (
         mock.patch("treedraft.engine.startup.Decoder", shared),
-        mock.patch("treedraft.drafters.loading.Decoder", shared),
+        mock.patch("treedraft.drafters.registry.Decoder", shared),
     ):
         return LLM(TARGET, device="cpu", max_batch_tokens=2048, prefix_cache=False, **options)
 

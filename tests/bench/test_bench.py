@@ -16,7 +16,7 @@ from support import DATA, ON_GPU, TARGET, reference
 from treedraft import SamplingParams
 from treedraft.bench import peer, shapes
 from treedraft.bench.engines import Engines, Task
-from treedraft.bench.figures import Difference, Phases, Reply, Speed, Wave, differences
+from treedraft.bench.figures import Difference, Phases, Speed, TimedReply, Wave, differences
 from treedraft.jobs import open_model
 from treedraft.options import Options
 
@@ -31,9 +31,9 @@ def write_prompts(path, rows, encoding="utf-8"):
 
 
 def test_speeds_count_from_the_last_first_token():
-    speed = Speed.of([Wave([Reply([0] * 4, [1, 2, 3, 4]), Reply([0] * 5, [2, 6, 6, 6, 6])])])
+    speed = Speed.of([Wave([TimedReply([0] * 4, [1, 2, 3, 4]), TimedReply([0] * 5, [2, 6, 6, 6, 6])])])
     assert speed == Speed(9, 6 / (2 + 4), 6 / 4, 9 / 6, 1.5, 2)
-    assert math.isnan(Speed.of([Wave([Reply([0], [1])])]).tokens_per_second)
+    assert math.isnan(Speed.of([Wave([TimedReply([0], [1])])]).tokens_per_second)
 
 
 def test_json_and_plot_from_a_file_as_windows_saves_it(command):
@@ -122,7 +122,7 @@ def test_changed_output_fails_the_run(command):
 
 
 def test_a_difference_is_the_first_token_that_left_plain_decoding():
-    plain, speculative = ([Wave([Reply([5], []), Reply(tokens, [])])] for tokens in ([1, 2, 3, 4], [1, 7, 8]))
+    plain, speculative = ([Wave([TimedReply([5], []), TimedReply(tokens, [])])] for tokens in ([1, 2, 3, 4], [1, 7, 8]))
     assert differences(plain, speculative) == [Difference(1, 1, 2, 7)]
 
 

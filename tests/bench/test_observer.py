@@ -8,8 +8,8 @@ from treedraft.bench.engines import Engines, Task
 from treedraft.bench.explain.diagnosis import diagnose
 from treedraft.bench.explain.drawing import draw
 from treedraft.bench.explain.story import Ending, Story
-from treedraft.bench.figures import Phases, Reply, Wave
-from treedraft.engine.observer import Node, RoundTrace, Tree
+from treedraft.bench.figures import Phases, TimedReply, Wave
+from treedraft.engine.observer import Node, RoundTrace, TreeTrace
 from treedraft.planner.plan import Timing
 
 CASES = reference("qwen3")["cases"]
@@ -67,10 +67,10 @@ def told(*rounds):
     tokens, heard = [0], []
     for drafts, num_verified, drawn in rounds:
         nodes = [Node(token, depth - 1, depth, 1.0, 1) for depth, token in enumerate([-1, *drafts])]
-        tree = Tree(nodes, 1 + num_verified, list(range(len(drawn))), drawn)
+        tree = TreeTrace(nodes, 1 + num_verified, list(range(len(drawn))), drawn)
         heard.append(RoundTrace(None, Timing(0.1, 1.0, 1 + num_verified), [tree]))
         tokens += drawn
-    return Story.of(Wave([Reply(tokens, [])], rounds=heard))
+    return Story.of(Wave([TimedReply(tokens, [])], rounds=heard))
 
 
 def test_endings_and_levels():

@@ -20,7 +20,7 @@ from treedraft.bench.prompts import Prompt
 from treedraft.bench.report import BenchReport, EngineResult, PeerResult, Result
 from treedraft.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
-from treedraft.drafters.loading import pin_drafters
+from treedraft.drafters.registry import pin_drafters
 from treedraft.engine.engine import Engine
 from treedraft.jobs import open_model
 from treedraft.llm import LLM

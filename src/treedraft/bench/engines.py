@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from treedraft.bench.figures import Reply, Wave
+from treedraft.bench.figures import TimedReply, Wave
 from treedraft.bench.prompts import Prompt
 from treedraft.engine.engine import Engine
 from treedraft.engine.observer import Observer
@@ -127,7 +127,9 @@ class Engines:
         for completion in completions:
             if completion.finish_reason == "abort":
                 raise TreedraftError(f"A request was aborted. {completion.error}")
-        replies = [Reply(each.token_ids, times) for each, times in zip(completions, arrivals.values(), strict=True)]
+        replies = [
+            TimedReply(each.token_ids, times) for each, times in zip(completions, arrivals.values(), strict=True)
+        ]
         return Wave(replies, completions, observer.rounds)
 
     def _jobs(self, tasks: Sequence[Task]) -> list[Job]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from treedraft.engine.observer import RoundTrace
 
 
-class Reply(NamedTuple):
+class TimedReply(NamedTuple):
     token_ids: list[int]
     arrivals: list[float]  # of each token, in seconds since its wave began
 
@@ -21,7 +21,7 @@ class Reply(NamedTuple):
 class Wave:
     """Requests that were started together. It is *decoding* from the moment when each has its first token."""
 
-    replies: list[Reply]
+    replies: list[TimedReply]
     # Of our own engine only:
     completions: list[Completion] = field(default_factory=list)
     rounds: list["RoundTrace"] = field(default_factory=list)  # while decoding

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from treedraft.bench.engines import Task
-from treedraft.bench.figures import Reply, Wave
+from treedraft.bench.figures import TimedReply, Wave
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
@@ -88,7 +88,7 @@ class Peer:
         replies = []
         for row in output[:, width:].tolist():
             end = next((index + 1 for index, token in enumerate(row) if token in stop_ids), params.max_tokens)
-            replies.append(Reply(row[:end], clock.arrivals[width:][: len(row[:end])]))
+            replies.append(TimedReply(row[:end], clock.arrivals[width:][: len(row[:end])]))
         return Wave(replies)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import Candidates, Rows, Sampling, Sequences
 from treedraft.layers.stack import Stack
 from treedraft.limits import MAX_DEPTH
@@ -41,12 +41,12 @@ class Drafter(ABC):
     """If so, it drafts only for requests that bring one."""
     max_depth: int = MAX_DEPTH
 
-    def lookahead(self, shape: Shape) -> int:
+    def lookahead(self, shape: TreeShape) -> int:
         """Places past a request's committed length where `propose` writes keys."""
         return shape.num_expanded if self.stacks else 0
 
     @abstractmethod
-    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+    def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         """Candidates for each of slots [B].
 
         If it `lazy_prefill`, it has seen all but at most the last `num_fresh` tokens of each, the root among them.

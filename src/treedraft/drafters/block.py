@@ -15,7 +15,7 @@ from treedraft import kernels
 from treedraft.drafters.base import Context, Drafter
 from treedraft.drafters.growth import grow
 from treedraft.drafters.markov import ConfidenceHead, HeadsConfig, MarkovHead
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
@@ -66,14 +66,14 @@ class BlockDrafter(Drafter):
         self._confidence = ConfidenceHead(checkpoint, heads, size) if heads.confidence else None
         self.taps, self.stacks, self.max_depth = config.taps, [self._stack], config.max_depth
 
-    def lookahead(self, shape: Shape) -> int:
+    def lookahead(self, shape: TreeShape) -> int:
         return self._config.size
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
         states = self._fc(features)
         self._stack.store(rows, kernels.rms_norm(states, self._context_norm, self._config.layers.eps))
 
-    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+    def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         candidates, confidences = self.draft(slots, shape)
         if confidences is None:
             return candidates
@@ -83,7 +83,7 @@ class BlockDrafter(Drafter):
         others = chances[..., 1:] * ((1 - best) / (1 - chances[..., :1]).clamp(min=1e-6))
         return candidates._replace(chances=torch.cat([best, others], 2).flatten(1))
 
-    def draft(self, slots: Tensor, shape: Shape) -> tuple[Candidates, Tensor | None]:
+    def draft(self, slots: Tensor, shape: TreeShape) -> tuple[Candidates, Tensor | None]:
         """Candidates with the draft's own scores, and any confidence for each expanded node, [B, expanded]."""
         groups = slots.split(MAX_ROUND_ROWS // self._config.size // 4 * 4)
         blocks = torch.cat([self._fill_blocks(group) for group in groups])

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from treedraft.drafters.base import Context, Drafter
 from treedraft.drafters.growth import grow
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.models.decoder import Decoder
@@ -20,7 +20,7 @@ class DraftModel(Drafter):
     def prefill(self, rows: Rows) -> None:
         self._forward(rows)
 
-    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+    def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         sequences = self._context.sequences
         roots = root_rows(sequences, slots)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.drafters.base import Context, Drafter
 from treedraft.drafters.growth import grow
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import root_rows
 from treedraft.kernels.tables import Candidates, Rows
@@ -64,7 +64,7 @@ class Eagle(Drafter):
         self._stack.store(rows, self._inputs(rows.tokens, before)[1])
         self._states[slots] = states[last_rows]
 
-    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+    def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         states = self._states
 
         def logits_of(rows: Rows, depth: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.drafters.base import Context
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import Candidates, Frontier, Rows
 from treedraft.kernels.transfer import upload
 
@@ -16,7 +16,7 @@ _constant = functools.cache(upload)  # made before a graph is captured, and aliv
 def grow(
     context: Context,
     roots: Rows,
-    shape: Shape,
+    shape: TreeShape,
     logits_of: Callable[[Rows, int], Tensor],
     vocab_map: Tensor | None = None,
 ) -> Candidates:

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.drafters.base import Context, Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import Candidates, Predictions
 
 
@@ -15,5 +15,5 @@ class Ngram(Drafter):
         self._sequences, self._predictions = context.sequences, predictions
         self.follows_predictions = predictions is not None
 
-    def propose(self, slots: Tensor, shape: Shape, num_fresh: int) -> Candidates:
+    def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         return kernels.match_ngrams(slots, self._sequences, self._predictions, shape.depth, shape.topk)

@@ -28,7 +28,7 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class TreeShape:
     """For `depth` levels, the best `width` nodes get `topk` children each, and the best `nodes` of all are kept.
 
     A static tree instead names its nodes by `paths`.
@@ -43,10 +43,10 @@ class Shape:
     """If given, it is asked whether to draft another level, with the survivals [B, children] of the latest."""
 
     @staticmethod
-    def static(paths: list[Path]) -> "Shape":
+    def static(paths: list[Path]) -> "TreeShape":
         ordered = tuple(sorted(paths, key=lambda path: (len(path) + sum(path), path)))
         widest = max(Counter(map(len, {path[:-1] for path in paths})).values())
-        return Shape(max(map(len, paths)), 1 + max(map(max, paths)), len(paths) + 1, widest, ordered)
+        return TreeShape(max(map(len, paths)), 1 + max(map(max, paths)), len(paths) + 1, widest, ordered)
 
     @cached_property
     def levels(self) -> list[Level]:
@@ -73,7 +73,7 @@ class Shape:
     def num_expanded(self) -> int:
         return sum(level.width for level in self.levels)
 
-    def within(self, nodes: int, depth: int, width: int) -> "Shape | None":
+    def within(self, nodes: int, depth: int, width: int) -> "TreeShape | None":
         """The shape cut to these limits; None if only the root is left."""
         if self.paths is not None and self.width > width:
             nodes = min(nodes, width + 1)
@@ -83,8 +83,8 @@ class Shape:
         if (nodes, depth) == (self.nodes, self.depth) and self.width <= width:
             return self
         if self.paths is not None:
-            return Shape.static([path for path in self.paths if len(path) <= depth][: nodes - 1])
-        return Shape(depth, min(self.topk, nodes - 1), nodes, min(self.width, width, nodes - 1))
+            return TreeShape.static([path for path in self.paths if len(path) <= depth][: nodes - 1])
+        return TreeShape(depth, min(self.topk, nodes - 1), nodes, min(self.width, width, nodes - 1))
 
     @cached_property
     def _parents(self) -> list[list[Path]]:
@@ -92,7 +92,7 @@ class Shape:
         return [sorted(path for path in parents if len(path) == depth) for depth in range(self.depth)]
 
 
-def parse_tree(tree: Any) -> Shape | None:
+def parse_tree(tree: Any) -> TreeShape | None:
     """The shape that the `tree` option pins, or None for "auto"."""
     text = " ".join(tree.split()) if isinstance(tree, str) else None
     if text == "auto":
@@ -107,12 +107,12 @@ def parse_tree(tree: Any) -> Shape | None:
         shape = _parse_paths(paths)
     elif match := re.fullmatch(f"chain ?:{_NUMBER}", text):
         depth = checks.integer(f"In tree {tree!r}, K", int(match[1]), 1, MAX_DEPTH)
-        shape = Shape(depth, 1, depth + 1, 1)
+        shape = TreeShape(depth, 1, depth + 1, 1)
     elif match := re.fullmatch(f"dynamic ?:{_NUMBER},{_NUMBER},{_NUMBER}", text):
         depth = checks.integer(f"In tree {tree!r}, DEPTH", int(match[1]), 1, MAX_DEPTH)
         topk = checks.integer(f"In tree {tree!r}, TOPK", int(match[2]), 1, MAX_CHILDREN)
         nodes = checks.integer(f"In tree {tree!r}, NODES (which counts the root)", int(match[3]), 2, MAX_NODES)
-        shape = Shape(depth, topk, nodes, topk)
+        shape = TreeShape(depth, topk, nodes, topk)
         if nodes > shape.num_candidates + 1:
             raise TreedraftError(
                 f"The tree {tree!r} cannot have {nodes} nodes: that depth and top-k give at most "
@@ -128,7 +128,7 @@ def parse_tree(tree: Any) -> Shape | None:
     return shape
 
 
-def _parse_paths(tree: Any) -> Shape:
+def _parse_paths(tree: Any) -> TreeShape:
     if not isinstance(tree, list | tuple) or not tree or not all(isinstance(path, list | tuple) for path in tree):
         checks.refuse("tree", tree, _FORMS)
     checks.integer("The number of paths in a tree", len(tree), 1, MAX_NODES - 1)
@@ -143,4 +143,4 @@ def _parse_paths(tree: Any) -> Shape:
             raise TreedraftError(f"The tree has a duplicate path, {list(path)}. Give each path once.")
         if len(path) > 1 and path[:-1] not in paths:
             raise TreedraftError(f"The tree's path {list(path)} lacks its parent, {list(path[:-1])}. Add that path.")
-    return Shape.static(list(paths))
+    return TreeShape.static(list(paths))

@@ -22,7 +22,7 @@ class Node(NamedTuple):
     sources: int  # a bit for each source that proposed it
 
 
-class Tree(NamedTuple):
+class TreeTrace(NamedTuple):
     """One request's share of a round."""
 
     nodes: list[Node]  # all that were drafted, best first
@@ -34,7 +34,7 @@ class Tree(NamedTuple):
 class RoundTrace(NamedTuple):
     plan: Plan
     timing: Timing
-    trees: list[Tree]  # of the requests that were still running, if the observer wants them
+    trees: list[TreeTrace]  # of the requests that were still running, if the observer wants them
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Observer:
         self.rounds.append(RoundTrace(plan, timing, trees))
 
 
-def _tree(snapshot: Sequence[Trees], row: int, bits: int, gain: RequestStep) -> Tree:
+def _tree(snapshot: Sequence[Trees], row: int, bits: int, gain: RequestStep) -> TreeTrace:
     nodes = [Node(-1, -1, 0, 1.0, 0)]
     if bits:
         trees, *own_trees = snapshot
@@ -78,7 +78,7 @@ def _tree(snapshot: Sequence[Trees], row: int, bits: int, gain: RequestStep) -> 
         for index, text in enumerate(_texts(trees, row)[1:], 1):
             sources = sum(bit for bit, texts in proposed.items() if text in texts)
             nodes.append(Node(text[-1], parents[index], len(text), survivals[index], sources))
-    return Tree(nodes, 1 + gain.num_drafts, [each - gain.rows[0] for each in gain.rows], gain.tokens)
+    return TreeTrace(nodes, 1 + gain.num_drafts, [each - gain.rows[0] for each in gain.rows], gain.tokens)
 
 
 def _texts(trees: Trees, row: int) -> list[tuple[int, ...]]:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.rows import Segment
 from treedraft.limits import MAX_NODES, PAGE_SIZE, pages_for
 from treedraft.params import SamplingParams
@@ -105,7 +105,7 @@ class Profiler:
         first: list[dict[int, float]] = [{} for _ in range(count)]
         further: list[dict[int, float]] = [{} for _ in range(count)]
 
-        def draft(size: int, index: int, shape: Shape | None) -> float:
+        def draft(size: int, index: int, shape: TreeShape | None) -> float:
             shapes = [shape if other == index else None for other in range(count)]
             return self._fastest(partial(self._runner.draft, size, shapes, 2))
 

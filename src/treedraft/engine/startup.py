@@ -13,9 +13,9 @@ from treedraft.distributed.group import ALONE
 from treedraft.distributed.torchrun import place_among
 from treedraft.distributed.worker import Worker
 from treedraft.drafters.base import Context
-from treedraft.drafters.loading import Opened, open_drafters, pin_drafters
 from treedraft.drafters.ngram import Ngram
-from treedraft.drafters.shape import Shape, parse_tree
+from treedraft.drafters.registry import DrafterSpec, open_drafters, pin_drafters
+from treedraft.drafters.shape import TreeShape, parse_tree
 from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.engine.engine import Engine
 from treedraft.engine.profiler import Profiler
@@ -150,8 +150,8 @@ def _assemble(
     files: ModelFiles,
     options: Options,
     device: torch.device,
-    drafters: Sequence[Opened],
-    shape: Shape | None,
+    drafters: Sequence[DrafterSpec],
+    shape: TreeShape | None,
     member: Driver | Worker | None,
 ) -> _Parts:
     """Every rank runs this by itself. Which passes it makes follows from the options alone."""
@@ -246,7 +246,7 @@ def _is_padded(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _budget_rule(options: Options, shape: Shape | None) -> BudgetRule:
+def _budget_rule(options: Options, shape: TreeShape | None) -> BudgetRule:
     default_eps = 0.0 if shape else 1e-6  # a pinned tree is verified whole
     eps = default_eps if options.survival_eps is None else float(options.survival_eps)
     return BudgetRule(options.min_verify_len, min(options.max_verify_len or MAX_NODES, MAX_NODES), eps)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treedraft.drafters.base import Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.planner.acceptance import AcceptanceModel
 from treedraft.planner.calibration import Calibration
 from treedraft.planner.cost_model import CostModel
@@ -134,7 +134,7 @@ class AutoPlanner(Planner):
         return [self.plain(stats), *plans, *(self._with_budget(stats, drafting[-1], budget) for budget in budgets)]
 
     def _with_open_depth(self, plan: Plan, deepest: DraftConfig, verifying: np.ndarray) -> Plan:
-        def shapes(**changes: Any) -> tuple[Shape | None, ...]:
+        def shapes(**changes: Any) -> tuple[TreeShape | None, ...]:
             pairs = zip(deepest.shapes, self.drafters, strict=True)
             return tuple(
                 replace(shape, **changes) if shape and drafter.is_neural else shape for shape, drafter in pairs

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.planner.plan import BatchStats, Plan, Timing
 
 _PACE_RATE, _CURVE_RATE = 0.25, 0.1
@@ -81,7 +81,7 @@ class CostModel:
     drafters: Sequence[DrafterCosts]
     pace: float = 1.0  # follows what slows everything alike, and so keeps it out of the curves
 
-    def drafting(self, num_requests: int, shapes: Sequence[Shape | None]) -> float:
+    def drafting(self, num_requests: int, shapes: Sequence[TreeShape | None]) -> float:
         return self._total(self._draft_work(num_requests, shapes))
 
     def verifying(self, stats: BatchStats, num_rows: Any) -> Any:
@@ -110,7 +110,7 @@ class CostModel:
         if plan.num_rows is None:  # a CPU, whose drift could make drafts that are never right look like a saving
             self.rows.rise_through(timing.num_rows)
 
-    def _draft_work(self, num_requests: int, shapes: Sequence[Shape | None]) -> _Work:
+    def _draft_work(self, num_requests: int, shapes: Sequence[TreeShape | None]) -> _Work:
         work: _Work = [(self.select, num_requests, 1)] if any(shapes) else []
         for costs, shape in zip(self.drafters, shapes, strict=True):
             if shape:

@@ -26,7 +26,7 @@ class Trust:
 
 
 class EarlyStop:
-    """One round's `Shape.should_continue`: another level must raise the round's expected tokens a second."""
+    """One round's `TreeShape.should_continue`: another level must raise the round's expected tokens a second."""
 
     def __init__(
         self, num_requests: int, num_speculating: int, seconds: np.ndarray, level_seconds: float, trust: float

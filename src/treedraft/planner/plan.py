@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treedraft.drafters.base import Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import BudgetRule
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
 from treedraft.planner.early_stop import EarlyStop
@@ -38,7 +38,7 @@ class BatchStats(NamedTuple):
 class Plan:
     stats: BatchStats
     num_requests: int  # with padding
-    shapes: tuple[Shape | None, ...]  # for each drafter; None proposes nothing
+    shapes: tuple[TreeShape | None, ...]  # for each drafter; None proposes nothing
     budget: int  # drafts to verify, over the whole batch
     num_rows: int | None  # with padding; None for as many as there are nodes
     is_probe: bool = False  # drafts, or does not, only to find out whether that would pay
@@ -57,7 +57,7 @@ class Plan:
         return replace(self, shapes=shapes, seconds=early_stop.seconds, early_stop=None)
 
     @property
-    def sizes(self) -> tuple[int, tuple[Shape | None, ...], int | None]:
+    def sizes(self) -> tuple[int, tuple[TreeShape | None, ...], int | None]:
         """All that chooses its graphs."""
         return self.num_requests, self.shapes, self.num_rows
 
@@ -107,7 +107,7 @@ class Buckets:
     def padded_rows(self, count: int) -> int | None:
         return next(size for size in self.row_buckets if size >= count) if self.is_padded else None
 
-    def fit(self, shape: Shape, num_requests: int, max_depth: int) -> Shape | None:
+    def fit(self, shape: TreeShape, num_requests: int, max_depth: int) -> TreeShape | None:
         """The shape cut so that drafting it for so many requests takes bounded scratch. The budget bounds the rest."""
         rows = MAX_ROUND_ROWS // num_requests
         # One more than `max_len` nodes may compete for the budget.
@@ -138,7 +138,7 @@ class Planner(ABC):
     wants_matching = False
     """Whether `BatchStats.matching` is worth finding out."""
 
-    def __init__(self, drafters: Sequence[Drafter], buckets: Buckets, largest: Shape) -> None:
+    def __init__(self, drafters: Sequence[Drafter], buckets: Buckets, largest: TreeShape) -> None:
         self.drafters, self.buckets, self.largest = drafters, buckets, largest
 
     @abstractmethod
@@ -174,7 +174,7 @@ class Planner(ABC):
         size, rows = self.buckets.padded_requests(stats.num_requests), self.buckets.padded_rows(stats.num_requests)
         return Plan(stats, size, (None,) * len(self.drafters), 0, rows)
 
-    def _with_budget(self, stats: BatchStats, shapes: tuple[Shape | None, ...], budget: int) -> Plan:
+    def _with_budget(self, stats: BatchStats, shapes: tuple[TreeShape | None, ...], budget: int) -> Plan:
         """Unless the user has fixed the budget, it is raised to fill the padding."""
         buckets, least = self.buckets, self.buckets.least_rows(stats)
         budget = min(budget if buckets.budget is None else buckets.budget, buckets.max_rows - least)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treedraft.drafters.base import Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.limits import MAX_DEPTH
 from treedraft.planner.plan import BatchStats, Buckets
 
@@ -17,7 +17,7 @@ _LEAST_TOPK, _WIDEST = 4, 8
 
 
 class DraftConfig(NamedTuple):
-    shapes: tuple[Shape | None, ...]  # for each drafter
+    shapes: tuple[TreeShape | None, ...]  # for each drafter
     depth: int  # of the neural drafters
     matches_text: bool  # whether any other drafter drafts
 
@@ -36,7 +36,7 @@ class SearchSpace:
         )
         """Of the neural drafters."""
         nodes = max(64 if buckets.is_padded else 32, buckets.rule.min_len)
-        self.largest = Shape(max(self.deepest, min(_MATCH_DEPTH, buckets.max_depth)), _WIDEST, nodes, _WIDEST)
+        self.largest = TreeShape(max(self.deepest, min(_MATCH_DEPTH, buckets.max_depth)), _WIDEST, nodes, _WIDEST)
         self._choices: dict[tuple[int, bool], list[DraftConfig]] = {}
 
     def choices(self, stats: BatchStats) -> list[DraftConfig]:
@@ -84,7 +84,7 @@ class SearchSpace:
         free_rows = 32 if buckets.is_padded and not buckets.has_experts else 2
         width = min(max(free_rows // size, 1), _WIDEST, buckets.max_topk)
         topk = min(_LEAST_TOPK, buckets.max_topk)
-        neural, matching = Shape(depth, max(width, topk), nodes, width), Shape(_MATCH_DEPTH, topk, nodes, topk)
+        neural, matching = TreeShape(depth, max(width, topk), nodes, width), TreeShape(_MATCH_DEPTH, topk, nodes, topk)
         shapes = [
             buckets.fit(neural if drafter.is_neural else matching, size, drafter.max_depth)
             if has_predictions or not drafter.follows_predictions

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.drafters.base import Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import Candidates, Merged, Rows, Trees
 from treedraft.kernels.transfer import upload
 from treedraft.limits import SAMPLE, SCRATCH_SLOT
@@ -18,7 +18,12 @@ from treedraft.runner.slots import Inputs, Slots
 
 class Drafting:
     def __init__(
-        self, drafters: Sequence[Drafter], slots: Slots, inputs: Inputs, largest: Shape, calibration: np.ndarray | None
+        self,
+        drafters: Sequence[Drafter],
+        slots: Slots,
+        inputs: Inputs,
+        largest: TreeShape,
+        calibration: np.ndarray | None,
     ) -> None:
         """`calibration` is the planner's own array, which it goes on changing."""
         self._drafters, self._inputs, self._device = drafters, inputs, slots.device
@@ -36,7 +41,7 @@ class Drafting:
         self._host_calibration = calibration
         self.calibration = None if calibration is None else torch.tensor(calibration, device=self._device)
 
-    def lookahead(self, shapes: Sequence[Shape | None]) -> int:
+    def lookahead(self, shapes: Sequence[TreeShape | None]) -> int:
         """Places past its committed length that a request's drafters or tree may write."""
         pairs = zip(self._drafters, shapes, strict=True)
         return max(max(shape.nodes, drafter.lookahead(shape)) for drafter, shape in pairs if shape)
@@ -47,7 +52,7 @@ class Drafting:
             each for each in self._drafters if not each.is_neural and each.follows_predictions <= has_predictions
         ]
         guesses = [
-            each.propose(upload(slots, self._device), Shape(1, 1, 2, 1), 1).chances.tolist() for each in matchers
+            each.propose(upload(slots, self._device), TreeShape(1, 1, 2, 1), 1).chances.tolist() for each in matchers
         ]
         return sum(max(chain(*chances), default=0) for chances in zip(*guesses, strict=True)) / len(slots)
 
@@ -59,7 +64,7 @@ class Drafting:
         first = index * self._max_requests
         return self._drafter_trees.part(first, first + num_requests)
 
-    def propose(self, index: int, num_requests: int, shape: Shape, num_fresh: int) -> None:
+    def propose(self, index: int, num_requests: int, shape: TreeShape, num_fresh: int) -> None:
         """Fills one drafter's trees."""
         is_active = self._inputs.drafter_bits[:num_requests] & (1 << index) > 0
         slots = self._inputs.slots[:num_requests].where(is_active, SCRATCH_SLOT)

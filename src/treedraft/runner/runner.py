@@ -13,7 +13,7 @@ from treedraft import kernels
 from treedraft.distributed.channel import Call
 from treedraft.distributed.driver import Driver
 from treedraft.drafters.base import Drafter
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.kernels.tables import BudgetRule, Rows, Thresholds
 from treedraft.kernels.transfer import download
@@ -27,7 +27,7 @@ from treedraft.runner.records import Decode, NewRequest, PageEdit, PromptChunk, 
 from treedraft.runner.slots import Inputs, Slots
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-Shapes = Sequence[Shape | None]  # for each drafter; None proposes nothing
+Shapes = Sequence[TreeShape | None]  # for each drafter; None proposes nothing
 
 _SCORED_AT_ONCE = 256  # bounds the scratch for the logits of prompts
 
@@ -52,7 +52,7 @@ class Runner:
     target: Decoder
     drafters: Sequence[Drafter]
     slots: Slots
-    largest: Shape  # of any tree
+    largest: TreeShape  # of any tree
     rule: BudgetRule
     max_rows: int  # of a round
     calibration: np.ndarray | None = None

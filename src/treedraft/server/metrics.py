@@ -19,7 +19,7 @@ _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 class Metrics:
     def __init__(self, model_name: str, num_pages: int) -> None:
         self._registry, self._model_name = CollectorRegistry(), model_name
-        self._status = wire.Status()
+        self._status = wire.EngineStatus()
         ProcessCollector(registry=self._registry)
 
         for name, meaning, value in (
@@ -71,7 +71,7 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def stepped(self, status: wire.Status, updates: Sequence[RequestUpdate], gaps: Sequence[float]) -> None:
+    def stepped(self, status: wire.EngineStatus, updates: Sequence[RequestUpdate], gaps: Sequence[float]) -> None:
         """Sums over the batch first: a counter takes a lock."""
         self._preemptions.inc(status.num_preemptions - self._status.num_preemptions)
         self._status = status

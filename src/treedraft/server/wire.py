@@ -29,7 +29,7 @@ class Refused(NamedTuple):
     reason: str
 
 
-class Status(NamedTuple):
+class EngineStatus(NamedTuple):
     """The engine after a step."""
 
     num_running: int = 0
@@ -44,7 +44,7 @@ class Status(NamedTuple):
 
 class Report(NamedTuple):
     updates: list[RequestUpdate]
-    status: Status
+    status: EngineStatus
 
 
 def pack(message: Add | Abort | Ready | Refused | Report) -> bytes:

@@ -125,9 +125,9 @@ class _Worker:
                 del self._live[update.request_id]
         return updates
 
-    def _status(self) -> wire.Status:
+    def _status(self) -> wire.EngineStatus:
         scheduler, plan = self._engine.scheduler, self._engine.latest_plan
-        return wire.Status(
+        return wire.EngineStatus(
             len(scheduler.running),
             scheduler.num_waiting + len(self._compiling),
             scheduler.pool.size - scheduler.pool.num_free,

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from treedraft.bench.figures import Wave
-from treedraft.engine.observer import Tree
+from treedraft.engine.observer import TreeTrace
 from treedraft.planner.plan import Timing
 
 
@@ -23,7 +23,7 @@ class Ending(Enum):
 
 @dataclass(frozen=True)
 class Round:
-    tree: Tree
+    tree: TreeTrace
     timing: Timing
     first: int  # the place in the reply of the first token that it gained
     count: int  # of the tokens that reached the reply

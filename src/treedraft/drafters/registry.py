@@ -15,7 +15,7 @@ from treedraft.drafters.formats.common import section
 from treedraft.drafters.formats.keys import check_keys
 from treedraft.drafters.mtp import Mtp, mtp_config, mtp_name
 from treedraft.drafters.ngram import Ngram
-from treedraft.drafters.shape import Shape
+from treedraft.drafters.shape import TreeShape
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import ModelConfig
@@ -30,7 +30,7 @@ from treedraft.weights.checkpoint import Checkpoint
 _SPARE = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators keeps these for training
 
 
-class Opened(NamedTuple):
+class DrafterSpec(NamedTuple):
     """A drafter that has passed its checks, and whose weights have not been loaded."""
 
     load: Callable[[Context], Drafter]
@@ -49,7 +49,7 @@ def pin_drafters(options: Options) -> Options:
     return replace(options, draft=type(draft)(map(pinned, draft)) if isinstance(draft, list | tuple) else pinned(draft))
 
 
-def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> list[Opened]:
+def open_drafters(options: Options, target: ModelFiles, shape: TreeShape | None) -> list[DrafterSpec]:
     """Checks the drafters against the target and the tree, before any weights are loaded."""
     names = options.drafters
     if options.draft_config_overrides is not None and "mtp" in names and set(names) <= {"mtp", "ngram"}:
@@ -62,7 +62,7 @@ def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> 
             raise TreedraftError(
                 f"A static tree needs a neural drafter, and draft is {options.draft!r}. Use a dynamic tree."
             )
-    opened = [Opened(Ngram) if name == "ngram" else _open(name, options, target) for name in names]
+    opened = [DrafterSpec(Ngram) if name == "ngram" else _open(name, options, target) for name in names]
     if shape and opened and shape.depth > (deepest := max(each.max_depth for each in opened)):
         raise TreedraftError(
             f"The tree has depth {shape.depth}, and the drafter's block holds {deepest} drafts. Lower the depth."
@@ -70,7 +70,7 @@ def open_drafters(options: Options, target: ModelFiles, shape: Shape | None) -> 
     return opened
 
 
-def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> Opened:
+def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) -> DrafterSpec:
     if name == "mtp":
         return _own_layer(target, options)
     with _naming_the_kinds():
@@ -92,7 +92,7 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
     return opened or _draft_model(files, options)
 
 
-def _of_family(family: str, saved: ModelFiles, files: ModelFiles, target: ModelConfig, options: Options) -> Opened:
+def _of_family(family: str, saved: ModelFiles, files: ModelFiles, target: ModelConfig, options: Options) -> DrafterSpec:
     """`files` are those `saved`, with the config flattened and overridden."""
     kind: Callable[..., Drafter]
     config: BlockConfig | EagleConfig
@@ -116,7 +116,7 @@ def _naming_the_kinds() -> Iterator[None]:
         raise TreedraftError(f"{error} A drafter is ngram, mtp, none, a hub name or a folder.") from error
 
 
-def _own_layer(target: ModelFiles, options: Options) -> Opened:
+def _own_layer(target: ModelFiles, options: Options) -> DrafterSpec:
     prefix = f"{mtp_name(target.config)}."
     return _trained_on_features(Mtp, mtp_config(target), target, options, lambda name: not name.startswith(prefix))
 
@@ -127,7 +127,7 @@ def _trained_on_features(
     files: ModelFiles,
     options: Options,
     is_spare: Callable[[str], bool] = _SPARE.__contains__,
-) -> Opened:
+) -> DrafterSpec:
     _check_divides(files, config.layers, options)
     config = replace(config, layers=config.layers.with_window(options.draft_window))
 
@@ -137,10 +137,10 @@ def _trained_on_features(
         checkpoint.finish(is_spare)
         return drafter
 
-    return Opened(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
+    return DrafterSpec(load, config.max_depth if isinstance(config, BlockConfig) else MAX_DEPTH)
 
 
-def _draft_model(files: ModelFiles, options: Options) -> Opened:
+def _draft_model(files: ModelFiles, options: Options) -> DrafterSpec:
     config = files.config.with_window(options.draft_window)
     _check_divides(files, config, options)
 
@@ -149,7 +149,7 @@ def _draft_model(files: ModelFiles, options: Options) -> Opened:
         checkpoint = _checkpoint(files, context, config, is_rounded=context.device.type == "cpu")
         return DraftModel(context, Decoder(checkpoint, config, context.sequences.pages))
 
-    return Opened(load, model=files)
+    return DrafterSpec(load, model=files)
 
 
 def _check_divides(files: ModelFiles, layers: ModelConfig, options: Options) -> None:
