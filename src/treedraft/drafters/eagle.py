@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.drafters.base import Context, Drafter
-from treedraft.drafters.growth import grow
+from treedraft.drafters.base import Context, Drafter, grow
 from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import root_rows

@@ -1,7 +1,6 @@
-"""How a drafter's tokens relate to the target's."""
+"""The embedding and head of EAGLE, MTP, DFlash and DSpark, which may be the target's."""
 
-import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +9,7 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.models.decoder import Decoder
-from treedraft.models.files import ModelFiles
 from treedraft.weights.checkpoint import Checkpoint
-
-logger = logging.getLogger(__name__)
-
-_MOST_PADDING = 1024  # by which the vocabulary sizes of models with one tokenizer are known to differ
 
 
 class DraftVocabulary(NamedTuple):
@@ -63,26 +57,3 @@ def _target_ids(checkpoint: Checkpoint, draft_vocab_size: int, vocab_size: int) 
             "the ones that t2d marks. Use a drafter that was trained for this model."
         )
     return ids.int()
-
-
-def check_same_tokenizer(draft: ModelFiles, target: ModelFiles) -> None:
-    """Refuses a draft model whose ids mean other text. Added tokens may differ, as they do within model families."""
-    remedy = "Use a draft model of the same family."
-    if draft.tokenizer is None or target.tokenizer is None:
-        sizes = draft.config.vocab_size, target.config.vocab_size
-        if abs(sizes[0] - sizes[1]) > _MOST_PADDING:
-            raise TreedraftError(f"{draft.name} has {sizes[0]} token ids, and {target.name} has {sizes[1]}. {remedy}")
-        logger.info("Without both tokenizers, %s is taken to use the ids of %s.", draft.name, target.name)
-        return
-    ours, theirs = _pieces(draft.tokenizer), _pieces(target.tokenizer)
-    for token in sorted(ours.keys() & theirs.keys()):
-        if ours[token] != theirs[token]:
-            raise TreedraftError(
-                f"{draft.name} has another tokenizer than {target.name}: "
-                f"id {token} is {ours[token]!r} in one and {theirs[token]!r} in the other. {remedy}"
-            )
-
-
-def _pieces(tokenizer: Any) -> dict[int, str]:
-    added = tokenizer.get_added_vocab()
-    return {token: piece for piece, token in tokenizer.get_vocab().items() if piece not in added}

@@ -13,10 +13,10 @@ from treedraft.distributed.group import ALONE
 from treedraft.distributed.torchrun import place_among
 from treedraft.distributed.worker import Worker
 from treedraft.drafters.base import Context
+from treedraft.drafters.draft_model import check_same_tokenizer
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.registry import DrafterSpec, open_drafters, pin_drafters
 from treedraft.drafters.shape import TreeShape, parse_tree
-from treedraft.drafters.vocabulary import check_same_tokenizer
 from treedraft.engine.engine import Engine
 from treedraft.engine.profiler import Profiler
 from treedraft.engine.scheduler import Scheduler

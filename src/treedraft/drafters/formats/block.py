@@ -3,10 +3,9 @@ from dataclasses import replace
 from typing import Any
 
 from treedraft import checks
-from treedraft.drafters.block import BlockConfig
+from treedraft.drafters.block import KINDS, BlockConfig, HeadsConfig
 from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps, section, taps
 from treedraft.drafters.formats.keys import agreed
-from treedraft.drafters.markov import KINDS, HeadsConfig
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import ModelConfig
 from treedraft.models.registry import architecture_of, is_on, parse_layers
