@@ -73,8 +73,8 @@ def passes(shape, num_layers):
     model = Decoder(files.checkpoint(device, torch.bfloat16, torch.bfloat16), files.config, sequences.pages)
     sequences.tokens.random_(4096)
     sequences.pages.view(-1).copy_(torch.arange(sequences.pages.numel()))
-    model.stack.allocate(sequences.pages.numel())
-    model.stack.cache.normal_()
+    model.stack.cache.allocate(sequences.pages.numel())
+    model.stack.cache.tensors[0].normal_()
 
     @functools.cache
     def pass_of(count):

@@ -27,7 +27,7 @@ def start(**options):
         if checkpoint.name not in _loaded:
             _loaded[checkpoint.name] = Decoder(checkpoint, config, page_table)
         model = copy.copy(_loaded[checkpoint.name])
-        model.stack = Stack(model.stack._layers, config, page_table)
+        model.stack = Stack(model.stack.layers, page_table, checkpoint.dtype)
         return model
 
     with (

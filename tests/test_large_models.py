@@ -58,7 +58,7 @@ def test_mtp_changes_nothing_and_trees_beat_chains():
 
 def test_the_cache_holds_one_latent_vector_for_a_token():
     with eager_llm(TRAINED) as llm:
-        assert llm._engine.runner.target.stack.page_bytes == 3 * 64 * (64 + 16) * 4
+        assert llm._engine.runner.target.stack.cache.bytes_per_page == 3 * 64 * (64 + 16) * 4
 
 
 def test_a_promised_mtp_layer_that_the_files_lack(tmp_path):
@@ -209,7 +209,8 @@ def test_the_memory_check_counts_the_mtp_layer_and_ranks_that_share_memory(monke
 
 def test_a_missing_mtp_layer_is_known_from_the_index_alone(tmp_path):
     (copy_model(tmp_path, TRAINED) / "model.safetensors").unlink()
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": "absent"}}))
+    shards = {name: "absent" for name in load_file(TRAINED / "model.safetensors") if "layers.3." not in name}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     with pytest.raises(TreedraftError, match="promises an MTP layer"):
         make_llm(tmp_path, draft="mtp")
 

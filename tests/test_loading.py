@@ -33,7 +33,8 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels import packing
 from treedraft.kernels.cpu import library
 from treedraft.kernels.tables import Packed
-from treedraft.models.registry import parse_decoder, with_overrides
+from treedraft.models.keys import with_overrides
+from treedraft.models.registry import parse_decoder
 from treedraft.models.source import Source
 from treedraft.weights.checkpoint import RandomCheckpoint
 
@@ -216,12 +217,13 @@ def test_published_configs_mean_what_transformers_takes_them_to(tmp_path, family
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs).model
     rope, attention = type(model.rotary_emb)(theirs), model.layers[0].self_attn
-    torch.testing.assert_close(ours.rope.frequencies, rope.inv_freq, rtol=1e-6, atol=0)
-    assert ours.rope.gain == pytest.approx(rope.attention_scaling)
-    assert (ours.head_size, ours.num_kv_heads) == (attention.head_dim, theirs.num_key_value_heads)
-    assert (ours.qkv_bias, ours.output_bias) == (attention.q_proj.bias is not None, attention.o_proj.bias is not None)
+    [spec] = {each.attention for each in ours.specs}
+    torch.testing.assert_close(spec.rope.frequencies, rope.inv_freq, rtol=1e-6, atol=0)
+    assert spec.rope.gain == pytest.approx(rope.attention_scaling)
+    assert (spec.head_size, spec.num_kv_heads) == (attention.head_dim, theirs.num_key_value_heads)
+    assert (spec.qkv_bias, spec.output_bias) == (attention.q_proj.bias is not None, attention.o_proj.bias is not None)
     assert (ours.eps, ours.tied_head) == (theirs.rms_norm_eps, theirs.tie_word_embeddings)
-    assert ours.windows == (getattr(theirs, "sliding_window", None),) * 2
+    assert (spec.window, ours.num_layers) == (getattr(theirs, "sliding_window", None), 2)
     assert ours.max_positions == (131072 if "yarn" in str(settings) else theirs.max_position_embeddings)
 
 
@@ -327,7 +329,8 @@ def test_close_frees_weights_and_cache_at_once(draft):
     next(stream)
     stacks = [llm._engine.runner.target.stack, *llm._engine.planner.drafters[0].stacks]
     held = [
-        weakref.ref(each) for each in (llm._engine.runner.target.embed.table, *stacks, *(one.cache for one in stacks))
+        weakref.ref(each)
+        for each in (llm._engine.runner.target.embed.table, *stacks, *(one.cache.tensors[0] for one in stacks))
     ]
     del stacks
     gc.disable()  # what is left to the collector may stay for a long time

@@ -205,7 +205,7 @@ def test_a_window_does_not_change_the_output():
 def test_the_default_window(draft, overrides, option, window):
     with start(draft, "chain:1", draft_config_overrides=overrides, draft_window=option, cuda_graphs=False) as llm:
         [stack] = llm._engine.planner.drafters[0].stacks
-        assert {spec.window for spec in stack._specs} == {window}
+        assert {layer.spec.attention.window for layer in stack.layers} == {window}
 
 
 def test_a_window_needs_a_neural_drafter():
@@ -219,8 +219,8 @@ def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, 
         with start(draft, "dynamic:4,2,12", max_requests=8) as llm:
             drafter, target = llm._engine.planner.drafters[0], llm._engine.runner.target
             head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
-            weights = drafter.stacks[0]._layers[0].mlp.down, head.weight
-            weights += target.stack._layers[0].mlp.down, target.head.weight
+            weights = drafter.stacks[0].layers[0].mlp.down, head.weight
+            weights += target.stack.layers[0].mlp.down, target.head.weight
             completions = llm.generate(PROMPTS, sampled(32, seed=0, n=8, logprobs=1))
             return completions, [weight.scales is not None for weight in weights]
 

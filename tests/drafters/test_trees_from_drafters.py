@@ -61,8 +61,8 @@ def test_a_tree_from_one_backbone_pass_beats_the_chain(name, monkeypatch):
         chains = llm.generate(prompts, params)
     with with_overlap(make_llm(draft=DATA / name, tree="dynamic:7,4,24", cuda_graphs=False), False) as llm:
         [backbone], passes = llm._engine.planner.drafters[0].stacks, []
-        run = backbone.run
-        monkeypatch.setattr(backbone, "run", lambda *arguments: passes.append(1) or run(*arguments))
+        run = backbone.forward
+        monkeypatch.setattr(backbone, "forward", lambda *arguments: passes.append(1) or run(*arguments))
         trees = llm.generate(prompts, params)
     assert_same(trees, chains)
     assert tokens_per_round(trees) > 1.05 * tokens_per_round(chains)

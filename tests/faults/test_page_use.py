@@ -48,7 +48,7 @@ def test_free_pages_full_of_nan(drafter):
         clean, engine = llm.generate(prompts, params), with_overlap(llm, True)._engine
         with torch.inference_mode():
             for stack in engine.runner.target.stack, *engine.planner.drafters[0].stacks:
-                stack.cache.fill_(math.nan)
+                stack.cache.tensors[0].fill_(math.nan)
         poisoned = llm.generate(prompts, params)
     assert_same(poisoned, clean)
     assert acceptance(poisoned) == acceptance(clean)

@@ -33,7 +33,7 @@ def assert_same_both_ways(monkeypatch, calls, *args, **options):
     together = complete(*args, device="cpu", **options)
     assert max(layers for layers, _ in calls) > 1
     calls.clear()
-    monkeypatch.setattr("treedraft.layers.stack.Layer.dense_weights", lambda layer: None)
+    monkeypatch.setattr("treedraft.layers.stack.c_loop", lambda layers: None)
     apart = complete(*args, device="cpu", **options)
     assert not calls
     assert_same(together, apart)

@@ -15,7 +15,7 @@ from treedraft.bench.figures import TimedReply, Wave
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
-from treedraft.models.registry import architecture_of
+from treedraft.models.keys import architecture_of
 from treedraft.params import SamplingParams
 
 progress = logging.getLogger("treedraft.progress")

@@ -18,8 +18,10 @@ from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
+from treedraft.layers.base import ForwardBatch
 from treedraft.layers.linear import Embedding, Projection
-from treedraft.layers.stack import Layer, Stack
+from treedraft.layers.llama import LlamaLayer
+from treedraft.layers.stack import Stack
 from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.models.config import ModelConfig
 from treedraft.weights.checkpoint import Checkpoint
@@ -108,14 +110,10 @@ class BlockDrafter(Drafter):
         self._context, self._config = context, config
         self._fc = Projection.load(checkpoint, "fc", size, len(config.taps) * target.config.hidden_size)
         self._context_norm, self._norm = checkpoint.norm("hidden_norm", size), checkpoint.norm("norm", size)
-        layers = [
-            Layer(checkpoint, f"layers.{index}", config.layers, separate_kv=True)
-            for index in range(config.layers.num_layers)
-        ]
+        specs = config.layers.with_attention(separate_kv=True).specs
+        self._layers = [LlamaLayer(checkpoint, f"layers.{index}", spec) for index, spec in enumerate(specs)]
         views: dict[int, Callable[[Rows], Rows]] = {ahead: partial(_view, config, ahead) for ahead in config.ahead}
-        self._stack = Stack(
-            layers, config.layers, context.sequences.pages, views=[views[ahead] for ahead in config.ahead]
-        )
+        self._stack = Stack(self._layers, context.sequences.pages, context.dtype, [views[n] for n in config.ahead])
         self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size)
         vocab_sizes = target.config.vocab_size, config.draft_vocab_size
         self._markov = MarkovHead(checkpoint, heads, size, *vocab_sizes) if heads.rank else None
@@ -126,8 +124,10 @@ class BlockDrafter(Drafter):
         return self._config.size
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
-        states = self._fc(features)
-        self._stack.store(rows, kernels.rms_norm(states, self._context_norm, self._config.layers.eps))
+        x = kernels.rms_norm(self._fc(features), self._context_norm, self._config.layers.eps)
+        batch = ForwardBatch(rows, self._context.sequences.pages)
+        for layer, cache in zip(self._layers, self._stack.cache.by_layer, strict=True):
+            layer.attention.store(x, batch, cache)
 
     def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         candidates, confidences = self.draft(slots, shape)
@@ -177,8 +177,8 @@ class BlockDrafter(Drafter):
         config, sequences = self._config, self._context.sequences
         rows = chain_rows(sequences, slots, sequences.lengths[slots], config.size)
         x = self._vocabulary.embed(rows.tokens.where(rows.depths == 0, config.mask_token))
-        hidden = self._stack.run(rows, x if config.embedding_scale == 1 else x * config.embedding_scale)
-        hidden = kernels.rms_norm(hidden, self._norm, config.layers.eps)
+        streams = self._stack.forward(rows, x if config.embedding_scale == 1 else x * config.embedding_scale)
+        hidden = kernels.rms_norm(streams[len(self._layers)], self._norm, config.layers.eps)
         return hidden.view(len(slots), config.size, -1)
 
     def _logits(self, hidden: Tensor) -> Tensor:

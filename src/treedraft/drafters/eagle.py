@@ -16,8 +16,10 @@ from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import root_rows
 from treedraft.kernels.tables import Candidates, Rows
+from treedraft.layers.base import ForwardBatch
 from treedraft.layers.linear import Projection
-from treedraft.layers.stack import Layer, Stack
+from treedraft.layers.llama import LlamaLayer
+from treedraft.layers.stack import Stack
 from treedraft.models.config import ModelConfig
 from treedraft.weights.checkpoint import Checkpoint
 
@@ -35,15 +37,15 @@ class EagleConfig:
 
 
 class Eagle(Drafter):
-    def __init__(
-        self, context: Context, checkpoint: Checkpoint, config: EagleConfig, layer: Layer, *names: str
-    ) -> None:
-        """`names` are those of its embedding and head, if they are not the usual ones."""
+    def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig, prefix: str, *names: str) -> None:
+        """`prefix` names its layer, and `names` its embedding and head, if they are not the usual ones."""
         size, target = config.layers.hidden_size, context.target
         self._context, self._config = context, config
-        self._stack = Stack([layer], config.layers, context.sequences.pages, first_key=1)
+        [spec] = config.layers.with_attention(first_key=1, separate_kv=True).specs
+        self._layer = LlamaLayer(checkpoint, prefix, spec, input_norm=False)
+        self._stack = Stack([self._layer], context.sequences.pages, context.dtype)
         self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size, *names)
-        self._states = layer.mlp_norm.new_zeros(len(context.sequences.lengths), size)  # of each slot's last token
+        self._states = self._layer.mlp_norm.new_zeros(len(context.sequences.lengths), size)  # of slots' last tokens
         self.taps, self.stacks = config.taps or (target.config.num_layers,), [self._stack]
 
     def _states_of(self, features: Tensor) -> Tensor:
@@ -60,7 +62,7 @@ class Eagle(Drafter):
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
         states = self._states_of(features if self._config.taps else self._context.target.normalise(features))
         before = torch.where(rows.parents[:, None] < 0, self._states[rows.slots], states[rows.parents])
-        self._stack.store(rows, self._inputs(rows.tokens, before)[1])
+        self._layer.attention.store(self._inputs(rows.tokens, before)[1], *self._batch_and_cache(rows))
         self._states[slots] = states[last_rows]
 
     def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
@@ -68,12 +70,15 @@ class Eagle(Drafter):
 
         def logits_of(rows: Rows, depth: int) -> Tensor:
             nonlocal states
-            inputs = self._inputs(rows.tokens, states.index_select(0, rows.parents if depth else slots))
-            states, hidden = self._outputs(self._stack.run(rows, *inputs))
+            stream, x = self._inputs(rows.tokens, states.index_select(0, rows.parents if depth else slots))
+            states, hidden = self._outputs(self._layer(stream, *self._batch_and_cache(rows), x))
             return self._vocabulary.head(hidden, float32=True)
 
         roots = root_rows(self._context.sequences, slots)
         return grow(self._context, roots, shape, logits_of, self._vocabulary.target_ids)
+
+    def _batch_and_cache(self, rows: Rows) -> tuple[ForwardBatch, Tensor]:
+        return ForwardBatch(rows, self._context.sequences.pages), self._stack.cache.by_layer[0]
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return kernels.rms_norm(x, weight, self._config.layers.eps)
@@ -85,9 +90,8 @@ class Eagle1(Eagle):
     def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
         size = config.layers.hidden_size
         self._fc = Projection.load(checkpoint, "fc", size, 2 * size, checkpoint.has("fc.bias", usually=False))
-        layers = replace(config.layers, qkv_bias=checkpoint.has("layers.0.self_attn.q_proj.bias", usually=False))
-        layer = Layer(checkpoint, "layers.0", layers, input_norm=False, separate_kv=True)
-        super().__init__(context, checkpoint, config, layer)
+        layers = config.layers.with_attention(qkv_bias=checkpoint.has("layers.0.self_attn.q_proj.bias", usually=False))
+        super().__init__(context, checkpoint, replace(config, layers=layers), "layers.0")
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         x = self._fc(torch.cat([self._vocabulary.embed(tokens), states], 1))
@@ -111,8 +115,8 @@ class Eagle3(Eagle):
         self._token_norm = checkpoint.norm(f"{prefix}.input_layernorm", size)
         self._state_norm = checkpoint.norm(f"{prefix}.hidden_norm", size)
         self._output_norm = checkpoint.norm("norm", size)
-        layer = Layer(checkpoint, prefix, config.layers, input_size=2 * size, input_norm=False, separate_kv=True)
-        super().__init__(context, checkpoint, config, layer)
+        layers = config.layers.with_attention(input_size=2 * size)
+        super().__init__(context, checkpoint, replace(config, layers=layers), prefix)
 
     def _states_of(self, features: Tensor) -> Tensor:
         if self._taps_norm is not None:

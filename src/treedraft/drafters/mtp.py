@@ -10,7 +10,6 @@ from treedraft.drafters.base import Context
 from treedraft.drafters.eagle import Eagle, EagleConfig
 from treedraft.errors import TreedraftError
 from treedraft.layers.linear import Projection
-from treedraft.layers.stack import Layer
 from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import layer_name
 from treedraft.models.files import ModelFiles
@@ -39,7 +38,7 @@ def mtp_config(target: ModelFiles) -> EagleConfig:
         )
     if config.num_mtp_layers > 1:
         logger.info("%s has %d MTP layers. The first drafts at every depth.", target.name, config.num_mtp_layers)
-    return EagleConfig(replace(config, windows=(None,)), config.vocab_size)
+    return EagleConfig(replace(config, specs=config.mtp_specs[:1]), config.vocab_size)
 
 
 class Mtp(Eagle):
@@ -51,8 +50,7 @@ class Mtp(Eagle):
             checkpoint.norm(f"{prefix}.{name}", size)
             for name in ("enorm", "hnorm", "input_layernorm", "shared_head.norm")
         )
-        layer = Layer(checkpoint, prefix, config.layers, target.num_layers, input_norm=False, separate_kv=True)
-        super().__init__(context, checkpoint, config, layer, f"{prefix}.embed_tokens", f"{prefix}.shared_head.head")
+        super().__init__(context, checkpoint, config, prefix, f"{prefix}.embed_tokens", f"{prefix}.shared_head.head")
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         token = self._norm(self._vocabulary.embed(tokens), self._token_norm)

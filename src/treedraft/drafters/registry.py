@@ -22,7 +22,7 @@ from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.models.hub import pin
-from treedraft.models.registry import check_not_next_n, fp8_block, with_overrides
+from treedraft.models.keys import check_not_next_n, fp8_block, with_overrides
 from treedraft.models.source import Source
 from treedraft.options import Options
 from treedraft.weights.checkpoint import Checkpoint

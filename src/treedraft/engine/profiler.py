@@ -45,7 +45,7 @@ class Profiler:
         self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, _LONG))
         self._num_pages = min(num_pages, 1100 if self._is_padded else 8)
         for stack in runner.stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
-            stack.clear(1 + self._num_pages)
+            stack.cache.clear(1 + self._num_pages)
         self._text = random.Random(0).choices(range(min(slots.sampling.vocab_size, 500)), k=4096)
         # Equal tokens would go to the same experts, and make a large tree look as cheap as a small one.
         cells, seeded = runner.drafting.trees.tokens.shape, torch.Generator().manual_seed(0)

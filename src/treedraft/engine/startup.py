@@ -26,7 +26,6 @@ from treedraft.kernels.transfer import working_on
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.registry import DTYPES
 from treedraft.options import Options
 from treedraft.planner.auto import AutoPlanner
 from treedraft.planner.pinned import PinnedPlanner
@@ -35,6 +34,7 @@ from treedraft.runner.memory import MemoryUse, check_weights_fit, free_memory, s
 from treedraft.runner.runner import Runner
 from treedraft.runner.slots import Slots
 from treedraft.runner.warm_up import WarmUp, capture_graphs, compiler_threads
+from treedraft.weights.checkpoint import DTYPES
 
 logger = logging.getLogger(__name__)
 progress = logging.getLogger("treedraft.progress")
@@ -182,7 +182,7 @@ def _assemble(
         options.verify_budget,
         options.max_draft_depth or MAX_DEPTH,
         options.max_draft_topk or MAX_CHILDREN,
-        config.experts is not None,
+        config.has_experts,
         ranks.count > 1,
     )
     planner = PinnedPlanner(sources, buckets, shape) if shape else AutoPlanner(sources, buckets)
@@ -203,17 +203,17 @@ def _assemble(
     taken = max(free_at_start - free_memory(device), 0)  # other processes may have freed some
     if on_gpu:
         for stack in stacks:
-            stack.allocate(1)
+            stack.cache.allocate(1)
         taken = torch.cuda.memory_reserved(device) - reserved_at_start
         progress.info("Compiling kernels and measuring memory")
         if (threads := member.all_min(compiler_threads()) if member else compiler_threads()) > 1:
             warm_up.compile(threads)
         taken += warm_up.measure_scratch()
-    use = MemoryUse(free_at_start, taken, sharing * sum(stack.page_bytes for stack in stacks))
+    use = MemoryUse(free_at_start, taken, sharing * sum(stack.cache.bytes_per_page for stack in stacks))
     sizes = size_cache(options, device, use, max_requests, max_len)
     num_pages, max_len = member.all_min(sizes) if member else sizes
     for stack in stacks:
-        stack.allocate(1 + num_pages)
+        stack.cache.allocate(1 + num_pages)
     if not files.random_weights:
         warm_up.check_logits(files.name)
     if buckets.is_padded and options.cuda_graphs is not False:

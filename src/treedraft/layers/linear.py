@@ -8,8 +8,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.kernels.tables import Weight
-from treedraft.models.config import check_shared
-from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.checkpoint import Checkpoint, check_shared
 
 
 class Projection(NamedTuple):

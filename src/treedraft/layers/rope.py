@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.kernels.tables import Rope
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
 _COMMON_SETTINGS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
@@ -22,6 +22,15 @@ _SETTINGS = {
         *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
 }
+
+
+@dataclass(frozen=True, eq=False)
+class RopeSpec:
+    """Layers that hold the same one share a pass's cosines and sines."""
+
+    frequencies: Tensor  # [size / 2] float32, on the host
+    gain: float
+    max_positions: int  # the longest context that it serves
 
 
 def rope_settings(raw: Mapping[str, Any], base: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -52,9 +61,7 @@ def check_rope_overrides(overrides: Mapping[str, Any], settings: Mapping[str, An
             )
 
 
-def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> tuple[Rope, int]:
-    """The rotation, and the longest context that it serves."""
-
+def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> RopeSpec:
     def number(key: str, default: float | None = None) -> float:
         return checks.number(f"RoPE's {key}", settings.get(key, default), 0, 1e30, above=True)
 
@@ -64,16 +71,16 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
     theta = checks.number("rope_theta", settings.get("rope_theta", 10000), 1, 1e30, above=True)
     frequencies = 1 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
     if kind == "default":
-        return Rope(frequencies, 1.0), max_positions
+        return RopeSpec(frequencies, 1.0, max_positions)
     if kind == "linear":
-        return Rope(frequencies / number("factor"), 1.0), int(max_positions * max(number("factor"), 1))
+        return RopeSpec(frequencies / number("factor"), 1.0, int(max_positions * max(number("factor"), 1)))
 
     # The other two slow down only the pairs that turn few times within the trained context.
     trained = number("original_max_position_embeddings", max_positions)
     if kind == "llama3":
         low, high = number("low_freq_factor"), number("high_freq_factor")
         turns = trained * frequencies / (2 * math.pi)
-        return Rope(_blend(frequencies, number("factor"), 1 - (turns - low) / (high - low)), 1.0), max_positions
+        return RopeSpec(_blend(frequencies, number("factor"), 1 - (turns - low) / (high - low)), 1.0, max_positions)
 
     factor = number("factor", max_positions / trained)
     first, last = (
@@ -87,12 +94,12 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
     gain = _yarn_gain(factor, 1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         gain = _yarn_gain(factor, number("mscale")) / _yarn_gain(factor, number("mscale_all_dim"))
-    rope = Rope(_blend(frequencies, factor, slowed), number("attention_factor", gain))
-    return rope, max(max_positions, int(trained * factor))
+    longest = max(max_positions, int(trained * factor))
+    return RopeSpec(_blend(frequencies, factor, slowed), number("attention_factor", gain), longest)
 
 
 def latent_gain(settings: Mapping[str, Any]) -> float:
-    """By which YaRN scales whole queries and keys in latent attention, where only a part of them is rotated."""
+    """By which YaRN scales whole queries and keys in MLA, where only a part of them is rotated."""
     if _kind(settings) == "default" or not settings.get("mscale_all_dim"):
         return 1.0
     factor, strength = (

@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,10 +9,12 @@ from treedraft import checks
 from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig
-from treedraft.models.registry import RUNNABLE, check_switched_on, fp8_block, parse_decoder, with_overrides
+from treedraft.models.decoder import mismatch
+from treedraft.models.keys import check_switched_on, fp8_block, with_overrides
+from treedraft.models.registry import parse_decoder
 from treedraft.models.source import Source
 from treedraft.models.vocabulary import Vocabulary
-from treedraft.models.weight_files import check_index, stored_names
+from treedraft.models.weight_files import RUNNABLE, check_index, stored_names
 from treedraft.params import SamplingParams
 from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 
@@ -46,7 +48,7 @@ class ModelFiles:
         check_switched_on(config, self.overrides, self.name)
         self.check_not_modelopt()
         if not self.random_weights:
-            check_index(self.source, config)
+            check_index(self.source, partial(mismatch, config))
         return config
 
     def check_not_modelopt(self) -> None:

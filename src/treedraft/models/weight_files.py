@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.models.config import ModelConfig
 from treedraft.models.hub import WEIGHT_FILES
-from treedraft.models.registry import RUNNABLE
 from treedraft.models.source import Source
 
+RUNNABLE = "Use a 16-bit, float32 or block-scaled FP8 checkpoint."
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -26,10 +25,6 @@ _DTYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
 }
 _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<scales>_scale_inv)?")
-_DECODER_TENSOR = re.compile(
-    r"(lm_head|model\.(embed_tokens|norm|rotary_emb|layers\.(?P<layer>\d+)\..+))"
-    r"\.(weight|bias|e_score_correction_bias|inv_freq|gate_up_proj|down_proj)(_scale_inv)?"
-)
 
 Part = tuple[slice, ...]  # of a tensor; () is all of it
 
@@ -50,35 +45,15 @@ def stored_names(source: Source) -> list[str]:
     return list(_open(layout) if isinstance(layout, Path) else layout)
 
 
-def check_index(source: Source, config: ModelConfig) -> None:
-    """Refuses, before any shard is downloaded, a language model whose tensors' names show that it would not load."""
+def check_index(source: Source, mismatch: Callable[[Collection[str]], str | None]) -> None:
+    """Refuses, before any shard is downloaded, a model with whose tensors' names `mismatch` finds fault."""
     for filename in WEIGHT_FILES:
         if (source.folder / filename).is_file():  # which is read instead of any shards
             return
         if names := _index(source, filename):
-            break
-    else:
-        return
-    problem = _mismatch(names, config)
-    if problem and not source.find(filename):
-        raise TreedraftError(f"{source.name} {problem}")
-
-
-def _mismatch(names: Collection[str], config: ModelConfig) -> str | None:
-    layers = set()
-    for name in names:
-        match = _DECODER_TENSOR.fullmatch(name)
-        layer = int(match["layer"]) if match and match["layer"] else 0
-        is_stray_scale = name.endswith("_scale_inv") and not config.is_fp8
-        if not match or is_stray_scale or layer >= config.num_layers + config.num_mtp_layers:
-            return (
-                f"has tensors that its config does not account for: {name}. "
-                f"It may be quantised, or a variant that is not supported. {RUNNABLE}"
-            )
-        layers.add(layer)
-    if absent := set(range(config.num_layers)) - layers:
-        return f"lacks the tensors model.layers.{min(absent)}.*. Check that its weights match its config.json."
-    return None
+            if (problem := mismatch(names)) and not source.find(filename):
+                raise TreedraftError(f"{source.name} {problem}")
+            return
 
 
 def _paths(source: Source) -> list[Path]:

@@ -185,7 +185,7 @@ class Runner:
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, sampled)
         committed = kernels.commit(sampled, accepted, rows, sequences, sampling)
         scores = Scores(*kernels.top_logprobs(logits, sampled, committed.logprobs_wanted))
-        kernels.compact_kv(self.target.stack.cache, accepted, rows)
+        self.target.stack.cache.commit(rows, accepted)
         slots = self.inputs.slots[: len(accepted.counts)]
         self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
         return StepOutput(committed.report, scores)

@@ -15,13 +15,13 @@ from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
 from treedraft.limits import SCALE_GRAIN
 from treedraft.models.damage import check_tensor
-from treedraft.models.registry import DTYPES
 from treedraft.models.source import Source
 from treedraft.models.weight_files import Part, stored_tensors
 from treedraft.weights.matrix import Matrix, stack
 
 progress = logging.getLogger("treedraft.progress")
 
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _FLOATS, _INTEGERS, _FP8 = tuple(DTYPES.values()), (torch.int32, torch.int64, torch.bool), torch.float8_e4m3fn
 _SCALES = "weight_scale_inv"  # despite its name, a factor
 
@@ -38,8 +38,16 @@ class Shard(NamedTuple):
         return side if isinstance(side, Shard) else Shard(side, 0, side)
 
     @property
-    def span(self) -> slice:
-        return slice(self.start, self.stop)
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+def check_shared(key: str, size: int, num_ranks: int, unit: int = 1) -> None:
+    if size % (num_ranks * unit):
+        shares = "equally" if unit == 1 else f"in multiples of {unit}, as FP8 needs,"
+        raise TreedraftError(
+            f"{key} is {size}, which cannot be shared {shares} among {num_ranks} ranks. Change tensor_parallel."
+        )
 
 
 class Checkpoint(ABC):
@@ -110,8 +118,8 @@ class Checkpoint(ABC):
 
     def _take(self, name: str, sides: tuple[Shard | int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
         shards = [Shard.of(side) for side in sides]
-        is_whole = all(shard.stop - shard.start == shard.size for shard in shards)
-        part = () if is_whole else tuple(shard.span for shard in shards)
+        is_whole = all(shard.length == shard.size for shard in shards)
+        part = () if is_whole else tuple(slice(shard.start, shard.stop) for shard in shards)
         return self._read(name, tuple(shard.size for shard in shards), part, dtypes)
 
 

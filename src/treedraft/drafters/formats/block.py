@@ -8,7 +8,8 @@ from treedraft.drafters.formats.common import check_made_for, default_taps, draf
 from treedraft.drafters.formats.keys import agreed
 from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import ModelConfig
-from treedraft.models.registry import architecture_of, is_on, parse_layers
+from treedraft.models.keys import architecture_of, is_on
+from treedraft.models.llama import Qwen3
 
 _DFLASH = ("DFlashDraftModel", "QwenDFlashDraftModel")  # Z Lab's layout, and AngelSlim's name for it
 
@@ -16,7 +17,7 @@ _DFLASH = ("DFlashDraftModel", "QwenDFlashDraftModel")  # Z Lab's layout, and An
 def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
     """DFlash and DSpark in the layouts of Z Lab, DeepSpec, SpecForge, AngelSlim, ModelOpt and speculators."""
     raw = {**_defaults(raw), **raw}
-    layers = parse_layers(raw | {"use_sliding_window": False}, "qwen3")  # whatever the target is
+    layers = Qwen3().parse(raw | {"use_sliding_window": False})  # whatever the target is
     check_made_for(target, layers, raw)
     size = checks.integer("block_size", raw.get("block_size"), 2, MAX_DEPTH)
     windows, causal = _attention(raw, layers.num_layers)
@@ -24,8 +25,12 @@ def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
     heads, logit_scale = _heads(raw), _factor(raw, "logit_scale") or 1.0
     if heads.rank and logit_scale != 1:  # which would scale the head's bias too
         checks.refuse("With a Markov head, logit_scale", logit_scale, "1")
+    specs = (
+        spec.with_attention(window=window and window + is_speculators)
+        for spec, window in zip(layers.specs, windows, strict=True)
+    )
     return BlockConfig(
-        layers=replace(layers, windows=tuple(window and window + is_speculators for window in windows)),
+        layers=replace(layers, specs=tuple(specs)),
         draft_vocab_size=draft_vocab_size(raw, target),
         taps=named_taps(target, raw) or (default_taps(target) if is_speculators else _spread_taps(target, layers)),
         size=size,
@@ -64,7 +69,7 @@ def _defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
 def _attention(raw: Mapping[str, Any], num_layers: int) -> tuple[tuple[int | None, ...], list[bool]]:
     """Each layer's window, and whether it is causal. One that is not reaches both ways."""
     kinds = {"use_sliding_window": True} if raw.get("layer_types") else {}  # which alone then say who slides
-    slides = [window is not None for window in parse_layers({**raw, **kinds, "sliding_window": 1}, "qwen3").windows]
+    slides = [window is not None for window in Qwen3().windows({**raw, **kinds, "sliding_window": 1}, num_layers)]
     causal = [each and not is_on(raw, "sliding_window_non_causal") for each in slides]
     if is_on(raw, "use_swa") and not any(slides):  # every layer slides, and is no more causal for that
         slides = [True] * num_layers

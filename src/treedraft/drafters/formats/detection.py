@@ -4,7 +4,8 @@ from typing import Any, Literal
 from treedraft.drafters.formats.common import section
 from treedraft.drafters.formats.keys import KNOWN_KEYS, TAP_KEYS
 from treedraft.errors import TreedraftError
-from treedraft.models.registry import ARCHITECTURES, architecture_of
+from treedraft.models.keys import architecture_of
+from treedraft.models.registry import ARCHITECTURES
 
 Family = Literal["model", "eagle1", "eagle3", "block"]
 

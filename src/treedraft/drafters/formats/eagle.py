@@ -6,7 +6,8 @@ from treedraft import checks
 from treedraft.drafters.eagle import EagleConfig
 from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps
 from treedraft.models.config import ModelConfig
-from treedraft.models.registry import is_on, parse_layers
+from treedraft.models.keys import is_on
+from treedraft.models.llama import Llama
 
 _TRAINED_CONTEXT = 2048  # acceptance collapses on text much longer than a drafter was trained on
 
@@ -40,12 +41,12 @@ def eagle3(
         qk_norm = checks.choice("The model_type of its layer", raw.get("model_type"), ("llama", "qwen3")) == "qwen3"
     else:  # whatever model_type says
         qk_norm = any(name.endswith("q_norm.weight") for name in tensor_names() or ())
-    return replace(config, layers=replace(layers, qk_norm=qk_norm))
+    return replace(config, layers=layers.with_attention(qk_norm=qk_norm))
 
 
 def _layer(raw: Mapping[str, Any], target: ModelConfig) -> ModelConfig:
     """The drafter's own geometry and RoPE, which need not be the target's."""
-    layers = parse_layers(raw, "llama")
+    layers = Llama().parse(raw)
     if layers.num_layers != 1:
         checks.refuse("num_hidden_layers", layers.num_layers, "1 (EAGLE drafters of several layers are not supported)")
     check_made_for(target, layers, raw)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treedraft.errors import TreedraftError
-from treedraft.models.registry import architecture_of
+from treedraft.models.keys import architecture_of
 
 # Keys that name the target's layers, and whether they mean each layer's output rather than its input
 TAP_KEYS = {

@@ -1,0 +1,43 @@
+"""What a `Stack` asks of a layer, and what it gives it."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
+
+from treedraft import kernels
+from treedraft.kernels.reference.attention import Attend
+from treedraft.kernels.tables import AttentionSpec, Rows
+from treedraft.layers.cache import KVSpec
+
+T = TypeVar("T")
+
+
+class ForwardBatch:
+    """One pass's rows, and what layers prepare from them and can share. Attention takes the rows to be `view`."""
+
+    def __init__(self, rows: Rows, page_table: Tensor, view: Rows | None = None) -> None:
+        self.rows, self._page_table, self._view = rows, page_table, view or rows
+        self._prepared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, prepare: Callable[[], T]) -> T:
+        if (prepared := self._prepared.get(key)) is None:
+            prepared = self._prepared[key] = prepare()
+        return prepared
+
+    def attention(self, spec: AttentionSpec) -> Attend:
+        return self.once(spec, lambda: kernels.prepare_attention(self._view, self._page_table, spec))
+
+
+class Layer(Protocol):
+    """It owns its norms, residuals and RoPE."""
+
+    @property
+    def spec(self) -> Hashable:
+        """Layers with equal specs launch the same kernels."""
+
+    @property
+    def cache_spec(self) -> KVSpec: ...
+
+    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Tensor) -> Tensor:
+        """The residual stream [N, size] after this layer, on every rank. `cache` is [kv_heads, addresses, width]."""

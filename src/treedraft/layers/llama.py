@@ -1,0 +1,45 @@
+"""The pre-norm layer of Llama and its descendants."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from torch import Tensor
+
+from treedraft import kernels
+from treedraft.layers.attention import GQASpec
+from treedraft.layers.base import ForwardBatch
+from treedraft.layers.mla import MLASpec
+from treedraft.layers.mlp import MLPSpec
+from treedraft.layers.moe import MoESpec
+from treedraft.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    hidden_size: int
+    eps: float
+    attention: GQASpec | MLASpec
+    mlp: MLPSpec | MoESpec
+
+    def with_attention(self, **changes: Any) -> Self:
+        return replace(self, attention=replace(self.attention, **changes))
+
+
+class LlamaLayer:
+    def __init__(self, checkpoint: Checkpoint, prefix: str, spec: LayerSpec, *, input_norm: bool = True) -> None:
+        self.spec, self.ranks, hidden = spec, checkpoint.ranks, spec.hidden_size
+        self.attention = spec.attention.load(checkpoint, f"{prefix}.self_attn", hidden, spec.eps)
+        self.input_norm = checkpoint.norm(f"{prefix}.input_layernorm", hidden) if input_norm else None
+        self.mlp_norm = checkpoint.norm(f"{prefix}.post_attention_layernorm", hidden)
+        self.mlp = spec.mlp.load(checkpoint, f"{prefix}.mlp", hidden)
+        self.cache_spec = self.attention.cache_spec
+
+    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Tensor, x: Tensor | None = None) -> Tensor:
+        """Without an `input_norm`, as in EAGLE, the caller gives attention's input `x`."""
+        total, is_first = self.ranks.all_reduce, self.ranks.index == 0  # one rank adds the residual
+        if x is None:
+            assert self.input_norm is not None
+            x = kernels.rms_norm(hidden, self.input_norm, self.spec.eps)
+        hidden = total(self.attention(x, batch, cache, hidden if is_first else None))
+        x = kernels.rms_norm(hidden, self.mlp_norm, self.spec.eps)
+        return total(self.mlp(x, batch, hidden if is_first else None))

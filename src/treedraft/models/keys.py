@@ -1,0 +1,85 @@
+"""Reading and overriding the keys of config.json that architectures have in common."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from treedraft import checks
+from treedraft.errors import TreedraftError
+from treedraft.layers.rope import ROPE_KEYS, check_rope_overrides, rope_settings
+from treedraft.limits import SCALE_GRAIN
+from treedraft.models.config import ModelConfig
+from treedraft.models.weight_files import RUNNABLE
+
+Raw = Mapping[str, Any]
+
+MAX_LAYERS = 4096
+_OPTIONAL_KEYS = {
+    *("attention_bias", "dtype", "eos_token_id", "head_dim", "layer_types", "max_position_embeddings"),
+    *("max_window_layers", "mlp_bias", "num_key_value_heads", "rms_norm_eps", "sliding_window"),
+    *("architectures", "model_type", "tie_word_embeddings", "torch_dtype", "use_sliding_window", *ROPE_KEYS),
+    *("num_nextn_predict_layers", "quantization_config", "rope_interleave"),
+}
+
+
+def with_overrides(raw: Raw, overrides: Raw | None, option: str, optional: Collection[str] = ()) -> dict[str, Any]:
+    """The config with overrides applied, whichever way each of the two spells RoPE."""
+    overrides = overrides or {}
+    for key in overrides.keys() - raw.keys() - _OPTIONAL_KEYS - set(optional):
+        raise TreedraftError(f"{option} sets {key!r}, which this model does not use. Check the spelling.")
+    merged = {key: value for key, value in {**raw, **overrides}.items() if key not in ROPE_KEYS}
+    if "torch_dtype" in overrides:  # the older spelling, which a saved `dtype` would hide
+        merged["dtype"] = overrides.get("dtype", overrides["torch_dtype"])
+    rope = rope_settings(overrides, rope_settings(raw))
+    check_rope_overrides(overrides, rope, option)
+    return merged | {"rope_parameters": rope}
+
+
+def check_switched_on(config: ModelConfig, overrides: Raw, name: str) -> None:
+    """Refuses an override that asks for a feature which the model then lacks, as only some families have each."""
+    fields = {"attention_bias": "qkv_bias", "mlp_bias": "bias", "rope_interleave": "interleaved"}
+    parts = [part for spec in config.specs for part in (spec.attention, spec.mlp)]
+    for key, field in (fields | dict.fromkeys(("sliding_window", "use_sliding_window"), "window")).items():
+        if overrides.get(key) and not any(getattr(part, field, None) for part in parts):
+            remedy = " Only Mistral has windows, and Qwen with use_sliding_window." if "window" in key else ""
+            raise TreedraftError(f"The override of {key!r} has no effect on {name}. Leave it out.{remedy}")
+
+
+def architecture_of(raw: Raw) -> str | None:
+    names = raw.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else None
+
+
+def check_not_next_n(raw: Raw, name: str) -> None:
+    if (architecture_of(raw) or "").endswith("NextN"):
+        raise TreedraftError(
+            f"{name} is a stand-alone NextN folder, a copy of a model's MTP layer. "
+            'Give the whole model, with draft="mtp", which reads that layer from the model\'s own files.'
+        )
+
+
+def fp8_block(raw: Raw) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the checkpoint is quantised."""
+    # The second is MLX's key, and the third an older one of compressed-tensors.
+    if not (settings := raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config")):
+        return None
+    method = settings.get("quant_method", "an unnamed method") if isinstance(settings, dict) else settings
+    block = settings.get("weight_block_size") if isinstance(settings, dict) else None
+    if method != "fp8" or block is None:
+        detail = "fp8 without block scales" if method == "fp8" else method
+        raise TreedraftError(f"it is quantised with {detail}. {RUNNABLE}")
+    checks.choice("The FP8 format", settings.get("fmt", "e4m3"), ("e4m3",))
+    if (
+        not isinstance(block, list)
+        or len(block) != 2
+        or not all(size in range(0, 2**16, SCALE_GRAIN)[1:] for size in block)
+    ):
+        checks.refuse("weight_block_size", block, f"two multiples of {SCALE_GRAIN}")
+    return int(block[0]), int(block[1])
+
+
+def is_on(raw: Raw, key: str) -> bool:
+    return raw.get(key) is not None and checks.flag(key, raw[key])
+
+
+def size_of(raw: Raw, key: str, default: int | None = None) -> int:
+    return checks.integer(key, default if raw.get(key) is None else raw[key], 1)

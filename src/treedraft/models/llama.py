@@ -1,0 +1,111 @@
+"""Llama, and the dense families that differ from it by a few fields."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+
+from treedraft import checks
+from treedraft.layers.attention import GQASpec
+from treedraft.layers.base import Layer
+from treedraft.layers.llama import LayerSpec, LlamaLayer
+from treedraft.layers.mla import MLASpec
+from treedraft.layers.mlp import MLPSpec
+from treedraft.layers.moe import MoESpec
+from treedraft.layers.rope import RopeSpec, make_rope, rope_settings
+from treedraft.models.config import ModelConfig
+from treedraft.models.keys import MAX_LAYERS, Raw, fp8_block, is_on, size_of
+from treedraft.weights.checkpoint import DTYPES, Checkpoint
+
+
+class Llama:
+    model_type = "llama"
+    defaults: ClassVar[Raw] = {"max_position_embeddings": 2048}  # what transformers assumes for keys that are left out
+
+    def parse(self, raw: Raw) -> ModelConfig:
+        raw = {**self.defaults, **raw}
+        is_fp8 = fp8_block(raw) is not None
+        checks.choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
+        hidden, eps = size_of(raw, "hidden_size"), checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1)
+        attention = self.attention(raw)
+        count = checks.integer("num_hidden_layers", raw.get("num_hidden_layers"), 1, MAX_LAYERS)
+        specs = tuple(
+            LayerSpec(hidden, eps, replace(attention, window=window), self.mlp(raw, index))
+            for index, window in enumerate(self.windows(raw, count))
+        )
+        stored = DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32)
+        is_tied = is_on(raw, "tie_word_embeddings")
+        return ModelConfig(self, size_of(raw, "vocab_size"), hidden, eps, specs, is_tied, stored, is_fp8)
+
+    def layer(self, checkpoint: Checkpoint, prefix: str, spec: LayerSpec) -> Layer:
+        return LlamaLayer(checkpoint, prefix, spec)
+
+    def attention(self, raw: Raw) -> GQASpec | MLASpec:
+        return gqa(raw)
+
+    def mlp(self, raw: Raw, layer: int) -> MLPSpec | MoESpec:
+        bias = self.model_type == "llama" and is_on(raw, "mlp_bias")  # no other family reads the key
+        return MLPSpec(size_of(raw, "intermediate_size"), bias)
+
+    def windows(self, raw: Raw, num_layers: int) -> list[int | None]:
+        return [None] * num_layers
+
+
+class Mistral(Llama):
+    model_type = "mistral"
+    defaults: ClassVar[Raw] = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+
+    def attention(self, raw: Raw) -> GQASpec:
+        return replace(gqa(raw), qkv_bias=False, output_bias=False)
+
+    def windows(self, raw: Raw, num_layers: int) -> list[int | None]:
+        return _windows(raw, num_layers, 0)
+
+
+class Qwen2(Llama):
+    model_type = "qwen2"
+    defaults: ClassVar[Raw] = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+
+    def attention(self, raw: Raw) -> GQASpec:
+        return replace(gqa(raw), qkv_bias=True, output_bias=False)
+
+    def windows(self, raw: Raw, num_layers: int) -> list[int | None]:
+        if not is_on(raw, "use_sliding_window"):
+            return [None] * num_layers
+        return _windows(raw, num_layers, raw.get("max_window_layers", 28))
+
+
+class Qwen3(Qwen2):
+    model_type = "qwen3"
+    defaults: ClassVar[Raw] = {**Qwen2.defaults, "head_dim": 128}
+
+    def attention(self, raw: Raw) -> GQASpec:
+        return replace(gqa(raw), qk_norm=True)
+
+
+def gqa(raw: Raw) -> GQASpec:
+    heads, bias = size_of(raw, "num_attention_heads"), is_on(raw, "attention_bias")
+    kv_heads, size = size_of(raw, "num_key_value_heads", heads), size_of(raw, "head_dim", raw["hidden_size"] // heads)
+    if heads % kv_heads:
+        checks.refuse("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads ({heads})")
+    rope = rope_of(raw, "head_dim", size)
+    return GQASpec(num_heads=heads, num_kv_heads=kv_heads, head_size=size, rope=rope, qkv_bias=bias, output_bias=bias)
+
+
+def rope_of(raw: Raw, key: str, size: int) -> RopeSpec:
+    if size % 2 or size > 128:
+        checks.refuse(key, size, "even and at most 128")
+    return make_rope(rope_settings(raw), size, size_of(raw, "max_position_embeddings"))
+
+
+def _windows(raw: Raw, num_layers: int, first: Any) -> list[int | None]:
+    """For the layers that `layer_types` names, or else for those from the `first` on."""
+    if raw["sliding_window"] is None:
+        return [None] * num_layers
+    window = checks.integer("sliding_window", raw["sliding_window"], 1)
+    if kinds := raw.get("layer_types"):
+        if not isinstance(kinds, list) or len(kinds) != num_layers:
+            checks.refuse("layer_types", kinds, f"a list of {num_layers} entries")
+        known = ("full_attention", "sliding_attention")
+        return [window if checks.choice("A layer type", kind, known) == known[1] else None for kind in kinds]
+    return [window if layer >= checks.integer("max_window_layers", first, 0) else None for layer in range(num_layers)]
