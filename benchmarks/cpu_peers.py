@@ -16,9 +16,9 @@ from treedraft.bench.peer import ASSISTED, PLAIN, check_settings
 from treedraft.bench.prompts import EDITS, Prompt
 from treedraft.cli.bench import read_prompts
 from treedraft.cli.status import Status
-from treedraft.models.source import Source
-from treedraft.models.weight_files import _paths
 from treedraft.options import Options
+from treedraft.weights.repo import ModelRepo
+from treedraft.weights.tensor_files import _paths
 
 
 def compare(arguments, status):
@@ -57,7 +57,7 @@ def compare(arguments, status):
     ours, theirs = (Speed.of(run).prefill_seconds for run in (race.speculative, first_tokens))
     print(f"Mean time to first token: {ours:.2f} s, and {theirs:.2f} s in transformers ({ours / theirs:.2f} of it)")
     peak = report.memory.peak_bytes
-    stored = sum(path.stat().st_size for name in (model, arguments.draft) for path in _paths(Source(name)))
+    stored = sum(path.stat().st_size for name in (model, arguments.draft) for path in _paths(ModelRepo(name)))
     print(f"Peak memory: {peak / 1e9:.2f} GB, {peak / stored:.2f} times the checkpoints' {stored / 1e9:.2f} GB")
     phases = Phases.of(race.speculative)
     print(

@@ -20,8 +20,8 @@ from treedraft.kernels.gpu import tilings
 from treedraft.kernels.rows import Segment, chain_rows, segment_rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.source import Source
 from treedraft.runner.slots import Slots
+from treedraft.weights.repo import ModelRepo
 
 _LARGE = "128/128/64/8/3 128/128/64/8/5 128/256/64/8/4 128/128/64/4/4p 128/128/64/8/5p 128/256/64/8/3p 128/256/64/8/4p"
 _SMALL_FP8 = (
@@ -69,7 +69,10 @@ def passes(shape, num_layers):
     """Returns a function that gives the pass over so many rows: decoding after 1,024 tokens, or else a prefill."""
     device, overrides = torch.device("cuda", 0), {"num_hidden_layers": num_layers, "vocab_size": 4096}
     overrides |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in CONFIGS[shape] else {}
-    files, sequences = ModelFiles.open(Source(folder(shape)), overrides, True), Slots(32, 4096, 4096, device).sequences
+    files, sequences = (
+        ModelFiles.open(ModelRepo(folder(shape)), overrides, True),
+        Slots(32, 4096, 4096, device).sequences,
+    )
     model = Decoder(files.checkpoint(device, torch.bfloat16, torch.bfloat16), files.config, sequences.pages)
     sequences.tokens.random_(4096)
     sequences.pages.view(-1).copy_(torch.arange(sequences.pages.numel()))

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save
 from random_models import SMALL, complete
 from support import DATA, assert_same
 from treedraft import TreedraftError
-from treedraft.models import hub as our_hub
-from treedraft.models.source import Source
+from treedraft.weights import hub as our_hub
+from treedraft.weights.repo import ModelRepo
 
 NAME, OLD, NEW = "someone/model", "a" * 40, "b" * 40
 INDEX, SHARD = "model.safetensors.index.json", "part-1.safetensors"
@@ -91,13 +91,13 @@ def test_a_push_during_the_download_changes_nothing(hub, expected):
     hub.on_request = lambda filename: setattr(hub, "main", OLD if filename == "config.json" else NEW)
     assert_same(complete(NAME, ["Hi"]), expected)
     hub.on_request, hub.main = lambda filename: None, NEW
-    assert Source(NAME).commit == NEW
+    assert ModelRepo(NAME).commit == NEW
 
 
 def test_a_name_takes_its_commit_to_other_processes(hub):
-    sent = pickle.dumps(Source(NAME).name)
+    sent = pickle.dumps(ModelRepo(NAME).name)
     hub.main = NEW
-    assert Source(pickle.loads(sent)).find(SHARD).read_bytes() == hub.commits[OLD][SHARD]
+    assert ModelRepo(pickle.loads(sent)).find(SHARD).read_bytes() == hub.commits[OLD][SHARD]
 
 
 @pytest.mark.cpu
@@ -143,7 +143,7 @@ def test_an_unfinished_update_leaves_the_cached_model_usable(hub, expected):
 @pytest.mark.parametrize("lacking", [SHARD, "generation_config.json"])
 def test_half_a_cached_model_is_refused_with_the_hubs_reason(hub, lacking):
     complete(NAME, ["Hi"])
-    (Source(NAME).folder / lacking).unlink()
+    (ModelRepo(NAME).folder / lacking).unlink()
     refuse(hub, 503, Message="Back soon")
     with pytest.raises(TreedraftError, match=f"cached copy .* {lacking}.*HTTP 503: Back soon"):
         complete(NAME, ["Hi"])
@@ -172,13 +172,13 @@ def test_a_full_disk_is_named(hub, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(TreedraftError, match="No space left"):
-        Source(NAME)
+        ModelRepo(NAME)
 
 
 def test_named_chat_templates_come_along(hub):
     hub.commits[OLD] |= {"chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
     for _ in ("downloaded", "cached"):
-        assert Source(NAME).load_tokenizer().chat_template == {"default": "plain", "tool_use": "tools"}
+        assert ModelRepo(NAME).load_tokenizer().chat_template == {"default": "plain", "tool_use": "tools"}
         refuse(hub, 503)
 
 

@@ -30,12 +30,12 @@ from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import BudgetRule
 from treedraft.models.files import ModelFiles
-from treedraft.models.source import Source
-from treedraft.models.weight_files import stored_tensors
 from treedraft.planner.plan import BatchStats, Buckets
 from treedraft.planner.search_space import SearchSpace
 from treedraft.runner.memory import check_weights_fit
 from treedraft.weights.checkpoint import Shard, StoredCheckpoint
+from treedraft.weights.repo import ModelRepo
+from treedraft.weights.tensor_files import stored_tensors
 
 TRAINED = DATA / "deepseek-v3"
 PROMPTS = [case["prompt_ids"] for case in reference("deepseek-v3")["cases"]]
@@ -133,7 +133,7 @@ def test_fp8_stays_at_8_bits_for_the_kernels_however_it_is_cut(tmp_path, monkeyp
     monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
     folder, module = save_random_model(tmp_path / "fp8", "Qwen3"), "model.layers.0.mlp.gate_proj"
     whole = load_file(quantise(folder, [128, 64]) / "model.safetensors")[f"{module}.weight"]
-    checkpoint = StoredCheckpoint(Source(folder), torch.device("cpu"), torch.bfloat16, fp8_block=(128, 64))
+    checkpoint = StoredCheckpoint(ModelRepo(folder), torch.device("cpu"), torch.bfloat16, fp8_block=(128, 64))
     for rows, columns, block in [((0, 256), (0, 128), (128, 64)), ((96, 192), (32, 128), (32, 32))]:
         weight = checkpoint.linear({module: Shard(256, *rows)}, Shard(128, *columns))
         expected = whole[slice(*rows), slice(*columns)]
@@ -184,7 +184,7 @@ def test_a_gpu_may_verify_small_trees_where_each_row_reads_experts(has_experts, 
 
 
 def test_sizes_equal_those_of_the_stored_matrices():
-    config, tensors = ModelFiles.open(Source(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
+    config, tensors = ModelFiles.open(ModelRepo(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
 
     def stored(wanted):
         return sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 2 and wanted(name))
@@ -196,7 +196,7 @@ def test_sizes_equal_those_of_the_stored_matrices():
 
 
 def test_the_memory_check_counts_the_mtp_layer_and_ranks_that_share_memory(monkeypatch):
-    config, tensors = ModelFiles.open(Source(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
+    config, tensors = ModelFiles.open(ModelRepo(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
     size = sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 2 and "layers.3." not in name)
     monkeypatch.setattr("treedraft.runner.memory.free_memory", lambda device: size)
     with pytest.raises(TreedraftError, match="with its MTP layer need"):
@@ -223,7 +223,7 @@ def test_fused_experts_with_the_config_that_transformers_writes(tmp_path, settin
     assert_same(complete(fused, [random_prompt(20)]), complete(apart, [random_prompt(20)]))
     name, share = "model.layers.1.mlp.experts.7.up_proj.weight", (slice(16, 32), slice(0, 128))
     assert torch.equal(
-        stored_tensors(Source(fused))[name].read(share), load_file(apart / "model.safetensors")[name][share]
+        stored_tensors(ModelRepo(fused))[name].read(share), load_file(apart / "model.safetensors")[name][share]
     )
 
 
@@ -233,7 +233,7 @@ def test_a_header_is_parsed_once_and_tensors_need_not_be_aligned(tmp_path, monke
     content = path.read_bytes()
     length = int.from_bytes(content[:8], "little")
     path.write_bytes((length + 1).to_bytes(8, "little") + content[8 : 8 + length] + b" " + content[8 + length :])
-    stored = stored_tensors(Source(tmp_path))
+    stored = stored_tensors(ModelRepo(tmp_path))
     monkeypatch.setattr("safetensors.safe_open", pytest.fail)
     assert {name: each.read(()).tolist() for name, each in stored.items()} == {
         name: tensor.tolist() for name, tensor in tensors.items()
@@ -250,7 +250,7 @@ def test_a_header_is_parsed_once_and_tensors_need_not_be_aligned(tmp_path, monke
 def test_tokenizers_as_deepseek_and_kimi_declare_them(tmp_path, model_type, settings, start):
     copy_model(tmp_path, TRAINED, model_type=model_type, auto_map={"AutoConfig": "own.Config"})
     edit_json(tmp_path / "tokenizer_config.json", bos_token="<|endoftext|>", **settings)
-    tokenizer, text = Source(tmp_path).load_tokenizer(), "The cat saw a fox.\n"
-    ids = Source(TARGET).load_tokenizer().encode(text)
+    tokenizer, text = ModelRepo(tmp_path).load_tokenizer(), "The cat saw a fox.\n"
+    ids = ModelRepo(TARGET).load_tokenizer().encode(text)
     assert (tokenizer.encode(text), tokenizer.encode(text, add_special_tokens=False)) == (start + ids, ids)
     assert tokenizer.decode(ids) == text

@@ -35,8 +35,8 @@ from treedraft.kernels.cpu import library
 from treedraft.kernels.tables import Packed
 from treedraft.models.keys import with_overrides
 from treedraft.models.registry import parse_decoder
-from treedraft.models.source import Source
 from treedraft.weights.checkpoint import RandomCheckpoint
+from treedraft.weights.repo import ModelRepo
 
 CASE = reference("llama-small")["cases"][0]
 PROMPT = random_prompt(70)
@@ -89,7 +89,7 @@ def test_overrides_repair_a_config(tmp_path):
 
 @pytest.mark.parametrize(("saved", "given"), [("dtype", "torch_dtype"), ("torch_dtype", "dtype")])
 def test_the_dtype_is_overridden_in_either_spelling(saved, given):
-    raw = Source(SMALL).read_config()
+    raw = ModelRepo(SMALL).read_config()
     raw[saved] = raw.pop("torch_dtype")
     assert parse_decoder(with_overrides(raw, {given: "float16"}, "overrides"), "model").stored_dtype == torch.float16
 
@@ -135,7 +135,7 @@ def test_dummy_weights_are_normal_and_seeded_by_name():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_configs_as_windows_saves_them(tmp_path, encoding):
     template = copy_model(tmp_path) / "chat_template.jinja"
-    template.write_text(Source(SMALL).read_json("tokenizer_config.json")["chat_template"])
+    template.write_text(ModelRepo(SMALL).read_json("tokenizer_config.json")["chat_template"])
     for path in (template, *tmp_path.glob("*config.json")):
         path.write_text(path.read_text(), encoding, newline="\r\n")
     assert_gives_the_reference(tmp_path)
@@ -148,7 +148,7 @@ def test_a_byte_order_mark_beside_a_large_tokenizer(tmp_path):
     vocabulary = Tokenizer.from_file(str(path)).get_vocab() | {f"filler{id_}": id_ for id_ in range(512, 100_100)}
     edit_json(path, model=model | {"vocab": vocabulary})
     (tmp_path / "config.json").write_text((SMALL / "config.json").read_text(), "utf-8-sig")
-    assert len(Source(tmp_path).load_tokenizer()) == 100_100
+    assert len(ModelRepo(tmp_path).load_tokenizer()) == 100_100
 
 
 def _as_pickle(folder):

@@ -10,7 +10,7 @@ from tokenizers.processors import TemplateProcessing
 from random_models import SMALL, copy_model, edit_json
 from support import reference
 from treedraft import TreedraftError
-from treedraft.models.source import Source
+from treedraft.weights.repo import ModelRepo
 
 TEXT = " Count  12345, don't STOP: cafe\u0301 你好 🙂\r\n\n<|im_end|> end "
 SAVED = Tokenizer.from_file(str(SMALL / "tokenizer.json"))
@@ -18,7 +18,7 @@ SAVED = Tokenizer.from_file(str(SMALL / "tokenizer.json"))
 
 def load(folder, **settings):
     edit_json(folder / "tokenizer_config.json", **settings)
-    return Source(folder).load_tokenizer()
+    return ModelRepo(folder).load_tokenizer()
 
 
 @pytest.mark.parametrize("named", ["PreTrainedTokenizerFast", "LlamaTokenizerFast", "Qwen2Tokenizer", "Own", None])
@@ -75,7 +75,7 @@ def test_tokenizer_model_alone_gives_the_ids_of_sentencepiece(tmp_path, training
             **{"vocab_size": 400, "hard_vocab_limit": False, "byte_fallback": True, "minloglevel": 2, **training},
         )
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral"}))
-    ours, theirs = Source(tmp_path).load_tokenizer(), sentencepiece.SentencePieceProcessor(file.name)
+    ours, theirs = ModelRepo(tmp_path).load_tokenizer(), sentencepiece.SentencePieceProcessor(file.name)
     assert ours.eos_token_id == theirs.eos_id()
     for text in [*texts, "", " the", "the   cat  ", "café 你好 🙂\n\tﬁn"]:
         assert ours.encode(text) == theirs.encode(text, add_bos=True)
@@ -85,6 +85,6 @@ def test_tokenizer_model_alone_gives_the_ids_of_sentencepiece(tmp_path, training
 def test_a_missing_sentencepiece_is_named(tmp_path, monkeypatch):
     (copy_model(tmp_path) / "tokenizer.json").rename(tmp_path / "tokenizer.model")
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    monkeypatch.delitem(sys.modules, "treedraft.models.sentence_pieces", raising=False)
+    monkeypatch.delitem(sys.modules, "treedraft.weights.sentence_pieces", raising=False)
     with pytest.raises(TreedraftError, match=r"tokenizer\.model .* needs sentencepiece and protobuf"):
-        Source(tmp_path).load_tokenizer()
+        ModelRepo(tmp_path).load_tokenizer()

@@ -9,13 +9,13 @@ from treedraft.completion import Completion
 from treedraft.engine.request import Request
 from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
-from treedraft.models.source import Source
 from treedraft.options import Options
 from treedraft.params import SamplingParams
 from treedraft.text.grammars import Grammars, is_strict
 from treedraft.text.prompts import ChatPrompt, Encoder
 from treedraft.text.reply import Reply
 from treedraft.text.style import function_name, reasoning_after, special_tokens
+from treedraft.weights.repo import ModelRepo
 
 
 class OpenedModel(os.PathLike[str]):
@@ -31,7 +31,7 @@ class OpenedModel(os.PathLike[str]):
 def open_model(model: str | os.PathLike[str], options: Options) -> ModelFiles:
     if isinstance(model, OpenedModel):
         return model.files
-    return ModelFiles.open(Source(model), options.config_overrides, options.load_format == "dummy")
+    return ModelFiles.open(ModelRepo(model), options.config_overrides, options.load_format == "dummy")
 
 
 class Job(NamedTuple):

@@ -24,8 +24,8 @@ from treedraft.cli import flags, main, output, status
 from treedraft.cli.app import app
 from treedraft.engine.engine import Engine
 from treedraft.errors import RankError
-from treedraft.models.source import Source
 from treedraft.options import Options
+from treedraft.weights.repo import ModelRepo
 
 ROOT = Path(__file__).parents[2]
 CASES = reference("qwen3")["cases"]
@@ -118,8 +118,8 @@ def test_generate_streams_the_reference_text(cli):
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
 def test_the_tokenizer_is_read_once(cli, monkeypatch, command):
-    sources, load = [], Source.load_tokenizer
-    monkeypatch.setattr(Source, "load_tokenizer", lambda source: sources.append(source.name) or load(source))
+    sources, load = [], ModelRepo.load_tokenizer
+    monkeypatch.setattr(ModelRepo, "load_tokenizer", lambda source: sources.append(source.name) or load(source))
     assert cli(command, *SHORT, "--tree=chain:1", stdin=b"Hi\n").code == 0
     assert sources == [str(TARGET)]
 

@@ -24,8 +24,8 @@ from treedraft.drafters.registry import pin_drafters
 from treedraft.engine.engine import Engine
 from treedraft.jobs import open_model
 from treedraft.llm import LLM
-from treedraft.models.hub import pin
 from treedraft.options import Name, Options
+from treedraft.weights.hub import pin
 
 progress = logging.getLogger("treedraft.progress")
 

@@ -115,6 +115,6 @@ def _load(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(files.source.folder, config=config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_pretrained(files.repo.folder, config=config, dtype=dtype)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # drops the checkpoint's own penalties
     return model.to(device).eval()

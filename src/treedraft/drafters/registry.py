@@ -21,11 +21,11 @@ from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.hub import pin
 from treedraft.models.keys import check_not_next_n, fp8_block, with_overrides
-from treedraft.models.source import Source
 from treedraft.options import Options
 from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.hub import pin
+from treedraft.weights.repo import ModelRepo
 
 _SPARE = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators keeps these for training
 
@@ -74,8 +74,8 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
     if name == "mtp":
         return _own_layer(target, options)
     with _naming_the_kinds():
-        source = Source(name)
-        saved = ModelFiles(source, source.read_config(), target.random_weights)
+        repo = ModelRepo(name)
+        saved = ModelFiles(repo, repo.read_config(), target.random_weights)
     check_not_next_n(saved.raw, saved.name)
     saved.check_not_modelopt()
     overrides = options.draft_config_overrides and detection.flattened(options.draft_config_overrides)
@@ -87,7 +87,7 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
         files, family = replace(saved, raw=raw), detection.detect(raw, saved.tensor_names)
         opened = None if family == "model" else _of_family(family, saved, files, target.config, options)
     except TreedraftError as error:
-        raise TreedraftError(f"{source.name} cannot draft for {target.name}: {error}") from None
+        raise TreedraftError(f"{repo.name} cannot draft for {target.name}: {error}") from None
     saved.tensor_names()  # a drafter without weights is refused before the target's are downloaded
     return opened or _draft_model(files, options)
 
@@ -101,7 +101,7 @@ def _of_family(family: str, saved: ModelFiles, files: ModelFiles, target: ModelC
         kind, config = Eagle1, eagle.eagle1(files.raw, target)
     elif family == "eagle3":
         kind, config = Eagle3, eagle.eagle3(files.raw, target, files.tensor_names)
-    elif files.source.find("mask_embedding.pt"):
+    elif files.repo.find("mask_embedding.pt"):
         raise TreedraftError("it has a mask_embedding.pt, which is not supported. Use another drafter.")
     else:
         kind, config = BlockDrafter, block.block(files.raw, target)

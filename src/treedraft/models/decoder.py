@@ -9,9 +9,9 @@ from treedraft.kernels.tables import Rows
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.layers.stack import Stack
 from treedraft.models.config import ModelConfig
-from treedraft.models.weight_files import RUNNABLE
 from treedraft.weights.checkpoint import Checkpoint
 from treedraft.weights.matrix import Matrix
+from treedraft.weights.tensor_files import RUNNABLE
 
 _DECODER_TENSOR = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|rotary_emb|layers\.(?P<layer>\d+)\..+))"

@@ -12,11 +12,11 @@ from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import mismatch
 from treedraft.models.keys import check_switched_on, fp8_block, with_overrides
 from treedraft.models.registry import parse_decoder
-from treedraft.models.source import Source
 from treedraft.models.vocabulary import Vocabulary
-from treedraft.models.weight_files import RUNNABLE, check_index, stored_names
 from treedraft.params import SamplingParams
 from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from treedraft.weights.repo import ModelRepo
+from treedraft.weights.tensor_files import RUNNABLE, check_index, stored_names
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _DEFAULTS["max_new_tokens"] = "max_tokens"
@@ -26,20 +26,20 @@ _DEFAULTS["max_new_tokens"] = "max_tokens"
 class ModelFiles:
     """A model whose config has been read, and whose weights have not."""
 
-    source: Source
+    repo: ModelRepo
     raw: dict[str, Any]  # config.json, with overrides
     random_weights: bool
     overrides: Mapping[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def open(source: Source, overrides: Mapping[str, Any] | None, random_weights: bool) -> "ModelFiles":
+    def open(repo: ModelRepo, overrides: Mapping[str, Any] | None, random_weights: bool) -> "ModelFiles":
         return ModelFiles(
-            source, with_overrides(source.read_config(), overrides, "config_overrides"), random_weights, overrides or {}
+            repo, with_overrides(repo.read_config(), overrides, "config_overrides"), random_weights, overrides or {}
         )
 
     @property
     def name(self) -> str:
-        return self.source.name
+        return self.repo.name
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -48,12 +48,12 @@ class ModelFiles:
         check_switched_on(config, self.overrides, self.name)
         self.check_not_modelopt()
         if not self.random_weights:
-            check_index(self.source, partial(mismatch, config))
+            check_index(self.repo, partial(mismatch, config))
         return config
 
     def check_not_modelopt(self) -> None:
         """NVIDIA's FP8 and FP4 builds declare their quantisation in a file of its own."""
-        settings = (self.source.read_json("hf_quant_config.json") or {}).get("quantization")
+        settings = (self.repo.read_json("hf_quant_config.json") or {}).get("quantization")
         if isinstance(settings, dict) and (method := settings.get("quant_algo")):
             raise TreedraftError(
                 f"{self.name} is quantised with ModelOpt's {method}, says its hf_quant_config.json. {RUNNABLE}"
@@ -61,7 +61,7 @@ class ModelFiles:
 
     @cached_property
     def tokenizer(self) -> Any | None:
-        return self.source.load_tokenizer()
+        return self.repo.load_tokenizer()
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -72,15 +72,15 @@ class ModelFiles:
     ) -> Checkpoint:
         if self.random_weights:
             return RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, fp8_block(self.raw))
-        return StoredCheckpoint(self.source, device, dtype, ranks, fp8_block(self.raw))
+        return StoredCheckpoint(self.repo, device, dtype, ranks, fp8_block(self.raw))
 
     def tensor_names(self) -> list[str] | None:
-        return None if self.random_weights else stored_names(self.source)
+        return None if self.random_weights else stored_names(self.repo)
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """Every end-of-sequence id that the config, the generation config or the tokenizer names, unless overridden."""
-        generation = self.source.read_json("generation_config.json") or {}
+        generation = self.repo.read_json("generation_config.json") or {}
         named = [self.raw.get("eos_token_id"), generation.get("eos_token_id")]
         named.append(None if self.tokenizer is None else self.tokenizer.eos_token_id)
         if "eos_token_id" in self.overrides:
@@ -94,7 +94,7 @@ class ModelFiles:
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
         """`SamplingParams` fields from generation_config.json. Like vLLM, this leaves out `do_sample`."""
-        config = self.source.read_json("generation_config.json") or {}
+        config = self.repo.read_json("generation_config.json") or {}
         defaults = {ours: config[theirs] for theirs, ours in _DEFAULTS.items() if config.get(theirs) is not None}
         try:
             SamplingParams(**defaults)

@@ -8,7 +8,7 @@ from treedraft.errors import TreedraftError
 from treedraft.layers.rope import ROPE_KEYS, check_rope_overrides, rope_settings
 from treedraft.limits import SCALE_GRAIN
 from treedraft.models.config import ModelConfig
-from treedraft.models.weight_files import RUNNABLE
+from treedraft.weights.tensor_files import RUNNABLE
 
 Raw = Mapping[str, Any]
 

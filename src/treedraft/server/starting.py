@@ -6,11 +6,11 @@ import socket
 
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
-from treedraft.models.hub import pin
 from treedraft.options import Options
 from treedraft.server.logs import log_to_stderr
 from treedraft.server.process import EngineProcess
 from treedraft.server.settings import ServerSettings
+from treedraft.weights.hub import pin
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
 from treedraft.limits import SCALE_GRAIN
-from treedraft.models.damage import check_tensor
-from treedraft.models.source import Source
-from treedraft.models.weight_files import Part, stored_tensors
+from treedraft.weights.damage import check_tensor
 from treedraft.weights.matrix import Matrix, stack
+from treedraft.weights.repo import ModelRepo
+from treedraft.weights.tensor_files import Part, stored_tensors
 
 progress = logging.getLogger("treedraft.progress")
 
@@ -126,14 +126,14 @@ class Checkpoint(ABC):
 class StoredCheckpoint(Checkpoint):
     def __init__(
         self,
-        source: Source,
+        repo: ModelRepo,
         device: torch.device,
         dtype: torch.dtype,
         ranks: TPGroup = ALONE,
         fp8_block: tuple[int, int] | None = None,
     ) -> None:
-        super().__init__(source.name, device, dtype, ranks, fp8_block)
-        self._tensors = stored_tensors(source)
+        super().__init__(repo.name, device, dtype, ranks, fp8_block)
+        self._tensors = stored_tensors(repo)
         self._unused, self._percent = set(self._tensors), 0
 
     def has(self, name: str, *, usually: bool) -> bool:

@@ -11,9 +11,9 @@ import torch
 
 from treedraft.engine.startup import choose_device
 from treedraft.models.files import ModelFiles
-from treedraft.models.weight_files import stored_tensors
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+from treedraft.weights.tensor_files import stored_tensors
 
 _ONLY_SPEED = ("prediction", "speculate", "cache_salt")
 _THRESHOLDS = ("accept_threshold_single", "accept_threshold_acc")
@@ -63,7 +63,7 @@ def _fingerprint(files: ModelFiles) -> str:
     tokenizer: Any = files.tokenizer
     texts = [files.raw, sorted(files.eos_token_ids), tokenizer.get_vocab(), tokenizer.chat_template]
     digest = hashlib.sha256(json.dumps(texts, sort_keys=True).encode())
-    for name, tensor in sorted(({} if files.random_weights else stored_tensors(files.source)).items()):
+    for name, tensor in sorted(({} if files.random_weights else stored_tensors(files.repo)).items()):
         row = tensor.read((slice(0, 1),) if len(tensor.shape) > 1 else ())
         digest.update(name.encode() + row.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:16]

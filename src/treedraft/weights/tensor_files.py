@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
-from treedraft.models.hub import WEIGHT_FILES
-from treedraft.models.source import Source
+from treedraft.weights.hub import WEIGHT_FILES
+from treedraft.weights.repo import ModelRepo
 
 RUNNABLE = "Use a 16-bit, float32 or block-scaled FP8 checkpoint."
 _LFS_POINTER = b"version https://git-lfs"
@@ -34,61 +34,61 @@ class StoredTensor(NamedTuple):
     read: Callable[[Part], Tensor]
 
 
-def stored_tensors(source: Source) -> dict[str, StoredTensor]:
-    stored = (pair for path in _paths(source) for pair in _open(path).items())
+def stored_tensors(repo: ModelRepo) -> dict[str, StoredTensor]:
+    stored = (pair for path in _paths(repo) for pair in _open(path).items())
     return {name: tensor for pair in stored for name, tensor in _each_expert(*pair).items()}
 
 
-def stored_names(source: Source) -> list[str]:
+def stored_names(repo: ModelRepo) -> list[str]:
     """From the index if there is one, so that no shard is downloaded for a model that is then refused."""
-    layout = _layout(source)
+    layout = _layout(repo)
     return list(_open(layout) if isinstance(layout, Path) else layout)
 
 
-def check_index(source: Source, mismatch: Callable[[Collection[str]], str | None]) -> None:
+def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | None]) -> None:
     """Refuses, before any shard is downloaded, a model with whose tensors' names `mismatch` finds fault."""
     for filename in WEIGHT_FILES:
-        if (source.folder / filename).is_file():  # which is read instead of any shards
+        if (repo.folder / filename).is_file():  # which is read instead of any shards
             return
-        if names := _index(source, filename):
-            if (problem := mismatch(names)) and not source.find(filename):
-                raise TreedraftError(f"{source.name} {problem}")
+        if names := _index(repo, filename):
+            if (problem := mismatch(names)) and not repo.find(filename):
+                raise TreedraftError(f"{repo.name} {problem}")
             return
 
 
-def _paths(source: Source) -> list[Path]:
-    if isinstance(layout := _layout(source), Path):
+def _paths(repo: ModelRepo) -> list[Path]:
+    if isinstance(layout := _layout(repo), Path):
         return [layout]
-    return [_shard(source, shard) for shard in sorted(set(map(str, layout.values())))]
+    return [_shard(repo, shard) for shard in sorted(set(map(str, layout.values())))]
 
 
-def _layout(source: Source) -> Path | dict[str, Any]:
+def _layout(repo: ModelRepo) -> Path | dict[str, Any]:
     """The one file of weights, or each tensor's shard."""
     for filename in WEIGHT_FILES:
-        if path := source.find(filename):
+        if path := repo.find(filename):
             return path
-        if (shards := _index(source, filename)) is not None:
+        if (shards := _index(repo, filename)) is not None:
             return shards
-    raise source.missing(
+    raise repo.missing(
         "its weights",
-        f"{source.name} has no model.safetensors, pytorch_model.bin or index of shards. "
+        f"{repo.name} has no model.safetensors, pytorch_model.bin or index of shards. "
         'Download its weights, or use load_format="dummy" for random ones.',
     )
 
 
-def _index(source: Source, filename: str) -> dict[str, Any] | None:
-    if (index := source.read_json(f"{filename}.index.json")) is None:
+def _index(repo: ModelRepo, filename: str) -> dict[str, Any] | None:
+    if (index := repo.read_json(f"{filename}.index.json")) is None:
         return None
     if not isinstance(shards := index.get("weight_map"), dict):
-        raise TreedraftError(f"{filename}.index.json of {source.name} has no weight_map. Download it again.")
+        raise TreedraftError(f"{filename}.index.json of {repo.name} has no weight_map. Download it again.")
     return shards
 
 
-def _shard(source: Source, filename: str) -> Path:
-    if path := source.find(filename):
+def _shard(repo: ModelRepo, filename: str) -> Path:
+    if path := repo.find(filename):
         return path
     what = f"the shard {filename}"
-    raise source.missing(what, f"{source.name} lacks {what}, which its index names. Download it again.")
+    raise repo.missing(what, f"{repo.name} lacks {what}, which its index names. Download it again.")
 
 
 def _open(path: Path) -> dict[str, StoredTensor]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from treedraft.errors import TreedraftError
 
 if TYPE_CHECKING:
-    from treedraft.models.source import Source
+    from treedraft.weights.repo import ModelRepo
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # the first that a model has is read
 _TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -25,37 +25,37 @@ _ASSUMED = {
 }
 
 
-def load_tokenizer(source: "Source") -> Any | None:
-    vocabulary = next(filter(None, map(source.find, _VOCABULARIES)), None)
+def load_tokenizer(repo: "ModelRepo") -> Any | None:
+    vocabulary = next(filter(None, map(repo.find, _VOCABULARIES)), None)
     if vocabulary is None:
         return None
-    texts = _texts(source, vocabulary.name)
-    settings = source.read_json("tokenizer_config.json") or {}
+    texts = _texts(repo, vocabulary.name)
+    settings = repo.read_json("tokenizer_config.json") or {}
     try:
         # transformers sees only these files, and in UTF-8: it misreads UTF-16 and byte-order marks.
         with tempfile.TemporaryDirectory() as copy:
             Path(copy, _NAMED_TEMPLATES).mkdir()
             for name in texts:
-                content = (source.folder / name).read_bytes()
+                content = (repo.folder / name).read_bytes()
                 Path(copy, name).write_bytes(content.decode(json.detect_encoding(content)).encode())
-            return _load(copy, vocabulary, settings, source.read_config())
+            return _load(copy, vocabulary, settings, repo.read_config())
     except ModuleNotFoundError as error:
         raise TreedraftError(
-            f"Reading {vocabulary.name} of {source.name} needs sentencepiece and protobuf ({error}). Install them."
+            f"Reading {vocabulary.name} of {repo.name} needs sentencepiece and protobuf ({error}). Install them."
         ) from error
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise TreedraftError(
-            f"The tokenizer of {source.name} cannot be loaded from {vocabulary.name} ({error}). Download it again."
+            f"The tokenizer of {repo.name} cannot be loaded from {vocabulary.name} ({error}). Download it again."
         ) from error
 
 
-def _texts(source: "Source", vocabulary: str) -> list[str]:
+def _texts(repo: "ModelRepo", vocabulary: str) -> list[str]:
     """The names of the tokenizer's text files, which are then on disk."""
-    if not (source.folder / _TEMPLATE).is_file() and source.find(_TEMPLATE):  # listed only with the first download
-        source.fetch_all(_NAMED_TEMPLATES)
+    if not (repo.folder / _TEMPLATE).is_file() and repo.find(_TEMPLATE):  # listed only with the first download
+        repo.fetch_all(_NAMED_TEMPLATES)
     own = {"tokenizer.json": [vocabulary], "vocab.json": [vocabulary, "merges.txt"]}.get(vocabulary, [])
-    named = [f"{_NAMED_TEMPLATES}/{path.name}" for path in (source.folder / _NAMED_TEMPLATES).glob("*.jinja")]
-    return [*filter(source.find, (*own, *_SETTINGS)), *named]
+    named = [f"{_NAMED_TEMPLATES}/{path.name}" for path in (repo.folder / _NAMED_TEMPLATES).glob("*.jinja")]
+    return [*filter(repo.find, (*own, *_SETTINGS)), *named]
 
 
 def _load(folder: str, vocabulary: Path, settings: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
@@ -64,7 +64,7 @@ def _load(folder: str, vocabulary: Path, settings: Mapping[str, Any], config: Ma
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type"))
     kind, adds_bos = transformers.TokenizersBackend, settings.get("add_bos_token")
     if vocabulary.name == "tokenizer.model":
-        from treedraft.models.sentence_pieces import convert
+        from treedraft.weights.sentence_pieces import convert
 
         convert(vocabulary, settings).save(f"{folder}/tokenizer.json")
         named, adds_bos = "LlamaTokenizer", adds_bos is not False

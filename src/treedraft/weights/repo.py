@@ -7,11 +7,11 @@ from typing import Any
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.models.hub import Pinned, Snapshot, pin
-from treedraft.models.tokenizer import load_tokenizer
+from treedraft.weights.hub import Pinned, Snapshot, pin
+from treedraft.weights.tokenizer import load_tokenizer
 
 
-class Source:
+class ModelRepo:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         if not isinstance(name, str | os.PathLike):
             checks.refuse("A model", name, "a hub name or a folder")
