@@ -26,9 +26,9 @@ def params(max_tokens, seed=0):
     return SamplingParams(max_tokens=max_tokens, seed=seed, ignore_eos=True, speculate=False)
 
 
-def start(llm, length, max_tokens, seed):
+def start(llm, tokens, max_tokens):
     """A request, whose tokens are counted as they come. A model without a tokenizer streams no text."""
-    stream = llm.stream(prompt(length, seed), params(max_tokens, seed))
+    stream = llm.stream(tokens, params(max_tokens, sum(tokens[:9])))
     return stream, stream._job.request
 
 
@@ -45,13 +45,13 @@ def steps_until(llm, is_done, watched=None):
 
 def long_prompt(llm, length, seed):
     """Seconds: a plain step, the prompt's first token alone and beside a stream, and that stream's longest gap."""
-    began = time.perf_counter()
-    llm.generate([prompt(length, seed)], params(1))
+    text, began = prompt(length, seed), time.perf_counter()
+    llm.generate([text], params(1))
     alone = time.perf_counter() - began
-    stream, running = start(llm, min(length // 8, 1024), length // 2, seed + 1)
+    stream, running = start(llm, prompt(min(length // 8, 1024), seed + 1), length // 2)
     with stream:
-        quiet = steps_until(llm, lambda: running.num_output >= 12, running)
-        began, (other, arrival) = time.perf_counter(), start(llm, length, 1, seed + 2)
+        text, quiet = prompt(length, seed + 2), steps_until(llm, lambda: running.num_output >= 12, running)
+        began, (other, arrival) = time.perf_counter(), start(llm, text, 1)
         with other:
             busy = steps_until(llm, lambda: arrival.finish_reason, running)
         beside = time.perf_counter() - began
@@ -62,23 +62,23 @@ def long_prompt(llm, length, seed):
 
 def steady(llm, concurrency, num_arrivals, low, high):
     """Output tokens a second, and mean seconds to a first token, when each request that ends is replaced at once."""
-    rng, seeds = random.Random(concurrency), itertools.count(1000 * concurrency)
-    live = []
+    rng, seeds, live = random.Random(concurrency), itertools.count(1000 * concurrency), []
     for _ in range(concurrency):  # caught in mid-reply, as if the load had always been there
         output = max(rng.randint(low, high), rng.randint(low, high))
         done = rng.randrange(output)
-        live.append(start(llm, rng.randint(low, high) + done, output - done + 1, next(seeds)))
-    steps_until(llm, lambda: all(request.num_output for _, request in live))
-    began, tokens, arrivals, waits = time.perf_counter(), -sum(request.num_output for _, request in live), {}, []
-    while len(waits) < num_arrivals:
+        live.append(start(llm, prompt(rng.randint(low, high) + done, next(seeds)), output - done + 1))
+    began, tokens, arrivals, waits = None, 0, {}, []
+    while len(waits) < num_arrivals or not began:
+        llm._engine.step()
+        if not began and all(request.num_output for _, request in live):  # no prompt is left over from the start
+            began, tokens, waits = time.perf_counter(), -sum(request.num_output for _, request in live), []
         for index, (_, request) in enumerate(live):
-            if request in arrivals and request.num_output:
+            if request.num_output and request in arrivals:
                 waits.append(time.perf_counter() - arrivals.pop(request))
             if request.finish_reason:
                 tokens += request.num_output
-                live[index] = start(llm, rng.randint(low, high), rng.randint(low, high), next(seeds))
+                live[index] = start(llm, prompt(rng.randint(low, high), next(seeds)), rng.randint(low, high))
                 arrivals[live[index][1]] = time.perf_counter()
-        llm._engine.step()
     seconds = time.perf_counter() - began
     for stream, request in live:
         tokens += request.num_output

@@ -123,14 +123,15 @@ def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=
         same(attend(segment_rows(sequences, [Segment(slot, first, stop + 1)]), chunk, line)[-1], expected[row])
 
 
-@pytest.mark.parametrize("launch", ["by segment", "by page", "in a graph"])
+@pytest.mark.parametrize("is_padded", [False, True] if ON_GPU else [True])
+@pytest.mark.parametrize("by_page", [False, True])
 @pytest.mark.parametrize("name", SPECS if ON_GPU else ["window"])
-def test_trees_and_prompts_in_one_pass_keep_their_bits(name, launch, monkeypatch):
+def test_trees_and_prompts_in_one_pass_keep_their_bits(name, by_page, is_padded, monkeypatch):
     spec, dtype, rng = SPECS[name], HALF if ON_GPU else torch.float32, random.Random(3)
     tables, slots, trees, _, cache = scene(
         spec, [70, 200, 140, 1100], dtype, lambda tables, slots: tree_rows(rng, tables, slots[:2], [9, 3], padding=2)
     )
-    segments = [Segment(int(slots[2]), 50, 131), Segment(int(slots[3]), 1020, 1027)]
+    segments = [Segment(int(slots[2]), 47, 128), Segment(int(slots[3]), 1020, 1027)]
     cache[:, :64] = 0  # the scratch page, which padding reads
     trees, sequences, cache = copied((trees, tables.sequences, cache))
     prompts = segment_rows(sequences, segments)
@@ -142,12 +143,9 @@ def test_trees_and_prompts_in_one_pass_keep_their_bits(name, launch, monkeypatch
         return out
 
     target = SimpleNamespace(forward=lambda rows, taps: attend(rows))
-    passes, graphs = mixed.MixedPasses(target, (), SimpleNamespace(max_requests=2, device=DEVICE), 128), None
-    if launch == "by page":
-        monkeypatch.setattr(mixed, "LONG_CONTEXT", 1000)
-    if launch == "in a graph":
-        passes.layers(*passes.sizes)
-        graphs = SimpleNamespace(replay=lambda function, size: function(size))
+    monkeypatch.setattr(mixed, "LONG_CONTEXT", 1000 if by_page else 9000)
+    passes = mixed.MixedPasses(target, (), SimpleNamespace(max_requests=2, device=DEVICE, sequences=sequences), 128)
+    graphs = SimpleNamespace(replay=lambda function, size: function(size)) if is_padded else None
     together, apart = passes.forward(trees, prompts, segments, graphs), [attend(trees), attend(prompts, 14)]
     assert len(together) == (128 if graphs else 102)
     assert together.isfinite().all()
@@ -216,6 +214,6 @@ def test_on_a_cpu_prompt_rows_keep_their_bits_in_one_pass_with_trees(name, in_c)
 
     blank = Rows.blank(150, prompt.starts)
     roots = prompt._replace(prefixes=prompt.positions, depths=blank.depths, paths=blank.paths)
-    mixed = Rows(*map(torch.cat, zip(trees, roots, strict=True)))._replace(starts=trees.starts[-1:] + 150)
+    mixed = Rows(*map(torch.cat, zip(trees[:-1], roots[:-1], strict=True)))._replace(starts=trees.starts[-1:] + 150)
     expected = torch.cat([attend(trees, queries), attend(prompt, chunk)])
     assert torch.equal(attend(mixed, torch.cat([queries, chunk])), expected)

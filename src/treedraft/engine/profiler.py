@@ -150,9 +150,10 @@ class Profiler:
 
     def _prefill(self, num_rows: int, context: int) -> float:
         self._admit(1, 1, context + num_rows - 1, 0, 1)
-        return self._fastest(
-            partial(self._runner.verify, 1, 1, [PromptChunk(Segment(1, context, context + num_rows - 1))])
-        )
+        work = partial(self._runner.verify, 1, 1, [PromptChunk(Segment(1, context, context + num_rows - 1))])
+        if self._runner.device.type == "cuda":
+            work()  # keeps the GPU busy, as the step before would, so that the host's preparations are not timed
+        return self._fastest(work, at_most=1 if self._runner.device.type == "cuda" else 2)
 
     def _admit(self, count: int, padded_count: int, context: int, drafter_bits: int, max_nodes: int) -> None:
         """Requests at their ends, so that rounds leave their lengths alone. They share pages if there are too few."""
@@ -165,10 +166,10 @@ class Profiler:
             decodes[index] = Decode(1 + index, drafter_bits, 0, min(each * PAGE_SIZE, self._max_model_len), max_nodes)
         self._runner.update_slots(new, edits, decodes, self._buckets.max_rows)
 
-    def _fastest(self, work: Callable[[], object]) -> float:
+    def _fastest(self, work: Callable[[], object], at_most: int | None = None) -> float:
         """Of a few runs; slow work gets one."""
         times: list[float] = []
-        while len(times) < (3 if self._is_padded else 2) and sum(times) < 0.1:
+        while len(times) < (at_most or (3 if self._is_padded else 2)) and sum(times) < 0.1:
             stopwatch = Stopwatch(self._runner.device)
             work()
             stopwatch.lap()

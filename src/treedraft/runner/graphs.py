@@ -19,8 +19,7 @@ class Graphs:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
     def capture(self, function: Callable[..., object], *sizes: Hashable) -> None:
-        """Capture the largest first: the smaller then fit in the memory that it leaves."""
-        function(*sizes)  # compiles its kernels
+        """It must have run before. Capture the largest first: the smaller then fit in the memory that it leaves."""
         graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # freeing another engine's graphs would end the capture
         try:

@@ -1,7 +1,8 @@
 """The target's layers over trees and prompts at once. Only attention tells the two apart."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,68 +18,70 @@ from treedraft.runner.slots import Slots
 
 # A few rows after a long context cannot occupy a GPU, unless each span of their keys is read apart, as for trees.
 LONG_CONTEXT = 6144
-# Passes that take less time to run than to launch have graphs. Attention's grids follow the number of requests.
-_GRAPH_ROWS, _GRAPH_REQUESTS = (128, 256, 384, 512), (4, 16, 64, 128)
-_GRAPH_SEGMENTS = 4  # of which the last is padding
 
 
 class _Size(NamedTuple):
+    """Of a pass, or the most that a graph can take. Attention's grids follow from it."""
+
     rows: int
     requests: int
-    tree_rows: int  # at most
+    tree_rows: int
+    segments: int  # with one for padding
+    by_page: bool
+
+    def holds(self, other: "_Size") -> bool:
+        return self.by_page == other.by_page and all(map(operator.ge, self, other))
+
+
+def _graph_sizes(max_requests: int, max_rows: int, is_long: bool) -> Iterator[_Size]:
+    """The passes that take less time to run than to launch, smallest first."""
+    for rows in range(128, min(max_rows, 768) + 1, 128):
+        for fewer, requests in pairwise((0, 4, 16, 64, 128, 256)):
+            if fewer < max_requests and requests < rows <= requests + 512:
+                yield _Size(rows, requests, min(max(4 * requests, 64), rows), 4, False)
+        if is_long:
+            yield _Size(rows, 64, min(256, rows), rows // PAGE_SIZE + 3, True)
 
 
 class MixedPasses:
     def __init__(self, target: Decoder, taps: Sequence[int], slots: Slots, max_rows: int) -> None:
         self._target, self._taps, self._device = target, taps, slots.device
-        self.sizes = [
-            _Size(rows, requests, min(max(4 * requests, 64), rows))
-            for rows in _GRAPH_ROWS
-            for requests, fewer in zip(_GRAPH_REQUESTS, (0, *_GRAPH_REQUESTS), strict=False)
-            if fewer < slots.max_requests and rows <= max_rows
-        ]
-        self._buffers: dict[_Size, Rows] = {}
+        sizes = _graph_sizes(slots.max_requests, max_rows, slots.sequences.width > LONG_CONTEXT)
+        self.buffers = {size: self._blank(size) for size in sizes}
 
     def forward(
         self, trees: Rows, prompts: Rows, segments: Sequence[Segment], graphs: Graphs | None
     ) -> tuple[Tensor, list[Tensor]]:
         """As `Decoder.forward`, for the trees' rows and then the prompts'. Any padding follows."""
-        first, num_requests, device = len(trees.tokens), len(trees.starts) - 1, self._device
-        count, lengths = first + len(prompts.tokens), [each.stop - each.start for each in segments]
+        first, count = len(trees.tokens), len(trees.tokens) + len(prompts.tokens)
         by_page = count <= MAX_ROUND_ROWS and max(each.stop for each in segments) > LONG_CONTEXT
-        needed, size = _Size(count, num_requests, first), None
-        if graphs and not by_page and len(segments) < _GRAPH_SEGMENTS:
-            size = next((each for each in self.sizes if all(map(int.__ge__, each, needed))), None)
-        if size:
-            lengths += [size.rows - count] + [0] * (_GRAPH_SEGMENTS - 1 - len(segments))
-        elif by_page:
-            lengths = [length for each in segments for length in _pages(each)]
-        rows = self._buffers[size] if size else _blank(needed, len(lengths), by_page, device)
+        lengths = [n for each in segments for n in (_pages(each) if by_page else [each.stop - each.start])]
+        needed = _Size(count, len(trees.starts) - 1, first, len(lengths) + 1, by_page)
+        size = next((each for each in self.buffers if each.holds(needed)), None) if graphs else None
+        rows = self.buffers[size] if size else self._blank(needed)
+        assert rows.parts and rows.paths is not None and trees.paths is not None  # noqa: PT018
 
         # A prompt's row is a root to everything but a GPU's attention, which finds each segment by its start.
         as_roots = prompts._replace(prefixes=prompts.positions, depths=torch.zeros_like(prompts.depths))
         padding = trees.tokens.new_zeros(len(rows.tokens) - count)
         for name in "tokens", "slots", "prefixes", "depths", "positions", "addresses":
             torch.cat([getattr(trees, name), getattr(as_roots, name), padding], out=getattr(rows, name))
-        assert rows.parts is not None
-        assert rows.paths is not None
-        assert trees.paths is not None
         rows.paths[:first] = trees.paths
-        rows.parts[0].starts.fill_(first)[: num_requests + 1] = trees.starts  # their padding is one more tree
-        rows.parts[1].starts.copy_(upload(list(accumulate(lengths, initial=first)), device))
+        tree_starts, segment_starts = (part.starts for part in rows.parts)
+        tree_starts.fill_(first)[: len(trees.starts)] = trees.starts  # their own padding is one more tree
+        starts = list(accumulate(lengths, initial=first))
+        segment_starts.copy_(upload(starts + [len(rows.tokens)] * (len(segment_starts) - len(starts)), self._device))
         return graphs.replay(self.layers, size) if graphs and size else self._target.forward(rows, self._taps)
 
     def layers(self, size: _Size) -> tuple[Tensor, list[Tensor]]:
-        if size not in self._buffers:
-            self._buffers[size] = _blank(size, _GRAPH_SEGMENTS, False, self._device)
-        return self._target.forward(self._buffers[size], self._taps)
+        return self._target.forward(self.buffers[size], self._taps)
 
-
-def _blank(size: _Size, num_segments: int, by_page: bool, device: torch.device) -> Rows:
-    rows = Rows.blank(size.rows, upload([0, size.rows], device))
-    assert rows.paths is not None
-    trees = Part(rows.starts.new_zeros(size.requests + 2), rows.paths[: size.tree_rows])
-    return rows._replace(parts=(trees, Part(rows.starts.new_zeros(num_segments + 1), rows.paths if by_page else None)))
+    def _blank(self, size: _Size) -> Rows:
+        rows = Rows.blank(size.rows, upload([0, size.rows], self._device))
+        assert rows.paths is not None
+        trees = Part(rows.starts.new_zeros(size.requests + 2), rows.paths[: size.tree_rows])
+        prompts = Part(rows.starts.new_zeros(size.segments + 1), rows.paths if size.by_page else None)
+        return rows._replace(parts=(trees, prompts))
 
 
 def _pages(segment: Segment) -> list[int]:

@@ -3,8 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,9 @@ def compiler_threads() -> int:
 
 def capture_graphs(runner: Runner, rounds: Rounds) -> None:
     graphs, calls = Graphs(), _graph_calls(runner, rounds)
+    with _abridged(runner):  # a kernel cannot be compiled during a capture
+        for function, *sizes in calls:
+            function(*sizes)
     for index, call in enumerate(calls):
         progress.info("Capturing graphs: %d%%", 100 * index // len(calls))
         graphs.capture(*call)
@@ -42,7 +45,15 @@ def capture_graphs(runner: Runner, rounds: Rounds) -> None:
 
 def _graph_calls(runner: Runner, rounds: Rounds) -> list[tuple[Any, ...]]:
     calls = dict.fromkeys(call for each in rounds for call in runner.graph_calls(*each))
-    return [*calls, *((runner.mixed.layers, size) for size in reversed(runner.mixed.sizes))]
+    return [*calls, *((runner.mixed.layers, size) for size in reversed(runner.mixed.buffers))]
+
+
+@contextmanager
+def _abridged(runner: Runner) -> Iterator[None]:
+    with ExitStack() as abridging:
+        for stack in runner.stacks:
+            abridging.enter_context(stack.abridged())
+        yield
 
 
 @dataclass(frozen=True)
@@ -59,16 +70,14 @@ class WarmUp:
         """For every plan, and for prompts of any length. Otherwise each kernel is compiled when it is first needed."""
         from treedraft.kernels.gpu.launching import compile_ahead  # a CPU installation has no Triton
 
-        with ExitStack() as abridging:
-            for stack in self.runner.stacks:
-                abridging.enter_context(stack.abridged())
-            compile_ahead(self.run_every_pass, self.runner.device, num_threads)
+        def every_pass() -> None:
+            for step in range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO))):
+                self._run_prompts(math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step))
+            for function, *sizes in _graph_calls(self.runner, self.rounds):
+                function(*sizes)
 
-    def run_every_pass(self) -> None:
-        for step in range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO))):
-            self._run_prompts(math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step))
-        for function, *sizes in _graph_calls(self.runner, self.rounds):
-            function(*sizes)
+        with _abridged(self.runner):
+            compile_ahead(every_pass, self.runner.device, num_threads)
 
     def measure_scratch(self) -> int:
         """Runs the largest steps, and returns the bytes to keep for them."""
@@ -81,9 +90,8 @@ class WarmUp:
 
         def run_largest_rounds() -> None:
             deepest = max(self.rounds, key=lambda each: each[0] * max(shape.depth if shape else 0 for shape in each[1]))
-            for function, *sizes in (
-                call for each in (self.rounds[0], deepest) for call in self.runner.graph_calls(*each)
-            ):
+            calls = _graph_calls(self.runner, [self.rounds[0], deepest])
+            for function, *sizes in calls[: len(calls) - len(self.runner.mixed.buffers) + 2]:  # and two with prompts
                 function(*sizes)
 
         # Graphs keep a pool of their own, so the two peaks add up.
@@ -95,9 +103,8 @@ class WarmUp:
         """Refuses a model that could answer nothing. All ranks reach the same verdict."""
         target = self.runner.target
         rows = segment_rows(self.runner.slots.sequences, [Segment(SCRATCH_SLOT, 0, _TRIAL_TOKENS)])
-        rows.tokens.copy_(
-            rows.positions * (target.config.vocab_size // (2 * _TRIAL_TOKENS))
-        )  # late ids may be untrained
+        stride = target.config.vocab_size // (2 * _TRIAL_TOKENS)  # the last ids are often untrained
+        rows.tokens.copy_(rows.positions * stride)
         hidden, _ = target.forward(rows)
         logits = target.logits(hidden[-1:].clone())
         if not logits.isfinite().all():
