@@ -72,13 +72,16 @@ def test_trees_that_could_fill_a_pass_leave_half_of_it_to_a_prompt():
     assert_same([running.completion, *arrival], plain(prompts, params, SMALL))
 
 
-H100 = PrefillCosts(LatencyTable({1: 5.6, 128: 6.3, 256: 7.7, 1024: 26}), 1.6e-6, np.arange(128, 4097, 128), 4.3)
+H100 = PrefillCosts(
+    LatencyTable({1: 5.5, 128: 6.9, 256: 8.4, 384: 11.3, 512: 12.7, 640: 21, 1024: 24}),
+    *(1.3e-6, np.arange(128, 4097, 128), 4),
+)
 
 
 @pytest.mark.parametrize(
     ("tree_rows", "position", "backlog", "total"),
-    [(1, 0, 10**6, 896), (1, 32000, 10**6, 256), (32, 0, 600, 256), (32, 0, 1500, 640), (250, 10**6, 9, 384)],
-    ids=["up to the gap", "less after a long context", "a short prompt is spread", "a third", "always some"],
+    [(1, 0, 10**6, 640), (1, 32000, 10**6, 256), (32, 0, 600, 256), (32, 0, 1200, 512), (250, 10**6, 9, 384)],
+    ids=["up to the gap", "less after a long context", "the cheapest rows", "a third at least", "always some"],
 )
 def test_a_chunk_is_sized_from_the_costs(tree_rows, position, backlog, total):
     assert tree_rows + H100.chunk_rows(1, tree_rows, position, backlog) == total

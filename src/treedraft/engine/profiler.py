@@ -31,8 +31,9 @@ _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
 # sizes come twice, since one that a stall has made look dear is seldom tried again.
 _CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 6, 4, 1, 12, 24, 64)
 _CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further row never costs less than the last
-# Rows by which a pass grows; rows and a context to time it at; and the plain steps that streams may be kept waiting.
-_GPU_PREFILL, _CPU_PREFILL = (128, (128, 256, 512, 1024), 32768, 4.3), (1, (24,), 2048, 6.0)
+# Rows by which a pass grows; rows and a context to time it at; and the plain steps that a pass may take.
+# Under sustained load a GPU lowers its clock, and its passes then take a fifth longer than these.
+_GPU_PREFILL, _CPU_PREFILL = (128, (128, 256, 384, 512, 640, 1024), 32768, 4.05), (1, (24,), 2048, 6.0)
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from treedraft.planner.cost_model import LatencyTable
 
-_NEARLY_FREE = 1.4  # plain steps: up to here a pass mostly waits for the weights
-_SPREAD = 3  # a pass takes at least this share of the backlog, as a divisor
+_MOST_PASSES = 3  # that the backlog would take at a chunk's size
+_SLACK = 1.15  # by which a larger chunk's rows may be dearer than the cheapest
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,14 @@ class PrefillCosts:
 
     def most_rows(self, num_requests: int) -> int:
         """Of a pass in which so many requests decode."""
-        return num_requests + self.chunk_rows(num_requests, num_requests, 0, _SPREAD * int(self.sizes[-1]))
+        return num_requests + self.chunk_rows(num_requests, num_requests, 0, _MOST_PASSES * int(self.sizes[-1]))
 
     def chunk_rows(self, num_requests: int, tree_rows: int, position: int, backlog: int) -> int:
-        """For a prompt from `position` on. A short backlog is spread over several passes, to ride on their weights."""
+        """For a prompt from `position` on: of the sizes within the gap, one whose rows add least to a pass."""
         sizes = self.sizes[self.sizes >= min(tree_rows + self.sizes[0] // 2 + 1, self.sizes[-1])]
-        counts, step = sizes - tree_rows, self.passes(num_requests)
+        counts = sizes - tree_rows
         seconds = self.passes(sizes) + self.key_seconds * counts * (position + counts / 2)
-        wanted = max((seconds <= _NEARLY_FREE * step).sum() - 1, np.searchsorted(counts, backlog / _SPREAD))
-        return int(counts[max(min(wanted, (seconds <= self.max_gap * step).sum() - 1), 0)])
+        num_allowed = max((seconds <= self.max_gap * self.passes(num_requests)).sum(), 1)
+        per_row = ((seconds - self.passes(tree_rows)) / counts.clip(1, backlog))[:num_allowed]
+        cheap = np.flatnonzero(per_row <= _SLACK * per_row.min().clip(min=0))[-1]
+        return int(counts[min(max(cheap, np.searchsorted(counts, backlog / _MOST_PASSES)), num_allowed - 1)])

@@ -39,7 +39,7 @@ def _graph_sizes(max_requests: int, max_rows: int, is_long: bool) -> Iterator[_S
         for fewer, requests in pairwise((0, 4, 16, 64, 128, 256)):
             if fewer < max_requests and requests < rows <= requests + 512:
                 yield _Size(rows, requests, min(max(4 * requests, 64), rows), 4, False)
-        if is_long:
+        if is_long and rows <= 512:
             yield _Size(rows, 64, min(256, rows), rows // PAGE_SIZE + 3, True)
 
 
