@@ -1,4 +1,4 @@
-"""Dense Llama layers in one call of C, which saves a small model a fifth of its step on a CPU.
+"""Dense Llama layers in one call of C, which spares a small model's step on a CPU most of its calls from Python.
 
 `kernels/cpu/layers.c` repeats `LlamaLayer`'s formula, so it runs only what is named here. A subclass, a wrapper or a
 new field of a spec takes the loop in Python.

@@ -1,4 +1,4 @@
-// Dense layers as calls of the other kernels, and so with their bits. From Python, those calls would take a third of a
+// `LlamaLayer`s as calls of the other kernels, and so with their bits. From Python, those calls would take a third of a
 // small model's pass.
 #include "attention.c"
 #include "linear.c"

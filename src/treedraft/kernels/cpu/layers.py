@@ -14,7 +14,7 @@ _MOST_WORK = 256  # rows times layers in one call, since Ctrl-C waits for it to 
 
 
 class DenseWeights(NamedTuple):
-    """Of a layer with grouped attention and an MLP."""
+    """Of a layer with GQA and an MLP."""
 
     matrices: tuple[Weight, ...]  # packed: QKV, attention's output, gate and up, down
     norms: tuple[Tensor | None, ...]  # before attention, before the MLP, and any of queries and of keys

@@ -112,7 +112,7 @@ def _persistent_linear(
     matrix: tl.tensor_descriptor,
     L: tl.constexpr,
 ) -> None:
-    """For many rows: a program for each processor, whose copy engine fetches the next tile while this one ends."""
+    """For many rows: a program for each processor, whose TMA fetches the next tile while this one ends."""
     await_inputs()
     OUTPUTS: tl.constexpr = L.columns // 2 if GATED else L.columns
     num_tiles = tl.cdiv(num_rows, L.rows) * tl.cdiv(num_columns, L.columns)

@@ -38,7 +38,7 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
 
 @operation
 def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndStoreLatent:
-    """The same for latent attention. `interleaved` says that the two numbers of a pair are neighbours.
+    """The same for MLA. `interleaved` says that the two numbers of a pair are neighbours.
 
     The step is given [N, rank + size], of which it normalises the first part and rotates the second, and the cache to
     store that in. If it is also given queries [N, heads, size], it writes them rotated into its last argument.
