@@ -52,7 +52,7 @@ def costs():
     measured = start(draft=DRAFT)._engine.planner.costs
     for count in (1, 4, 6, 7, 12, 13, 16, 32):
         print(f"{count:2} rows of the target: {1000 * measured.rows(count):.0f} ms")
-    print(f"A level of the draft model: {1000 * measured.sources[0].further(1):.0f} ms", flush=True)
+    print(f"A level of the draft model: {1000 * measured.drafters[0].further(1):.0f} ms", flush=True)
 
 
 def sweep(loads=(1,), shapes=SHAPES):
@@ -90,7 +90,7 @@ def calibration():
             for first in (4, 8, 12):
                 llm.chat(conversations(MIXED[first : first + 4]), params)
         rounds = [call.args[2] for call in observe.call_args_list if call.args[2] is not None]
-        hits = np.concatenate([each.hit[each.reached] for each in rounds])
+        hits = np.concatenate([each.accepted[each.reached] for each in rounds])
         for name in ("raw_chances", "chances"):
             chances = np.concatenate([getattr(each, name)[each.reached] for each in rounds])
             error = np.abs(np.bincount((chances * 10).astype(int).clip(max=9), chances - hits)).sum() / len(hits)

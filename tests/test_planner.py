@@ -33,13 +33,12 @@ from treedraft.engine.request import Allocation, Request
 from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.tables import BudgetRule, Merged, Trees
 from treedraft.limits import MAX_DEPTH, MAX_NODES
-from treedraft.planner.auto import AutoPlanner
+from treedraft.planner.auto import PlanAheadPlanner
 from treedraft.planner.calibration import Calibration
 from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable
-from treedraft.planner.early_stop import EarlyStop
 from treedraft.planner.feedback import DraftFeedback
-from treedraft.planner.pinned import PinnedPlanner
-from treedraft.planner.plan import BatchStats, Buckets, Plan, Timing
+from treedraft.planner.plan import BatchStats, Buckets, PinnedPlanner, Plan, Timing
+from treedraft.planner.stepwise import EarlyStop, StepwisePlanner
 
 FAMILIES = {"ngram": "ngram", "model": SMALL} | {
     name: DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec")
@@ -192,8 +191,8 @@ def test_easy_requests_get_more_of_the_budget(tree):
 )
 def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, depth):
     seconds = LatencyTable({1: 1, 6: 1.05, 7: 2})(np.arange(1, 13))
-    early_stop = EarlyStop(1, 1, seconds, level_seconds, trust)
-    while early_stop(torch.tensor([[chance**early_stop.depth, 0]])):
+    early_stop = EarlyStop(BatchStats(1, 1), seconds, level_seconds, trust)
+    while early_stop(np.array([[chance**early_stop.depth, 0]])):
         pass
     assert early_stop.depth == depth
     assert early_stop.seconds == pytest.approx(seconds + (depth - 1) * level_seconds)
@@ -344,13 +343,13 @@ def test_calibration_corrects_an_overconfident_source(truth, depth):
     assert (calibration.curves != untouched).any(-1).sum() == 1  # other sources and temperatures have their own
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_a_curve_gives_one_size_what_it_gives_an_array(seed):
-    rng = random.Random(seed)
-    curve = LatencyTable({size: rng.random() for size in rng.sample(range(1, 30), seed + 1)})
-    curve.correct(rng.uniform(0, 40), 0.2)
-    sizes = np.arange(0, 40, 0.5)
-    assert [curve(size) for size in sizes.tolist()] == pytest.approx(curve(sizes))
+def test_a_table_is_straight_between_its_sizes_and_in_proportion_beyond():
+    table, sizes = LatencyTable({4: 3, 2: 2}), np.array([1, 2, 3, 4, 400])
+    assert table(sizes) == pytest.approx([1, 2, 2.5, 3, 300])
+    table.correct(40, 0.5)
+    assert table(sizes) == pytest.approx([1, 2, 3.25, 4.5, 450])
+    table.correct(2.5, 0.4)
+    assert table(sizes) == pytest.approx([1.3, 2.6, 3.775, 4.95, 495])
 
 
 def test_costs_correct_a_wrong_table():
@@ -359,7 +358,7 @@ def test_costs_correct_a_wrong_table():
         return CostModel(LatencyTable(rows), nothing, nothing, nothing, nothing, [drafter])
 
     def seconds(costs, shapes, num_rows):
-        return costs.drafting(1, shapes), costs.verifying(BatchStats(1, 1), num_rows)
+        return costs.drafting(1, [shapes])[0], costs.verifying(BatchStats(1, 1), num_rows)
 
     true, believed = table({1: 0.02, 16: 0.022, 64: 0.06}, 0.001), table({1: 0.01, 16: 0.03, 64: 0.03}, 0.004)
     cases = [((parse_tree(f"chain:{depth}"),), num_rows) for depth in (1, 5) for num_rows in (1, 16, 64)]
@@ -397,7 +396,8 @@ BLOCK = SimpleNamespace(is_neural=True, lazy_prefill=False, follows_predictions=
 
 
 def planner_with_costs(sources, limits, free_rows, level, tree="auto"):
-    planner = AutoPlanner(sources, limits) if tree == "auto" else PinnedPlanner(sources, limits, parse_tree(tree))
+    policy = PlanAheadPlanner if limits.is_padded else StepwisePlanner
+    planner = policy(sources, limits) if tree == "auto" else PinnedPlanner(sources, limits, parse_tree(tree))
     with_costs(SimpleNamespace(_engine=SimpleNamespace(planner=planner)), free_rows, level)
     return planner
 
@@ -438,7 +438,7 @@ def depths_of_a_drafter(is_right, num_rounds):
         plan = planner.plan(BatchStats(1, 1))
         depths.append(plan.shapes[0].depth if plan.shapes[0] else 0)
         if feedback := chain_evidence(depths[-1], [0.6], 1):
-            feedback = replace(feedback, hit=np.full(depths[-1], is_right(number)))
+            feedback = replace(feedback, accepted=np.full(depths[-1], is_right(number)))
         planner.observe(plan, Timing(0.1, 1, 16), feedback)
     return depths
 

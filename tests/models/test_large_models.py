@@ -30,8 +30,8 @@ from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import BudgetRule
 from treedraft.models.files import ModelFiles
+from treedraft.planner.auto import PlanAheadPlanner
 from treedraft.planner.plan import BatchStats, Buckets
-from treedraft.planner.search_space import SearchSpace
 from treedraft.runner.memory import check_weights_fit
 from treedraft.weights.checkpoint import Shard, StoredCheckpoint
 from treedraft.weights.repo import ModelRepo
@@ -180,7 +180,7 @@ def test_the_costs_are_measured_on_trees_that_spread_over_the_experts(tmp_path, 
 @pytest.mark.parametrize(("has_experts", "counts"), [(False, [16, 32, 48, 64]), (True, [2, 4, 8, 16, 32, 48, 64])])
 def test_a_gpu_may_verify_small_trees_where_each_row_reads_experts(has_experts, counts):
     limits = Buckets(1, 1024, True, BudgetRule(), None, has_experts=has_experts)
-    assert SearchSpace([], limits).row_counts(BatchStats(1, 1)).tolist() == counts
+    assert PlanAheadPlanner([], limits).space.row_counts(BatchStats(1, 1)).tolist() == counts
 
 
 def test_sizes_equal_those_of_the_stored_matrices():

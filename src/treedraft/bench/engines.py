@@ -16,7 +16,7 @@ from treedraft.kernels.transfer import working_on
 from treedraft.limits import PAGE_SIZE, pages_for
 from treedraft.llm import LLM
 from treedraft.params import SamplingParams
-from treedraft.planner.pinned import PinnedPlanner
+from treedraft.planner.plan import PinnedPlanner
 from treedraft.runner.warm_up import capture_graphs
 
 progress = logging.getLogger("treedraft.progress")

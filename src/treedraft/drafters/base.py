@@ -91,7 +91,8 @@ def grow(
     for depth, (width, picks) in enumerate(shape.levels):
         if depth and shape.should_continue:
             chances = candidates.chances[:, first : expanded * topk]
-            if not shape.should_continue(frontier.survivals.repeat_interleave(topk).view_as(chances) * chances):
+            survivals = frontier.survivals.repeat_interleave(topk).view_as(chances) * chances
+            if not shape.should_continue(survivals.numpy()):
                 return Candidates(*(table[:, : expanded * topk] for table in candidates))
         if depth:
             chosen = width if picks is None else _constant(picks, context.device)

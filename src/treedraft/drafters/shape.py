@@ -12,8 +12,8 @@ from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_CANDIDATES, MAX_CHILDREN, MAX_DEPTH, MAX_NODES
 
-if TYPE_CHECKING:  # the command line parses trees before it imports PyTorch
-    from torch import Tensor
+if TYPE_CHECKING:  # the command line parses trees before it imports NumPy
+    import numpy as np
 
 Path = tuple[int, ...]  # each step's rank among its siblings
 _NUMBER = r" ?(-?\d{1,9}) ?"
@@ -39,7 +39,7 @@ class TreeShape:
     nodes: int  # with the root
     width: int
     paths: tuple[Path, ...] | None = None  # the likelier first, so that a parent precedes its children
-    should_continue: Callable[["Tensor"], bool] | None = field(default=None, compare=False)
+    should_continue: Callable[["np.ndarray"], bool] | None = field(default=None, compare=False)
     """If given, it is asked whether to draft another level, with the survivals [B, children] of the latest."""
 
     @staticmethod

@@ -43,15 +43,16 @@ class Profiler:
     def __init__(self, planner: Planner, runner: Runner, num_pages: int, max_model_len: int) -> None:
         self._planner, self._runner, self._max_model_len, slots = planner, runner, max_model_len, runner.slots
         self._buckets, self._is_padded = planner.buckets, planner.buckets.is_padded
+        self._on_gpu = runner.device.type == "cuda"
         self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, _LONG))
-        self._num_pages = min(num_pages, 1100 if self._is_padded else 8)
+        self._num_pages = min(num_pages, 1100 if self._on_gpu else 8)
         for stack in runner.stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
             stack.cache.clear(1 + self._num_pages)
         self._text = random.Random(0).choices(range(min(slots.sampling.vocab_size, 500)), k=4096)
         # Equal tokens would go to the same experts, and make a large tree look as cheap as a small one.
         cells, seeded = runner.drafting.trees.tokens.shape, torch.Generator().manual_seed(0)
         self._drafts = torch.randint(slots.sampling.vocab_size, cells, generator=seeded).to(slots.device)
-        self._deadline = math.inf if self._is_padded else time.perf_counter() + _CPU_SECONDS
+        self._deadline = math.inf if self._on_gpu else time.perf_counter() + _CPU_SECONDS
 
     def measure_prefill(self, max_batch_tokens: int) -> PrefillCosts:
         on_gpu, most = self._runner.device.type == "cuda", min(max_batch_tokens, self._max_model_len)
@@ -71,7 +72,7 @@ class Profiler:
         rows = self._measure_rows()
 
         # What requests and their contexts add is measured at one middling size.
-        size = min(self._buckets.max_requests, 32 if self._is_padded else 4)
+        size = min(self._buckets.max_requests, 32 if self._on_gpu else 4)
         plain, trees = (
             self._planner.plain(BatchStats(size, 0)),
             self._plan_of(4 * size, size) if self._is_padded else None,
@@ -82,7 +83,7 @@ class Profiler:
         tree_extra = self._verify(trees, self._long) - self._verify(trees, self._short) - (long - short) if trees else 0
         least = _NEGLIGIBLE * short
         requests, context = max(short - rows(size), least), max(long - short, least)
-        if not self._is_padded:  # there a request costs what its rows do, and each row reads the context for itself
+        if not self._on_gpu:  # there a request costs what its rows do, and each row reads the context for itself
             requests, tree_extra = least, 3 * context
         by_context = (
             LatencyTable({size * self._long: context}),
@@ -96,7 +97,7 @@ class Profiler:
         for count in counts:
             if (plan := self._plan_of(count)) and (len(times) < 2 or self._has_time(LatencyTable(times)(count))):
                 times[count] = min(self._verify(plan, self._short), times.get(count, math.inf))
-        measured = without_stalls(times, math.inf if self._is_padded or self._buckets.has_experts else _CPU_CONVEX_FROM)
+        measured = without_stalls(times, math.inf if self._on_gpu or self._buckets.has_experts else _CPU_CONVEX_FROM)
         return LatencyTable({count: measured(count) for count in (*counts, *self._buckets.row_buckets)})
 
     def _measure_drafting(self, planner: AutoPlanner) -> tuple[LatencyTable, list[DrafterCosts]]:
@@ -112,7 +113,7 @@ class Profiler:
 
         for size in self._buckets.request_buckets if self._is_padded else {1, min(8, self._buckets.max_requests)}:
             choices = [each for each in planner.space.choices(BatchStats(size, size, True)) if each.levels]
-            if not (choices := choices if self._is_padded else choices[:4]):
+            if not (choices := choices if self._on_gpu else choices[:4]):
                 continue
             self._admit(size, size, self._short, sum(1 << i for i, shape in enumerate(choices[-1].shapes) if shape), 1)
             select[size] = draft(size, 0, None)
@@ -170,7 +171,7 @@ class Profiler:
     def _fastest(self, work: Callable[[], object], at_most: int | None = None) -> float:
         """Of a few runs; slow work gets one."""
         times: list[float] = []
-        while len(times) < (at_most or (3 if self._is_padded else 2)) and sum(times) < 0.1:
+        while len(times) < (at_most or (3 if self._on_gpu else 2)) and sum(times) < 0.1:
             stopwatch = Stopwatch(self._runner.device)
             work()
             stopwatch.lap()

@@ -27,9 +27,9 @@ from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options
-from treedraft.planner.auto import AutoPlanner
-from treedraft.planner.pinned import PinnedPlanner
-from treedraft.planner.plan import Buckets, Planner
+from treedraft.planner.auto import AutoPlanner, PlanAheadPlanner
+from treedraft.planner.plan import Buckets, PinnedPlanner, Planner
+from treedraft.planner.stepwise import StepwisePlanner
 from treedraft.runner.memory import MemoryUse, check_weights_fit, free_memory, size_cache
 from treedraft.runner.runner import Runner
 from treedraft.runner.slots import Slots
@@ -185,7 +185,8 @@ def _assemble(
         config.has_experts,
         ranks.count > 1,
     )
-    planner = PinnedPlanner(sources, buckets, shape) if shape else AutoPlanner(sources, buckets)
+    policy = PlanAheadPlanner if buckets.is_padded else StepwisePlanner  # padded steps are launched ahead
+    planner = PinnedPlanner(sources, buckets, shape) if shape else policy(sources, buckets)
     runner = Runner(
         target,
         sources,

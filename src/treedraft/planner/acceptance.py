@@ -7,30 +7,30 @@ from treedraft.planner.feedback import DraftFeedback
 _BINS = 32  # of survival, four to each halving
 _MEMORY = 16  # rounds of one request; a larger sample is forgotten sooner
 _RECORD = 32  # rounds of one request, over which first guesses are held against their chances
-_ENOUGH = 6  # rounds of one request, to judge a source by
+_ENOUGH = 6  # rounds of one request, to judge a drafter by
 
 
 class AcceptanceModel:
     """Histograms of one request's survivals, by level: the neural depth that it takes to find a node.
 
-    Level 0 is what the other sources find. Levels below the deepest that was drafted drift from what was last seen of
+    Level 0 is what the other drafters find. Levels below the deepest that was drafted drift from what was last seen of
     them to an extrapolation. That runs high, so in time they are drafted again.
     """
 
-    def __init__(self, max_depth: int, neural_sources: int) -> None:
-        self._neural = neural_sources
+    def __init__(self, max_depth: int, neural_drafters: int) -> None:
+        self._neural = neural_drafters
         self._cells = np.zeros((3, max_depth + 1, _BINS))  # nodes, their survivals, and those weighted by worth
-        self._reach = np.ones(max_depth + 1)  # the survival of all that neural sources find at each depth
+        self._reach = np.ones(max_depth + 1)  # the survival of all that neural drafters find at each depth
         self._last_rounds, self._samples = [0, 0], [0, 0]  # when level 0, and the others, were last seen; how often
-        self._record = np.zeros(2)  # of the neural sources' first guesses: the sum of their chances, and the hits
+        self._record = np.zeros(2)  # of the neural drafters' first guesses: the sum of their chances, and the hits
 
     def is_settled(self, neural: bool) -> bool:
         return self._samples[neural] >= _ENOUGH
 
     def learn(self, feedback: DraftFeedback, depth: int, now: int) -> None:
-        """`depth` is how deep the neural sources drafted, in round number `now`."""
+        """`depth` is how deep the neural drafters drafted, in round number `now`."""
         survivals = feedback.survivals
-        levels = np.where(feedback.sources & ~self._neural, 0, feedback.depths)
+        levels = np.where(feedback.drafters & ~self._neural, 0, feedback.depths)
         cells = levels * _BINS + (-4 * np.log2(survivals.clip(min=1e-30))).astype(int).clip(0, _BINS - 1)
         weights = None, survivals, survivals * feedback.worths
         seen = np.reshape([np.bincount(cells, each, self._cells[0].size) for each in weights], self._cells.shape)
@@ -47,14 +47,14 @@ class AcceptanceModel:
             weight = max(min(staleness, 1 - 0.6 / sample**0.5), sample / self._samples[neural])
             self._cells[:, rows] += weight * (seen[:, rows] / sample - self._cells[:, rows])
             if neural:
-                found = feedback.sources & self._neural > 0
+                found = feedback.drafters & self._neural > 0
                 reach = np.bincount(feedback.depths[found], survivals[found], depth + 1)[rows]
                 before = max(self._reach[depth], 1e-30)
                 self._reach[rows] += weight * (reach / sample - self._reach[rows])
                 drift = max((now - last) / (_MEMORY * sample**0.5), feedback.novelty, sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
                 first = found & feedback.reached & (feedback.depths == 1)
-                promised, hits = survivals[first].sum(), feedback.hit[first].sum()
+                promised, hits = survivals[first].sum(), feedback.accepted[first].sum()
                 age = max(sample, now - last) if hits >= promised else sample  # a pause forgives only if it ends well
                 self._record = self._record * (1 - 1 / _RECORD) ** age + (promised, hits)
 

@@ -1,7 +1,6 @@
-"""Turning drafters' confidence into probabilities, so that all sources' drafts can compete for one budget."""
+"""Turning drafters' confidence into probabilities, so that all drafters' drafts can compete for one budget."""
 
 import numpy as np
-import torch
 
 from treedraft.kernels.reference.merging import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES, curve_features
 from treedraft.planner.feedback import NUM_TEMPERATURE_BINS, DraftFeedback
@@ -17,10 +16,10 @@ def _prior_precision() -> np.ndarray:
 
 
 class Calibration:
-    """A logistic curve for each kind of temperature and each set of agreeing sources, fitted by online Newton steps."""
+    """A logistic curve for each temperature bin and each set of agreeing drafters, fitted by online Newton steps."""
 
-    def __init__(self, num_sources: int) -> None:
-        self.curves = np.zeros((NUM_TEMPERATURE_BINS, 2**num_sources, CURVE_SIZE), np.float32)
+    def __init__(self, num_drafters: int) -> None:
+        self.curves = np.zeros((NUM_TEMPERATURE_BINS, 2**num_drafters, CURVE_SIZE), np.float32)
         self.curves[..., :CURVE_SLOPES] = 1
         self._prior = _prior_precision()
         self._learned = np.zeros((*self.curves.shape, CURVE_SIZE))  # precision beyond the prior's
@@ -30,12 +29,14 @@ class Calibration:
 
     def learn(self, feedback: DraftFeedback) -> None:
         reached = feedback.reached
-        features = curve_features(
-            *map(torch.from_numpy, (feedback.raw_chances[reached], feedback.depths[reached]))
-        ).numpy()
-        kinds, sources, hits = feedback.temperature_bins[reached], feedback.sources[reached], feedback.hit[reached]
-        for group in set(zip(kinds.tolist(), sources.tolist(), strict=True)):
-            members = (kinds == group[0]) & (sources == group[1])
+        features = curve_features(feedback.raw_chances[reached], feedback.depths[reached])
+        bins, drafters, hits = (
+            feedback.temperature_bins[reached],
+            feedback.drafters[reached],
+            feedback.accepted[reached],
+        )
+        for group in set(zip(bins.tolist(), drafters.tolist(), strict=True)):
+            members = (bins == group[0]) & (drafters == group[1])
             x, curve = features[members], self.curves[group]
             chances = 1 / (1 + np.exp(-(x @ curve).clip(-30, 30)))
             self._learned[group] += x.T * (chances * (1 - chances)) @ x

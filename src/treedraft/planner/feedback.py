@@ -20,25 +20,25 @@ def temperature_bin(temperature: float) -> int:
 class DraftFeedback:
     """The candidates of a sample of the batch's requests, flat."""
 
-    drafter_bits: Sequence[int]  # for each of those requests, the sources that drafted
+    drafter_bits: Sequence[int]  # for each of those requests, the drafters that drafted
     temperature_bins: np.ndarray  # of the candidate's request, for calibration
-    sources: np.ndarray
+    drafters: np.ndarray  # a bit for each that proposed it
     depths: np.ndarray
     raw_chances: np.ndarray
     chances: np.ndarray
     survivals: np.ndarray
     reached: np.ndarray  # its parent was accepted, so the right token for its place is known
-    hit: np.ndarray  # it was tried, and holds that token
+    accepted: np.ndarray  # it was reached, and holds that token
     worths: np.ndarray | float = 1.0  # of a token of its request, beside the sample's mean of 1
     novelty: float = 0.0  # the share of those requests for which this was the first round
 
-    def of(self, sources: int) -> "DraftFeedback":
-        """As if only the sources with these bits had drafted."""
-        found = self.sources & sources > 0
+    def of(self, drafters: int) -> "DraftFeedback":
+        """As if only the drafters with these bits had drafted."""
+        found = self.drafters & drafters > 0
         fields = {name: value[found] if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
         fields |= {
-            "drafter_bits": [mask & sources for mask in self.drafter_bits],
-            "sources": self.sources[found] & sources,
+            "drafter_bits": [mask & drafters for mask in self.drafter_bits],
+            "drafters": self.drafters[found] & drafters,
         }
         return DraftFeedback(**fields)
 
@@ -53,7 +53,7 @@ class DraftFeedback:
         """From `Merged` cells; and for each request, its drafts accepted in each round and the tokens just gained."""
         live = cells[0, : len(gained)] >= 0
         owners = live.nonzero()[0]
-        tokens, parents, chances, raw_chances, depths, sources = cells[:, : len(gained)][:, live]
+        tokens, parents, chances, raw_chances, depths, drafters = cells[:, : len(gained)][:, live]
         chances, raw_chances = chances.view(np.float32), raw_chances.view(np.float32)
         flat = (live.cumsum() - 1).reshape(live.shape)
         above = np.where(parents < 0, len(tokens), flat[owners, parents])  # the roots share one extra place
@@ -76,7 +76,7 @@ class DraftFeedback:
         return DraftFeedback(
             drafter_bits,
             bins[owners],
-            sources,
+            drafters,
             depths,
             raw_chances,
             chances,

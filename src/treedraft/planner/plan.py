@@ -1,21 +1,31 @@
+"""What the engine and a planner tell each other, and the planner for a tree that the user has pinned."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import BudgetRule
 from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
-from treedraft.planner.early_stop import EarlyStop
 from treedraft.planner.feedback import DraftFeedback
 
-_COPYING = 0.7  # the chance at which a match is taken for copying: four tokens long
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+
+Shapes = tuple[TreeShape | None, ...]  # for each drafter; None proposes nothing
+
+
+class DrafterTraits(Protocol):
+    """All that a planner knows of a `Drafter`."""
+
+    is_neural: bool
+    lazy_prefill: bool
+    follows_predictions: bool
+    max_depth: int
 
 
 class BatchStats(NamedTuple):
@@ -28,36 +38,19 @@ class BatchStats(NamedTuple):
     match_chance: float = 0.0  # of the next token, by matching text; found out only if the planner `wants_matching`
     draft_lag: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
 
-    @property
-    def matching(self) -> int:
-        """Whether its text matches nothing just now (0), a little (1), or is copying (2)."""
-        return (self.match_chance > 0) + (self.match_chance >= _COPYING)
-
 
 @dataclass(frozen=True)
 class Plan:
     stats: BatchStats
     num_requests: int  # with padding
-    shapes: tuple[TreeShape | None, ...]  # for each drafter; None proposes nothing
+    shapes: Shapes
     budget: int  # drafts to verify, over the whole batch
     num_rows: int | None  # with padding; None for as many as there are nodes
     is_probe: bool = False  # drafts, or does not, only to find out whether that would pay
     prefill_rows: int = 0  # of prompts, which the engine has added to the pass
-    seconds: np.ndarray | None = None  # the round's time for each budget up to `budget`, if that is still to be chosen
-    early_stop: EarlyStop | None = None  # if a draft model's depth is still to be chosen; its shape has the ceiling
-
-    def as_drafted(self) -> "Plan":
-        """With the depth that the draft model reached."""
-        if (early_stop := self.early_stop) is None:
-            return self
-        shapes = tuple(
-            replace(shape, depth=early_stop.depth, should_continue=None) if shape and shape.should_continue else shape
-            for shape in self.shapes
-        )
-        return replace(self, shapes=shapes, seconds=early_stop.seconds, early_stop=None)
 
     @property
-    def sizes(self) -> tuple[int, tuple[TreeShape | None, ...], int | None]:
+    def sizes(self) -> tuple[int, Shapes, int | None]:
         """All that chooses its graphs."""
         return self.num_requests, self.shapes, self.num_rows
 
@@ -81,11 +74,11 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True)
 class Buckets:
-    """What every plan must respect. On a GPU, sizes are padded to a few buckets, each of which has its graphs."""
+    """What every plan must respect."""
 
     max_requests: int
     max_rows: int
-    is_padded: bool
+    is_padded: bool  # then sizes are rounded up to a few buckets, each of which can have its graphs
     rule: BudgetRule
     budget: int | None  # fixed by the user
     max_depth: int = MAX_DEPTH
@@ -134,11 +127,11 @@ class Buckets:
 
 class Planner(ABC):
     calibration: np.ndarray | None = None
-    """Curves for `kernels.merge_trees`, from a planner that learns from evidence."""
+    """Curves for `kernels.merge_trees`, from a planner that learns from feedback."""
     wants_matching = False
-    """Whether `BatchStats.matching` is worth finding out."""
+    """Whether `BatchStats.match_chance` is worth finding out."""
 
-    def __init__(self, drafters: Sequence[Drafter], buckets: Buckets, largest: TreeShape) -> None:
+    def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets, largest: TreeShape) -> None:
         self.drafters, self.buckets, self.largest = drafters, buckets, largest
 
     @abstractmethod
@@ -146,7 +139,7 @@ class Planner(ABC):
 
     @abstractmethod
     def possible_plans(self, stats: BatchStats) -> list[Plan]:
-        """Plans that between them have every shape and size that `plan` may give for this stats."""
+        """Plans that between them have every shape and size that `plan` may give for this batch."""
 
     def revise(self, plan: Plan, read_survivals: Callable[[], np.ndarray]) -> Plan:
         """After drafting, settles what the plan left open. Reading the trees' survivals [B, M] waits for the device."""
@@ -174,7 +167,7 @@ class Planner(ABC):
         size, rows = self.buckets.padded_requests(stats.num_requests), self.buckets.padded_rows(stats.num_requests)
         return Plan(stats, size, (None,) * len(self.drafters), 0, rows)
 
-    def _with_budget(self, stats: BatchStats, shapes: tuple[TreeShape | None, ...], budget: int) -> Plan:
+    def _with_budget(self, stats: BatchStats, shapes: Shapes, budget: int) -> Plan:
         """Unless the user has fixed the budget, it is raised to fill the padding."""
         buckets, least = self.buckets, self.buckets.least_rows(stats)
         budget = min(budget if buckets.budget is None else buckets.budget, buckets.max_rows - least)
@@ -183,3 +176,22 @@ class Planner(ABC):
         if num_rows and buckets.budget is None:
             budget = max(budget, num_rows - least)
         return Plan(stats, buckets.padded_requests(stats.num_requests), shapes, budget, num_rows)
+
+
+class PinnedPlanner(Planner):
+    """Grows every tree to the shape that the user chose, as far as a round's rows allow."""
+
+    def plan(self, stats: BatchStats) -> Plan:
+        size = self.buckets.padded_requests(stats.num_requests)
+        shapes = [
+            self.buckets.fit(self.largest, size, each.max_depth)
+            if each.follows_predictions <= stats.has_predictions
+            else None
+            for each in self.drafters
+        ]
+        if not (stats.num_speculating and any(shapes) and stats.num_requests < self.buckets.max_rows):
+            return self.plain(stats)
+        return self._with_budget(stats, tuple(shapes), stats.num_requests * self.largest.nodes)
+
+    def possible_plans(self, stats: BatchStats) -> list[Plan]:
+        return [self.plan(stats)]

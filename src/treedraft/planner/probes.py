@@ -8,7 +8,7 @@ _LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds
 
 @dataclass
 class Probes:
-    """When to try an idle source again, or plain decoding, to find out whether it would pay by now."""
+    """When to try an idle drafter again, or plain decoding, to find out whether it would pay by now."""
 
     _idle_rounds: int = 0
     _did_well: bool = False

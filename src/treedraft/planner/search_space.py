@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import TreeShape
 from treedraft.limits import MAX_DEPTH
-from treedraft.planner.plan import BatchStats, Buckets
+from treedraft.planner.plan import BatchStats, Buckets, DrafterTraits, Shapes
 
 _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12)
 _DEEPEST = 10  # for a neural drafter without a limit of its own
@@ -17,7 +16,7 @@ _LEAST_TOPK, _WIDEST = 4, 8
 
 
 class DraftConfig(NamedTuple):
-    shapes: tuple[TreeShape | None, ...]  # for each drafter
+    shapes: Shapes
     depth: int  # of the neural drafters
     matches_text: bool  # whether any other drafter drafts
 
@@ -28,14 +27,15 @@ class DraftConfig(NamedTuple):
 
 
 class SearchSpace:
-    def __init__(self, drafters: Sequence[Drafter], buckets: Buckets) -> None:
-        self._drafters, self._buckets = drafters, buckets
+    def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets, max_nodes: int, free_rows: int) -> None:
+        """`free_rows` is how wide a drafter's pass can be at no extra cost."""
+        self._drafters, self._buckets, self._free_rows = drafters, buckets, free_rows
         own_limits = [drafter.max_depth for drafter in drafters if drafter.is_neural]
         self.deepest = min(
             max((limit if limit < MAX_DEPTH else _DEEPEST for limit in own_limits), default=0), buckets.max_depth
         )
         """Of the neural drafters."""
-        nodes = max(64 if buckets.is_padded else 32, buckets.rule.min_len)
+        nodes = max(max_nodes, buckets.rule.min_len)
         self.largest = TreeShape(max(self.deepest, min(_MATCH_DEPTH, buckets.max_depth)), _WIDEST, nodes, _WIDEST)
         self._choices: dict[tuple[int, bool], list[DraftConfig]] = {}
 
@@ -80,9 +80,7 @@ class SearchSpace:
 
     def _choice(self, size: int, depth: int, has_predictions: bool) -> DraftConfig:
         buckets, nodes = self._buckets, self.largest.nodes
-        # A level is as wide as the drafter's pass can be at no extra cost.
-        free_rows = 32 if buckets.is_padded and not buckets.has_experts else 2
-        width = min(max(free_rows // size, 1), _WIDEST, buckets.max_topk)
+        width = min(max(self._free_rows // size, 1), _WIDEST, buckets.max_topk)
         topk = min(_LEAST_TOPK, buckets.max_topk)
         neural, matching = TreeShape(depth, max(width, topk), nodes, width), TreeShape(_MATCH_DEPTH, topk, nodes, topk)
         shapes = [

@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,13 +50,15 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
     calibrated = merged.raw_chances
     if curves is not None:
         curve = curves[kinds[:, None], merged.sources]
-        calibrated = (curve * curve_features(calibrated, merged.depths)).sum(2).sigmoid()
+        features = curve_features(calibrated.numpy(force=True), merged.depths.numpy(force=True))
+        calibrated = (curve * torch.as_tensor(features, device=curve.device)).sum(2).sigmoid()
     merged.chances.copy_(calibrated.where(merged.tokens >= 0, 0))
     return cells
 
 
-def curve_features(raw_chances: Tensor, depths: Tensor) -> Tensor:
-    """[..., CURVE_SIZE], whose dot product with a curve is the calibrated log-odds."""
-    odds, levels = raw_chances.logit(SUREST), depths.clamp(1, CURVE_DEPTHS)
-    slopes = odds.clamp(max=0), odds.clamp(0, KNEE), (odds - KNEE).clamp(min=0)
-    return torch.stack([*slopes, *(levels == level for level in range(1, CURVE_DEPTHS + 1))], -1)
+def curve_features(raw_chances: np.ndarray, depths: np.ndarray) -> np.ndarray:
+    """[..., CURVE_SIZE], whose dot product with a curve is the calibrated log-odds. The planner fits curves to them."""
+    chances = raw_chances.clip(SUREST, 1 - SUREST)
+    odds, levels = np.log(chances / (1 - chances)), depths.clip(1, CURVE_DEPTHS)
+    slopes = odds.clip(max=0), odds.clip(0, KNEE), (odds - KNEE).clip(min=0)
+    return np.stack([*slopes, *(levels == level for level in range(1, CURVE_DEPTHS + 1))], -1)
