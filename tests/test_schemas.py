@@ -162,7 +162,7 @@ def test_random_schemas_agree_with_jsonschema(seed):
         ({"uniqueItems": False, "if": {"type": "array"}, "dependentRequired": {}}, ["[1, 1]"], []),
         ({"items": [{"const": 1}], "additionalItems": False}, ["[1]"], ["[1, 1]"]),
         ({"items": {"$ref": "#"}, "type": "array"}, ["[[], [[]]]"], ["[[1]]"]),
-        ({}, ["[ ]", "[\r\n\t1 ,\n\n2]"], [" 1", "1\n", "[\n\n\n1]", "[   1]", f"[\n{' ' * 65}1]"]),
+        ({}, ["[ ]", "[\r\n\t1,\n2]"], [" 1", "1\n", "[\n\n1]", "[  1]", "[1 ,2]", f"[\n{' ' * 65}1]"]),
     ],
 )
 def test_spellings_and_keywords(schema, allowed, refused):

@@ -267,7 +267,7 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
     vocabulary = grammars_with()._vocabulary.tokenizer.get_vocab()
     bias = {token: -100 for text, token in vocabulary.items() if "{" in text}
     prompts = [JSON, COPYING]
-    params = [person(0, json_schema=schema, logit_bias=bias, prediction='[{"a":\t\t1}]'), greedy(20)]
+    params = [person(0, json_schema=schema, logit_bias=bias, prediction='[{"a": 1}]'), greedy(20)]
     with make_llm(SMALL, tree="chain:8") as llm:
         streams = [llm.stream(*pair) for pair in zip(prompts, params, strict=True)]
         next(streams[0])
@@ -517,7 +517,7 @@ def test_a_grammar_that_fails_goes_on_under_its_looser_form():
     grammars = grammars_with()
     tight, loose = (grammars.for_params(SamplingParams(json_schema=each)) for each in (DEAD_END, {"type": "array"}))
     state = GrammarState(grammars._vocabulary, with_fallback([tight, loose]), [], frozenset(EOS_IDS))
-    tokens = grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("[ĉĉ1]"))  # ĉ is a tab
+    tokens = grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("[Ġ1]"))  # Ġ is a space
     for token in [*tokens, EOS_IDS[0]]:
         assert state.masks([-1], [-1])[0][token // 32] >> token % 32 & 1
         assert state.take(token)
