@@ -152,7 +152,7 @@ def test_the_peer_loads_once_our_cache_is_freed_and_may_fail(command, monkeypatc
     caches, race = [], Engines.race
 
     def noting(engines, waves):
-        caches.append(weakref.ref(engines.plain.target.stack.cache.tensors[0]))
+        caches.append(weakref.ref(engines.plain.runner.target.stack.cache.tensors[0]))
         return race(engines, waves)
 
     def fail(*arguments):

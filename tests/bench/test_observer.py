@@ -57,20 +57,20 @@ def test_the_plain_engine_shares_the_weights_and_runs_no_drafter(engines, monkey
     for method in ("ingest", "propose"):
         monkeypatch.setattr(engines.speculative.planner.drafters[0], method, None)
     wave = engines.run(engines.plain, [task(CASES[0])])
-    assert engines.plain.target is engines.speculative.target
+    assert engines.plain.runner.target is engines.speculative.runner.target
     assert wave.replies[0].token_ids == expected
-    assert [heard.timing.num_rows for heard in wave.rounds] == [1] * 23
+    assert [trace.timing.num_rows for trace in wave.rounds] == [1] * 23
 
 
 def told(*rounds):
     """Each round is a chain's drafts, how many of them were verified, and the tokens drawn."""
-    tokens, heard = [0], []
+    tokens, trace = [0], []
     for drafts, num_verified, drawn in rounds:
         nodes = [Node(token, depth - 1, depth, 1.0, 1) for depth, token in enumerate([-1, *drafts])]
         tree = TreeTrace(nodes, 1 + num_verified, list(range(len(drawn))), drawn)
-        heard.append(RoundTrace(None, Timing(0.1, 1.0, 1 + num_verified), [tree]))
+        trace.append(RoundTrace(None, Timing(0.1, 1.0, 1 + num_verified), [tree]))
         tokens += drawn
-    return Story.of(Wave([TimedReply(tokens, [])], rounds=heard))
+    return Story.of(Wave([TimedReply(tokens, [])], rounds=trace))
 
 
 def test_endings_and_levels():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from support import make_llm
+from support import engine_of, make_llm
 from treedraft import SamplingParams
 from treedraft.limits import SCRATCH_SLOT
 
@@ -26,7 +26,7 @@ class Proposal(NamedTuple):
 def spied(draft, tree, **options):
     """A float32 engine, and a list that gains each of its drafter's proposals."""
     llm = make_llm(draft=draft, tree=tree, dtype="float32", cuda_graphs=False, kv_cache_tokens=4096, **options)
-    drafter, sequences, proposals = llm._engine.planner.drafters[0], llm._engine.runner.slots.sequences, []
+    drafter, sequences, proposals = engine_of(llm).planner.drafters[0], engine_of(llm).runner.slots.sequences, []
     method = "draft" if hasattr(drafter, "draft") else "propose"  # a block drafter's scores, before any blending
     original = getattr(drafter, method)
 
@@ -53,16 +53,21 @@ def generate(llm, cases):
     return llm.generate([case["prompt_ids"] for case in cases], [params_for(case) for case in cases])
 
 
-def assert_reproduces(cases, completions, proposals):
+def assert_reproduces(cases, completions, proposals, was_preempted=False):
+    """A preempted request comes back with a token from prefill, so its rounds begin elsewhere until a draft fails."""
     for case, completion in zip(cases, completions, strict=True):
         assert completion.token_ids == case["output_ids"]
+        num_missing = 0
         for expected in case["rounds"]:
             text = case["prompt_ids"] + case["output_ids"][: expected["committed"]]
             matching = [proposal for proposal in proposals if proposal.text == text]
-            assert matching, f"no round began after {expected['committed']} tokens"
+            num_missing += not matching
+            assert matching or was_preempted, f"no round began after {expected['committed']} tokens"
             for proposal in matching:  # a preempted round is drafted again
                 assert proposal.tokens == expected["draft"], "other drafts"
                 assert proposal.logprobs == pytest.approx(expected["logprob"], abs=1e-3), "other drafts"
                 confidences = expected.get("confidence")
                 assert proposal.confidences == (confidences and pytest.approx(confidences, abs=1e-3))
-        assert completion.speculation.accepted_per_round == [each["accepted"] for each in case["rounds"]]
+        assert 2 * num_missing < len(case["rounds"])
+        if not was_preempted:
+            assert completion.speculation.accepted_per_round == [each["accepted"] for each in case["rounds"]]

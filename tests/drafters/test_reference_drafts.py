@@ -8,7 +8,7 @@ import torch
 from draft_spy import assert_reproduces, generate, params_for, spied
 from transformers import AutoModelForCausalLM
 
-from support import DATA, TARGET, reference
+from support import DATA, TARGET, engine_of, reference
 from treedraft import SamplingParams
 from treedraft.limits import PAGE_SIZE
 
@@ -82,7 +82,7 @@ def test_after_a_hit_on_pages_that_rounds_filled(name):
     llm, proposals, cases = chain_of(name, 4, NEARLY_A_PAGE)
     generate(llm, cases)
     proposals.clear()
-    cases = [resumed(case, PAGE_SIZE) for case in reversed(cases)]
+    cases = [resumed(case, PAGE_SIZE + 1) for case in reversed(cases)]  # a hit ends before the last token
     completions = generate(llm, cases)
     assert [completion.cached_tokens for completion in completions] == [PAGE_SIZE] * 2
     assert_reproduces(cases, completions, proposals)
@@ -102,8 +102,9 @@ def test_after_a_hit_on_pages_that_went_on_differently(name):
 @pytest.mark.parametrize(("size", "indices"), [(1, [SHORT]), (7, [SHORT, NEARLY_A_PAGE]), (66, [TWO_PAGES, SHORT])])
 def test_with_any_prefill_chunk_size(name, size, indices):
     llm, proposals, cases = chain_of(name, *indices)
-    schedule = llm._engine.scheduler.schedule_prefill
-    llm._engine.scheduler.schedule_prefill = lambda room: schedule(lambda _: size)  # the option would shrink trees too
+    scheduler = engine_of(llm).scheduler
+    schedule = scheduler.schedule_prefill
+    scheduler.schedule_prefill = lambda room: schedule(lambda _: size)  # the option would shrink trees too
     assert_reproduces(cases, generate(llm, cases), proposals)
 
 
@@ -111,7 +112,7 @@ def test_with_any_prefill_chunk_size(name, size, indices):
 @pytest.mark.parametrize(("prefix_cache", "overlap"), [(True, True), (False, False)])
 def test_after_preemption(name, prefix_cache, overlap):
     llm, proposals, cases = chain_of(name, NEARLY_A_PAGE, TWO_PAGES, prefix_cache=prefix_cache)
-    engine, scheduler = llm._engine, llm._engine.scheduler
+    engine, scheduler = engine_of(llm), engine_of(llm).scheduler
     engine.overlap |= overlap
     streams = [llm.stream(case["prompt_ids"], params_for(case)) for case in cases]
     for step in itertools.count(1):
@@ -123,7 +124,7 @@ def test_after_preemption(name, prefix_cache, overlap):
     for stream in streams:
         list(stream)
     assert scheduler.num_preemptions >= 2
-    assert_reproduces(cases, [stream.completion for stream in streams], proposals)
+    assert_reproduces(cases, [stream.completion for stream in streams], proposals, was_preempted=True)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from faults.harness import (
     sampled,
     with_overlap,
 )
-from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round
+from support import DATA, ON_GPU, assert_same, engine_of, make_llm, tokens_per_round
 from treedraft.errors import TreedraftError
 
 EAGLE1, EAGLE3, DFLASH, DSPARK = (DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec"))
@@ -43,7 +43,7 @@ def start(draft, tree, **options):
 def first_tree(llm, prompt):
     """The chance of each path of tokens in the tree of a greedy request's only round."""
     with_overlap(llm, False).generate([prompt], greedy(2))
-    tokens, parents, _, _, chances = (table[0, 1:].tolist() for table in llm._engine.runner.drafting.trees)
+    tokens, parents, _, _, chances = (table[0, 1:].tolist() for table in engine_of(llm).runner.drafting.trees)
     paths, found = [()], {}
     for token, parent, chance in zip(tokens, parents, chances, strict=True):
         if token >= 0:
@@ -158,7 +158,7 @@ def test_a_prediction_survives_preemption(overlap):
     params = [replace(ERRATIC, prediction=truth(prompt)) for prompt in prompts]
     with with_overlap(start("none", "chain:4", max_requests=3, kv_cache_tokens=192), overlap) as llm:
         completions = llm.generate(prompts, params)
-        assert llm._engine.scheduler.num_preemptions > 0
+        assert engine_of(llm).scheduler.num_preemptions > 0
     assert_same(completions, plain(prompts, ERRATIC))
     assert min(tokens_per_round([each]) for each in completions) > 3.5
 
@@ -204,7 +204,7 @@ def test_a_window_does_not_change_the_output():
 )
 def test_the_default_window(draft, overrides, option, window):
     with start(draft, "chain:1", draft_config_overrides=overrides, draft_window=option, cuda_graphs=False) as llm:
-        [stack] = llm._engine.planner.drafters[0].stacks
+        [stack] = engine_of(llm).planner.drafters[0].stacks
         assert {layer.spec.attention.window for layer in stack.layers} == {window}
 
 
@@ -217,7 +217,7 @@ def test_a_window_needs_a_neural_drafter():
 def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, monkeypatch):
     def run():
         with start(draft, "dynamic:4,2,12", max_requests=8) as llm:
-            drafter, target = llm._engine.planner.drafters[0], llm._engine.runner.target
+            drafter, target = engine_of(llm).planner.drafters[0], engine_of(llm).runner.target
             head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
             weights = drafter.stacks[0].layers[0].mlp.down, head.weight
             weights += target.stack.layers[0].mlp.down, target.head.weight

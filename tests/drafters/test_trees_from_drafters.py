@@ -7,7 +7,7 @@ import random
 import pytest
 
 from faults.harness import COUNTING, JSON, PYTHON, STORY, SUM, assert_idle, greedy, plain, sampled, with_overlap
-from support import DATA, TARGET, assert_same, make_llm, tokens_per_round
+from support import DATA, TARGET, assert_same, engine_of, make_llm, tokens_per_round
 from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError
 
@@ -32,7 +32,7 @@ PARAMS = [greedy(14, logprobs=2), sampled(14, seed=1, logprobs=2), sampled(14, s
 def verified_paths(llm, prompt):
     """The root of a greedy request's only round, and the tokens on the way to each draft that it verified."""
     [completion] = with_overlap(llm, False).generate([prompt], greedy(2))
-    trees, paths = llm._engine.runner.drafting.trees, [()]
+    trees, paths = engine_of(llm).runner.drafting.trees, [()]
     for node in range(1, 1 + completion.speculation.drafted):
         paths.append((*paths[int(trees.parents[0, node])], int(trees.tokens[0, node])))
     return completion.token_ids[0], paths[1:]
@@ -60,7 +60,7 @@ def test_a_tree_from_one_backbone_pass_beats_the_chain(name, monkeypatch):
     with make_llm(draft=DATA / name, tree="chain:7", max_requests=4, cuda_graphs=False) as llm:
         chains = llm.generate(prompts, params)
     with with_overlap(make_llm(draft=DATA / name, tree="dynamic:7,4,24", cuda_graphs=False), False) as llm:
-        [backbone], passes = llm._engine.planner.drafters[0].stacks, []
+        [backbone], passes = engine_of(llm).planner.drafters[0].stacks, []
         run = backbone.forward
         monkeypatch.setattr(backbone, "forward", lambda *arguments: passes.append(1) or run(*arguments))
         trees = llm.generate(prompts, params)

@@ -58,9 +58,9 @@ def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
     itemsizes = weight_itemsizes(stack.cache.device, stack.cache.dtype, config.stored_dtype)
     weights = cache(lambda num_rows: config.bytes_per_step(*itemsizes, num_rows) / engine.runner.target.ranks.count)
     sizes = [
-        weights(heard.timing.num_rows) + heard.plan.stats.context * stack.cache.bytes_per_page / PAGE_SIZE
+        weights(trace.timing.num_rows) + trace.plan.stats.context * stack.cache.bytes_per_page / PAGE_SIZE
         for wave in waves
-        for heard in wave.rounds
+        for trace in wave.rounds
     ]
     return ratio(sum(sizes), len(sizes))
 
