@@ -10,7 +10,7 @@ from treedraft.server.bodies import Body
 from treedraft.server.choices import Choice
 
 
-class Task(NamedTuple):
+class RowTask(NamedTuple):
     row: Row
     body: Body
     choices: list[Choice]
@@ -23,18 +23,18 @@ class Task(NamedTuple):
 class Pool:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._max_requests = llm, llm._open_engine().planner.buckets.max_requests
-        self.running: dict[int, Task] = {}  # by the id of each unfinished request
+        self.running: dict[int, RowTask] = {}  # by the id of each unfinished request
 
     @property
     def has_room(self) -> bool:
         """It holds twice what can run, so that a place that falls free is filled in the same step."""
         return len(self.running) < 2 * self._max_requests
 
-    def add(self, task: Task) -> None:
+    def add(self, task: RowTask) -> None:
         self.running |= {job.request.id: task for job in task.jobs}
         self._llm._submit(task.jobs)
 
-    def step(self) -> Iterator[Task]:
+    def step(self) -> Iterator[RowTask]:
         """Advances every row by one step of the engine, and gives up those that it finishes."""
         for update in self._llm._step():
             if update.finish_reason:

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from treedraft import checks
-from treedraft.cli.batch.pool import Task
+from treedraft.cli.batch.pool import RowTask
 from treedraft.cli.batch.rows import Row
 from treedraft.cli.replies import as_record
 from treedraft.server.bodies import Body, ChatBody, CompletionBody
@@ -27,16 +27,16 @@ class Results:
         self._model, self._lenient = model, copy.copy(model)
         self._lenient.parses_tools = False  # a completion has its text, so calls in an unknown style are not lost
 
-    def prepare(self, row: Row, body: Body) -> Task:
+    def prepare(self, row: Row, body: Body) -> RowTask:
         if isinstance(body, CompletionBody):
-            return Task(row, body, list(completion_choices(self._model, body)))
+            return RowTask(row, body, list(completion_choices(self._model, body)))
         assert isinstance(body, ChatBody)
         choices = chat_choices(self._model if row.is_openai else self._lenient, body)
         if body.tools and body.tool_choice == "auto" and self._model.tool_style is None:
             checks.warn_once("The chat template has neither Hermes nor Llama 3 tool calls, so calls stay in the text.")
-        return Task(row, body, choices)
+        return RowTask(row, body, choices)
 
-    def success(self, task: Task) -> Json:
+    def success(self, task: RowTask) -> Json:
         row, body, choices = task
         if row.is_openai:
             reply = whole_reply(self._model.name, body, choices)

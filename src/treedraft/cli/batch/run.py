@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from treedraft.cli.batch.pool import Pool, Task
+from treedraft.cli.batch.pool import Pool, RowTask
 from treedraft.cli.batch.prompt_file import InputLine, PromptFile
 from treedraft.cli.batch.result_file import ResultFile
 from treedraft.cli.batch.results import Results, failure
@@ -55,7 +55,7 @@ class Run:
                 self._finish(task, results)
             self.status.stage(self._progress())
 
-    def _finish(self, task: Task, results: Results) -> None:
+    def _finish(self, task: RowTask, results: Results) -> None:
         requests = [job.request for job in task.jobs]
         for request in requests:
             if request.finish_reason == "abort":
