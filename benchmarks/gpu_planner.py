@@ -27,7 +27,7 @@ PARAMS = [SamplingParams(max_tokens=NUM_TOKENS, seed=index) for index in range(m
 def start(**options):
     began = time.perf_counter()
     llm = LLM(folder("llama-8b"), load_format="dummy", max_model_len=2048, **options)
-    print(f"Started in {time.perf_counter() - began:.1f} s with {len(llm._engine.runner.graphs)} graphs")
+    print(f"Started in {time.perf_counter() - began:.1f} s")
     llm.generate(PROMPTS, SamplingParams(max_tokens=1))  # fills the prefix cache
     return llm
 
@@ -35,15 +35,15 @@ def start(**options):
 def run(llm, batch):
     """The texts; tokens and seconds from the first round until a request ends; seconds until all have; the plans."""
     engine, marks, plans = llm._engine, [], []
-    launch = engine.round.launch
+    launch = engine._launch
 
-    def noting(seats, masks, plan, num_fresh):
-        if len(seats) == batch.stop - batch.start:
-            marks.append((time.perf_counter(), sum(seat.request.num_output for seat in seats)))
-            plans.append((plan.depth, plan.num_rows))
-        return launch(seats, masks, plan, num_fresh)
+    def noting():
+        if (step := launch()) and step.plan.stats.num_requests == batch.stop - batch.start:
+            marks.append((time.perf_counter(), sum(each.request.num_output for each in step.batch)))
+            plans.append((step.plan.depth, step.plan.num_rows))
+        return step
 
-    with mock.patch.object(engine.round, "launch", noting):
+    with mock.patch.object(engine, "_launch", noting):
         began = time.perf_counter()
         outputs = llm.generate(PROMPTS[batch], PARAMS[batch])
         seconds = time.perf_counter() - began

@@ -16,9 +16,9 @@ from treedraft.distributed.torchrun import is_worker
 from treedraft.engine.engine import Engine
 from treedraft.engine.request import Request, RequestUpdate
 from treedraft.engine.startup import start_engine
+from treedraft.engine.worker import work_under_torchrun
 from treedraft.errors import RankError, TreedraftError
 from treedraft.fair_lock import FairLock
-from treedraft.following import work_under_torchrun
 from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import OptionKeywords, Options
 from treedraft.params import SamplingParams

@@ -53,21 +53,16 @@ def generate(llm, cases):
     return llm.generate([case["prompt_ids"] for case in cases], [params_for(case) for case in cases])
 
 
-def assert_reproduces(cases, completions, proposals, was_preempted=False):
-    """A preempted request comes back with a token from prefill, so its rounds begin elsewhere until a draft fails."""
+def assert_reproduces(cases, completions, proposals):
     for case, completion in zip(cases, completions, strict=True):
         assert completion.token_ids == case["output_ids"]
-        num_missing = 0
         for expected in case["rounds"]:
             text = case["prompt_ids"] + case["output_ids"][: expected["committed"]]
             matching = [proposal for proposal in proposals if proposal.text == text]
-            num_missing += not matching
-            assert matching or was_preempted, f"no round began after {expected['committed']} tokens"
+            assert matching, f"no round began after {expected['committed']} tokens"
             for proposal in matching:  # a preempted round is drafted again
                 assert proposal.tokens == expected["draft"], "other drafts"
                 assert proposal.logprobs == pytest.approx(expected["logprob"], abs=1e-3), "other drafts"
                 confidences = expected.get("confidence")
                 assert proposal.confidences == (confidences and pytest.approx(confidences, abs=1e-3))
-        assert 2 * num_missing < len(case["rounds"])
-        if not was_preempted:
-            assert completion.speculation.accepted_per_round == [each["accepted"] for each in case["rounds"]]
+        assert completion.speculation.accepted_per_round == [each["accepted"] for each in case["rounds"]]

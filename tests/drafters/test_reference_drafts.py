@@ -2,12 +2,15 @@
 
 import functools
 import itertools
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from draft_spy import assert_reproduces, generate, params_for, spied
 from transformers import AutoModelForCausalLM
 
+from faults.harness import drain
 from support import DATA, TARGET, engine_of, reference
 from treedraft import SamplingParams
 from treedraft.limits import PAGE_SIZE
@@ -112,19 +115,33 @@ def test_with_any_prefill_chunk_size(name, size, indices):
 @pytest.mark.parametrize(("prefix_cache", "overlap"), [(True, True), (False, False)])
 def test_after_preemption(name, prefix_cache, overlap):
     llm, proposals, cases = chain_of(name, NEARLY_A_PAGE, TWO_PAGES, prefix_cache=prefix_cache)
-    engine, scheduler = engine_of(llm), engine_of(llm).scheduler
+    engine = engine_of(llm)
     engine.overlap |= overlap
-    streams = [llm.stream(case["prompt_ids"], params_for(case)) for case in cases]
+    # A request resumes with a plain step, so its rounds begin elsewhere. With no budget, one begins at every token.
+    pinned = engine.planner.plan
+    with mock.patch.object(engine.planner, "plan", lambda stats: replace(pinned(stats), budget=0)):
+        generate(llm, cases)
+    undisturbed = {tuple(proposal.text): proposal for proposal in proposals}
+    for case in cases:
+        for each in case["rounds"]:
+            assert undisturbed[(*case["prompt_ids"], *case["output_ids"][: each["committed"]])].tokens == each["draft"]
+    engine.abort_all()  # forgets the prefix cache
+    proposals.clear()
+
+    streams, scheduler = [llm.stream(case["prompt_ids"], params_for(case)) for case in cases], engine.scheduler
     for step in itertools.count(1):
         engine.step()
         if not scheduler.running and not scheduler.num_waiting:
             break
         if step % 5 == 0 and scheduler.running:
             scheduler.preempt(scheduler.running[0].request)
-    for stream in streams:
-        list(stream)
+    assert [completion.token_ids for completion in drain(streams)] == [case["output_ids"] for case in cases]
     assert scheduler.num_preemptions >= 2
-    assert_reproduces(cases, [stream.completion for stream in streams], proposals, was_preempted=True)
+    known = [(each, undisturbed[tuple(each.text)]) for each in proposals if tuple(each.text) in undisturbed]
+    assert len(known) >= max(len(proposals) - 2, 10)  # a round may be launched past each request's end
+    for proposal, expected in known:
+        assert proposal.tokens == expected.tokens
+        assert proposal.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize(

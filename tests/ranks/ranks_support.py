@@ -15,10 +15,12 @@ def cpu_llm(model, num_ranks, **options):
     return make_llm(model, **({"device": "cpu", "dtype": "float32", "tensor_parallel": num_ranks} | options))
 
 
-def followers(parent=None):
+def workers(parent=None):
     """The live ranks that a process has started, oldest first."""
     children = [child for child in (parent or psutil.Process()).children() if not has_ended(child)]
-    return sorted((child for child in children if "treedraft.following" in child.cmdline()), key=lambda one: one.pid)
+    return sorted(
+        (child for child in children if "treedraft.engine.worker" in child.cmdline()), key=lambda one: one.pid
+    )
 
 
 def has_ended(process):

@@ -12,6 +12,7 @@ from support import DATA, make_llm
 from treedraft.distributed import group as ranks_module
 from treedraft.distributed.driver import Driver
 from treedraft.distributed.rendezvous import join_ranks
+from treedraft.engine.startup import start_engine
 
 COUNT = 4
 
@@ -72,13 +73,13 @@ def test_collectives_replay_from_graphs_with_one_nccl_rank(monkeypatch):
     spy_on(distributed, "all_to_all_single")
     spy_on(distributed, "broadcast")
     monkeypatch.setattr(ranks_module, "_MOST_GATHERED", 4096)  # 8 rows, so that graphs hold both kinds of sum
-    monkeypatch.setattr("treedraft.engine.startup._driver_for", lambda count: Driver())
+    monkeypatch.setattr("treedraft.llm.start_engine", lambda *arguments: start_engine(*arguments, Driver()))
     with make_llm(**options) as llm:
         driver = llm._engine.runner.driver
         assert driver.ranks.group.name() == "nccl"
         assert {name for name, captured in calls if captured} == {"_all_gather", "all_to_all_single", "broadcast"}
         streams = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)]
-        llm._engine.step()  # the prefill, which no graph holds
+        llm._engine.step()  # the prefill, of which graphs hold only a part
         calls.clear()
         texts = ["".join(stream) for stream in streams]
         assert calls == []

@@ -7,7 +7,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from ranks_support import assert_on_loopback, cpu_llm, followers, has_ended, token_ids
+from ranks_support import assert_on_loopback, cpu_llm, has_ended, token_ids, workers
 
 from faults.harness import (
     COPYING,
@@ -114,7 +114,7 @@ def test_shared_prefixes_and_mixed_settings(pair, overlap):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's mapped files")
 def test_other_ranks_load_no_tokenizer(pair):
-    [rank] = followers()
+    [rank] = workers()
     assert not [each.path for each in rank.memory_maps() if "/tokenizers/" in each.path]
     assert [each.path for each in psutil.Process().memory_maps() if "/tokenizers/" in each.path]
 
@@ -158,10 +158,10 @@ def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_ranks_in_step(pair, monkeypat
 
 def test_four_ranks_from_start_to_the_death_of_one(tmp_path):
     """One test, since starting ranks takes seconds. The model has two KV heads, so each is on two ranks."""
-    model, others, num_threads = save_random_model(tmp_path), followers(), torch.get_num_threads()
+    model, others, num_threads = save_random_model(tmp_path), workers(), torch.get_num_threads()
     params = [greedy(12) if index % 2 else sampled(8 + index, index, top_p=0.9) for index in range(6)]
     with cpu_llm(model, 4, draft=[model, "ngram"], tree="dynamic:3,2,6", prefix_cache=False) as llm:
-        ranks = [process for process in followers() if process not in others]
+        ranks = [process for process in workers() if process not in others]
         assert len(ranks) == 3
         assert_on_loopback([psutil.Process(), *ranks])
         assert torch.get_num_threads() == max(num_threads // 4, 1)

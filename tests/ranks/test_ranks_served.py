@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import torch
-from ranks_support import DEADLINE, assert_all_end, assert_on_loopback, cpu_llm, followers
+from ranks_support import DEADLINE, assert_all_end, assert_on_loopback, cpu_llm, workers
 from serving import Server
 
 from faults.harness import PROMPTS, greedy
@@ -56,7 +56,7 @@ def assert_replies_equal_their_solo_runs(server, model, longest=26):
 def test_the_launch_line_and_a_drain():
     with Server(DEEPSEEK, "--tp", 2, *LINE.split(), *ON_CPU) as server:
         assert_replies_equal_their_solo_runs(server, DEEPSEEK)
-        [worker] = followers(server.engine)
+        [worker] = workers(server.engine)
         assert_on_loopback([server.engine, worker])
         for process in (worker, server.engine):  # as a supervisor that signals every process would
             process.terminate()
@@ -79,7 +79,7 @@ def test_pinned_chains_and_a_rank_that_is_killed():
         for regex, reply in zip(REGEXES, replies, strict=True):
             assert re.fullmatch(regex, reply["choices"][0]["text"])
 
-        [worker] = followers(server.engine)
+        [worker] = workers(server.engine)
         worker.suspend()  # so that rank 0 is stuck in a collective
         with server.http.stream("POST", "/v1/completions", json={"prompt": PROMPTS[0], "stream": True}) as response:
             worker.kill()
@@ -111,7 +111,7 @@ def test_eight_ranks_which_end_with_the_first(tmp_path):
     with Server(model, "--tp", 8, *LINE.split(), "--tree", "chain:2", *ON_CPU) as server:
         assert_replies_equal_their_solo_runs(server, model, longest=9)
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
-        ranks = followers(server.engine)
+        ranks = workers(server.engine)
         assert len(ranks) == 7
         server.engine.kill()
         assert_all_end(ranks)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from ranks_support import cpu_llm, followers
+from ranks_support import cpu_llm, workers
 from serving import PATIENCE
 
 from faults.harness import COUNTING, SMALL, greedy
@@ -109,28 +109,28 @@ def test_too_few_gpus_are_refused(monkeypatch):
 
 
 def test_sizes_that_do_not_divide_are_refused_before_any_rank_starts(monkeypatch):
-    monkeypatch.setattr(rendezvous, "start_follower", pytest.fail)
+    monkeypatch.setattr(rendezvous, "start_worker", pytest.fail)
     with pytest.raises(TreedraftError, match="num_attention_heads"):
         cpu_llm(TARGET, 3)
 
 
 def test_another_ranks_refusal_is_raised(tmp_path, monkeypatch):
     """The other rank finds a damaged copy of the model."""
-    damaged, others, gather = copy_model(tmp_path / "damaged"), followers(), startup.Driver.gather
+    damaged, others, gather = copy_model(tmp_path / "damaged"), workers(), startup.Driver.gather
     edit_tensors(damaged, lambda tensors: tensors.pop("model.norm.weight"))
     monkeypatch.setattr(startup.Driver, "gather", lambda driver, _, *rest: gather(driver, str(damaged), *rest))
     with pytest.raises(TreedraftError, match=r"Rank 1: .*model\.norm\.weight"):
         cpu_llm(SMALL, 2)
-    assert followers() == others
+    assert workers() == others
 
 
 def test_an_error_in_the_middle_of_a_pass_ends_the_ranks(monkeypatch):
-    others = followers()
+    others = workers()
     with cpu_llm(SMALL, 2, tree="chain:2") as llm:
         with monkeypatch.context() as patch:
             patch.setattr(kernels, "sample", lambda *arguments: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 llm.generate([COUNTING], greedy(4))
-        assert followers() == others
+        assert workers() == others
         with pytest.raises(TreedraftError, match=r"Rank 0 failed \(ZeroDivisionError"):
             llm.generate([COUNTING], greedy(4))

@@ -28,7 +28,7 @@ def open_for_text(model: Name, options: Options, status: Status) -> "OpenedModel
 def follow_unless_rank_0(model: Name, options: Options) -> None:
     """On torchrun's other ranks it never returns."""
     if is_worker(options.tensor_parallel):
-        from treedraft.following import work_under_torchrun  # imports PyTorch
+        from treedraft.engine.worker import work_under_torchrun  # imports PyTorch
 
         work_under_torchrun(model, options)
 

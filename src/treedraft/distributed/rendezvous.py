@@ -29,7 +29,7 @@ def start_worker() -> tuple[subprocess.Popen[bytes], Channel]:
     ours, theirs = socket.socketpair()
     with theirs:  # once only the child holds that end, its death closes the line
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "treedraft.following", str(theirs.fileno())],
+            [sys.executable, "-P", "-m", "treedraft.engine.worker", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

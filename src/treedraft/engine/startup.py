@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -53,7 +53,7 @@ class _Parts(NamedTuple):
     max_batch_tokens: int
 
 
-def start_engine(files: ModelFiles, options: Options) -> Engine:
+def start_engine(files: ModelFiles, options: Options, driver: Driver | None = None) -> Engine:
     """On rank 0. Whatever can be refused without the other ranks is refused before they are started."""
     count, shape = options.tensor_parallel, parse_tree(options.tree)
     place, device = place_among(count), choose_device(str(options.device))
@@ -78,31 +78,29 @@ def start_engine(files: ModelFiles, options: Options) -> Engine:
     if shape and not drafters:
         logger.info('With draft="none", the tree applies only to requests that bring a prediction.')
 
-    def start(driver: Driver | None) -> Engine:
+    driver = driver or (Driver() if count > 1 else None)
+
+    def start() -> Engine:
         if driver:
             progress.info("Waiting for %d ranks", count)
             driver.gather(files.name, options, device)
         return _lead(files, options, _assemble(files, options, device, drafters, shape, driver), driver)
 
-    if (driver := _driver_for(count)) is None:
-        return _on_device(files, device, lambda: start(None))
+    if driver is None:
+        return _on_device(files, device, start)
     try:
         with driver.guarding():
-            return _on_device(files, device, lambda: start(driver))
+            return _on_device(files, device, start)
     except BaseException:
         driver.close()
         raise
 
 
-def follow_engine(files: ModelFiles, options: Options, device: torch.device, worker: Worker) -> NoReturn:
+def start_runner(files: ModelFiles, options: Options, device: torch.device, worker: Worker) -> Runner:
     """On every other rank."""
     shape = parse_tree(options.tree)
     drafters = open_drafters(options, files, shape)
-    runner = _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, worker)).runner
-    with torch.inference_mode():
-        while True:
-            method, arguments = worker.next_call()
-            getattr(runner, method)(*arguments)
+    return _on_device(files, device, lambda: _assemble(files, options, device, drafters, shape, worker)).runner
 
 
 def choose_device(name: str, local_index: int = 0) -> torch.device:
@@ -127,11 +125,6 @@ def choose_device(name: str, local_index: int = 0) -> torch.device:
             f"{num_gpus}. Lower it, or spread the ranks over several machines with torchrun."
         )
     return torch.device("cuda", first + local_index)
-
-
-def _driver_for(count: int) -> Driver | None:
-    """Tests give one to a lone rank, to run NCCL on a single GPU."""
-    return Driver() if count > 1 else None
 
 
 def _on_device(files: ModelFiles, device: torch.device, start: Callable[[], T]) -> T:
@@ -168,12 +161,12 @@ def _assemble(
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
     context = Context(target, slots.sequences, slots.sampling, device, dtype)
-    sources = []
+    loaded = []
     for drafter in drafters:
         if drafter.model:
             check_weights_fit(drafter.model.name, drafter.model.config, device, dtype, ranks.count, sharing)
-        sources.append(drafter.load(context))
-    sources.append(Ngram(context, slots.predictions))
+        loaded.append(drafter.load(context))
+    loaded.append(Ngram(context, slots.predictions))
     buckets = Buckets(
         max_requests,
         min(max_batch_tokens, MAX_ROUND_ROWS),
@@ -186,10 +179,10 @@ def _assemble(
         ranks.count > 1,
     )
     policy = PlanAheadPlanner if buckets.is_padded else StepwisePlanner  # padded steps are launched ahead
-    planner = PinnedPlanner(sources, buckets, shape) if shape else policy(sources, buckets)
+    planner = PinnedPlanner(loaded, buckets, shape) if shape else policy(loaded, buckets)
     runner = Runner(
         target,
-        sources,
+        loaded,
         slots,
         planner.largest,
         buckets.rule,
@@ -234,9 +227,8 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | N
         planner.costs = profiler.measure_rounds(planner)
     prefill_costs = profiler.measure_prefill(max_batch_tokens) if runner.slots.max_requests > 1 else None
     scheduler = Scheduler(num_pages, runner.slots.max_requests, options.prefix_cache)
-    vocabulary = files.vocabulary
     overlap = planner.buckets.is_padded
-    engine = Engine(runner, scheduler, planner, prefill_costs, vocabulary, max_len, max_batch_tokens, overlap)
+    engine = Engine(runner, scheduler, planner, prefill_costs, files.vocabulary, max_len, max_batch_tokens, overlap)
     if driver:
         weakref.finalize(engine, runner.close)  # if it is dropped, or open when Python exits
     return engine

@@ -1,4 +1,7 @@
-"""The life of every rank but the first. Rank 0 runs this module for each rank that it starts."""
+"""The life of every rank but the first, which repeats rank 0's calls of the runner.
+
+Rank 0 runs this module for each rank that it starts.
+"""
 
 import logging
 import os
@@ -13,10 +16,11 @@ from treedraft.distributed import rendezvous
 from treedraft.distributed.channel import Assignment, Channel
 from treedraft.distributed.torchrun import Place, place_among
 from treedraft.distributed.worker import Worker
-from treedraft.engine.startup import choose_device, follow_engine
+from treedraft.engine.startup import choose_device, start_runner
 from treedraft.errors import TreedraftError
-from treedraft.jobs import open_model
+from treedraft.models.files import ModelFiles
 from treedraft.options import Options
+from treedraft.weights.repo import ModelRepo
 
 
 def work_under_torchrun(model: str | os.PathLike[str], options: Options) -> NoReturn:
@@ -26,30 +30,35 @@ def work_under_torchrun(model: str | os.PathLike[str], options: Options) -> NoRe
     worker = Worker(rendezvous.await_call(store, place.rank))
     try:
         _check_same(worker.assignment, os.fspath(model), options)
-        _follow(worker, store, place)
+        _work(worker, store, place)
     except BaseException as error:
         worker.fail(error)
 
 
-def _follow_parent(descriptor: int) -> NoReturn:
+def _work_for_parent(descriptor: int) -> NoReturn:
     worker = Worker(Channel(socket.socket(fileno=descriptor)))
     _, options, index, _, port, num_threads = worker.assignment
     try:
         assert port is not None
         torch.set_num_threads(num_threads)
-        _follow(worker, rendezvous.local_store(port), Place(index, index, options.tensor_parallel))
+        _work(worker, rendezvous.local_store(port), Place(index, index, options.tensor_parallel))
     except BaseException as error:
         worker.fail(error)
 
 
-def _follow(worker: Worker, store: torch.distributed.Store, place: Place) -> NoReturn:
+def _work(worker: Worker, store: torch.distributed.Store, place: Place) -> NoReturn:
     logging.getLogger("treedraft").setLevel(logging.ERROR)  # rank 0 says the same
     model, options, _, first_device, _, _ = worker.assignment
     device = choose_device(first_device, place.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     worker.join(store, device, place.local_count)
-    follow_engine(open_model(model, options), options, device, worker)
+    files = ModelFiles.open(ModelRepo(model), options.config_overrides, options.load_format == "dummy")
+    runner = start_runner(files, options, device, worker)
+    with torch.inference_mode():
+        while True:
+            method, arguments = worker.next_call()
+            getattr(runner, method)(*arguments)
 
 
 def _check_same(assignment: Assignment, model: str, options: Options) -> None:
@@ -62,4 +71,4 @@ def _check_same(assignment: Assignment, model: str, options: Options) -> None:
 
 
 if __name__ == "__main__":
-    _follow_parent(int(sys.argv[1]))
+    _work_for_parent(int(sys.argv[1]))
