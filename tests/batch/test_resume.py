@@ -18,7 +18,7 @@ def test_resume_after_ctrl_c(batch, asked, monkeypatch, output):
     def interrupted(engine, step=Engine.step):
         if output.read_bytes():
             raise KeyboardInterrupt
-        step(engine)
+        return step(engine)
 
     content = jsonl({"prompt": "Hi", "ignore_eos": True}, {"prompt": "Ho", "max_tokens": 1})
     with monkeypatch.context() as patch:

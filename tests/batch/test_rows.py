@@ -124,7 +124,8 @@ def test_markers_that_are_special_tokens_reach_the_parser(tmp_path, output):
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(model), f"--input={tmp_path / 'in'}", f"--output={output}", *flags])
     [choice] = choices(json.loads(output.read_bytes()))
-    assert [call["function"] for call in choice["message"].pop("tool_calls")] == [{"name": "f", "arguments": "{}"}]
+    [call] = choice["message"].pop("tool_calls")
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("f", {})
     assert choice["message"] == {"role": "assistant", "content": None, "refusal": None}
 
 
@@ -279,7 +280,7 @@ def test_input_from_a_pipe(command, output):
 def test_rows_run_together_in_a_window_and_are_written_as_they_finish(batch, asked, monkeypatch, output):
     def watched(engine, step=Engine.step):
         ahead.append(len(asked) - output.read_bytes().count(b"\n"))
-        step(engine)
+        return step(engine)
 
     ahead = []
     monkeypatch.setattr(Engine, "step", watched)
