@@ -8,7 +8,7 @@ from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.tables import Packed, Weight
 
 
-class Matrix(ctypes.Structure):
+class CMatrix(ctypes.Structure):
     """As in linear.c, of a packed weight that the caller keeps alive."""
 
     _fields_ = (
@@ -30,7 +30,7 @@ def _is_packed(x: Tensor, weight: Weight, out: Tensor | None = None) -> bool:
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
-    matrix, (rows, inputs) = Matrix(weight), x.shape
+    matrix, (rows, inputs) = CMatrix(weight), x.shape
     assert inputs == matrix.inputs
     wide, y = floats(x), torch.empty(rows, matrix.outputs // (2 if gated else 1), dtype=torch.float32)
     added = None if residual is None else floats(residual)
@@ -47,6 +47,6 @@ def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
     assert x.shape[1:] == (len(panels), inputs)
     wide, y = floats(x.transpose(0, 1)), torch.empty(len(panels), rows, outputs, dtype=torch.float32)
     sizes = rows, len(panels), panels.nbytes // len(panels)
-    if library().multiply_heads(ctypes.byref(Matrix(weight)), address(wide), address(y), *sizes):
+    if library().multiply_heads(ctypes.byref(CMatrix(weight)), address(wide), address(y), *sizes):
         raise MemoryError
     out.copy_(y.transpose(0, 1))
