@@ -5,8 +5,8 @@ from typing import NamedTuple
 import pytest
 
 from support import TARGET, make_llm
+from treedraft.batch.pool import Pool
 from treedraft.cli import main
-from treedraft.cli.batch.pool import Pool
 from treedraft.jobs import OpenedModel, open_model
 from treedraft.options import Options
 

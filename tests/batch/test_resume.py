@@ -7,8 +7,8 @@ from batch_support import jsonl, tokens
 from safetensors.torch import load_file, save_file
 
 from support import DATA, TARGET
-from treedraft.cli.batch.prompt_file import open_prompts
-from treedraft.cli.batch.result_file import open_results
+from treedraft.batch.prompt_file import open_prompts
+from treedraft.batch.result_file import open_results
 from treedraft.engine.engine import Engine
 from treedraft.jobs import OpenedModel, open_model
 from treedraft.options import Options

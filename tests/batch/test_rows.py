@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 from random_models import copy_model
 from support import DATA, DEAD_END, TARGET
 from treedraft import SamplingParams, kernels
+from treedraft.batch import prompt_file
+from treedraft.batch.pool import Pool
 from treedraft.cli import main
-from treedraft.cli.batch import prompt_file
-from treedraft.cli.batch.pool import Pool
 from treedraft.engine.engine import Engine
 
 SHORT = SamplingParams(temperature=0, max_tokens=3)

@@ -407,7 +407,7 @@ def test_help_imports_nothing_slow(line, flag):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert flag in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "fastapi", "treedraft.server.bodies"}
+    assert not imported & {"torch", "transformers", "fastapi", "treedraft.protocols.bodies"}
 
 
 def test_ctrl_c_before_a_command_has_begun_prints_no_traceback():

@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from treedraft import SamplingParams
 from treedraft.engine.request import Request
+from treedraft.protocols.bodies import ChatBody, CompletionBody
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.writing import Lazy, next_part, pieces, settled
 from treedraft.server.admission import Admission
-from treedraft.server.bodies import ChatBody, CompletionBody
-from treedraft.server.errors import ApiError
 from treedraft.server.reading import read_body
-from treedraft.server.writing import Lazy, next_part, pieces, settled
 
 
 @pytest.mark.parametrize("kind", [ChatBody, CompletionBody])

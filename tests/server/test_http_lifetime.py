@@ -20,8 +20,8 @@ from support import DATA
 from treedraft import TreedraftError
 from treedraft.jobs import open_model
 from treedraft.options import Options
+from treedraft.protocols.model import ServedModel
 from treedraft.server import ServerSettings, serve
-from treedraft.server.model import ServedModel
 
 SMALL = ("--draft", "none", "--tree", "chain:2", "--kv-cache-tokens", 2048, "--max-requests", 4)
 BOS, BOS_ID = "<|endoftext|>", 508
@@ -170,4 +170,4 @@ def test_a_refusal_in_either_process_is_raised(own_logging, options, settings, c
 def test_a_template_file_that_cannot_work_is_refused_at_the_start(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(TreedraftError, match=cause):
-        ServedModel(open_model(DATA / "llama-small", Options()), ServerSettings(chat_template=str(tmp_path / name)), {})
+        ServedModel(open_model(DATA / "llama-small", Options()), {}, chat_template=str(tmp_path / name))

@@ -9,12 +9,13 @@ import typer
 from treedraft import __version__
 from treedraft.cli.bench import bench
 from treedraft.cli.chat import chat
+from treedraft.cli.compat.parser import LaunchCommand
 from treedraft.cli.explain import REFUSED_PARAMS, explain
 from treedraft.cli.flags import with_flags
 from treedraft.cli.generate import generate
 from treedraft.cli.loading import follow_unless_rank_0
 from treedraft.cli.output import OutputError
-from treedraft.cli.serve import LaunchCommand, serve
+from treedraft.cli.serve import serve
 from treedraft.cli.status import Status
 from treedraft.errors import TreedraftError
 

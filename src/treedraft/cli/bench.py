@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 
 from treedraft import checks
+from treedraft.batch.json_lines import json_line
+from treedraft.batch.prompt_file import open_prompts
 from treedraft.bench import rendering, shapes
 from treedraft.bench.prompts import BUILT_IN, Prompt
 from treedraft.bench.report import BenchReport
 from treedraft.bench.table import as_text
-from treedraft.cli.batch.prompt_file import open_prompts
 from treedraft.cli.flags import Raw
 from treedraft.cli.loading import follow_unless_rank_0, is_raw, open_for_text
 from treedraft.cli.output import new_file, write
-from treedraft.cli.replies import json_line
 from treedraft.cli.status import Status
 from treedraft.distributed.torchrun import place_among
 from treedraft.errors import TreedraftError
@@ -111,7 +111,7 @@ def read_prompts(
     """Any row that `generate --input` takes, if it is one plain request."""
     with open_prompts(path) as lines:
         raw = raw or is_raw(open_for_text(model, options, status), False, None, status)  # ids need no tokenizer
-        from treedraft.cli.batch.bench_rows import as_prompts  # imports the server's libraries
+        from treedraft.cli.bench_rows import as_prompts  # imports the server's libraries
 
         return as_prompts(lines, path, os.fspath(model), raw, params)
 

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from treedraft.cli.batch.prompt_file import open_prompts
-from treedraft.cli.batch.result_file import is_unrecorded, open_results
+from treedraft.batch.prompt_file import open_prompts
+from treedraft.batch.result_file import is_unrecorded, open_results
 from treedraft.cli.flags import AsJson, Model, PromptArgument, PromptFlag, Raw, SamplingFlags, System
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.replies import Printer, opening
@@ -72,9 +72,9 @@ def _batch(
     ):
         opened = open_for_text(model, options, status)
         # Imported last, so that `--help` does not wait for PyTorch and the server's libraries.
-        from treedraft.cli.batch.provenance import Provenance
-        from treedraft.cli.batch.rows import RowReader
-        from treedraft.cli.batch.run import Run
+        from treedraft.batch.provenance import Provenance
+        from treedraft.batch.rows import RowReader
+        from treedraft.cli.batch_run import Run
 
         raw = is_raw(opened, raw, system, status)
         params = sampling.alone if is_old else sampling.for_model(opened.files)

@@ -1,12 +1,10 @@
 """Running one prompt, and printing its completions and how fast they came."""
 
-import dataclasses
-import json
-import math
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from treedraft.batch.json_lines import as_record, json_line
 from treedraft.cli.output import write
 from treedraft.cli.status import Status
 from treedraft.completion import Completion, Speculation
@@ -85,22 +83,3 @@ class Printer:
         if any(each.finish_reason == "length" for each in completions):
             parts.append("cut at the length limit")
         self._status.note(", ".join(parts))
-
-
-def as_record(completion: Completion) -> dict[str, Any]:
-    record = dataclasses.asdict(completion)
-    record["speculation"]["accepted"] = completion.speculation.accepted
-    return record
-
-
-def json_line(record: dict[str, Any]) -> str:
-    return json.dumps(_finite(record)) + "\n"
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, so the logprob of an impossible token is null."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

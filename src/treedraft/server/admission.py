@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from treedraft.engine.request import Request
-from treedraft.server.choices import Choice
-from treedraft.server.errors import ApiError
+from treedraft.protocols.choices import Choice
+from treedraft.protocols.errors import ApiError
 
 _LOGPROB = 4  # its memory, in tokens
 _REQUESTS = 8  # of the largest size, that the server holds at once

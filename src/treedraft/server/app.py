@@ -13,17 +13,17 @@ from starlette.requests import ClientDisconnect
 
 from treedraft import __version__
 from treedraft.errors import TreedraftError
+from treedraft.protocols.bodies import Body, ChatBody, CompletionBody
+from treedraft.protocols.chat import chat_choices
+from treedraft.protocols.choices import Choice
+from treedraft.protocols.completions import completion_choices
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.model import ServedModel
 from treedraft.server.admission import Admission
-from treedraft.server.bodies import Body, ChatBody, CompletionBody
-from treedraft.server.chat import chat_choices
-from treedraft.server.choices import Choice
-from treedraft.server.completions import completion_choices
 from treedraft.server.engine_client import EngineClient
-from treedraft.server.errors import as_api_error
 from treedraft.server.limits import check_limits
 from treedraft.server.metrics import Metrics
-from treedraft.server.middleware import AuthAndLimits
-from treedraft.server.model import ServedModel
+from treedraft.server.middleware import AuthAndLimits, as_api_error, error_response
 from treedraft.server.reading import read_body
 from treedraft.server.response import GenerationResponse
 from treedraft.server.settings import ServerSettings
@@ -38,7 +38,7 @@ def make_app(
     # FastAPI's pages of docs load their scripts from other hosts.
     app = FastAPI(title="treedraft", version=__version__, docs_url=None, redoc_url=None)
     app.add_middleware(AuthAndLimits, settings=settings, address=address)
-    for kind in (HTTPException, ClientDisconnect, TreedraftError, Exception):
+    for kind in (ApiError, HTTPException, ClientDisconnect, TreedraftError, Exception):
         app.add_exception_handler(kind, _answer_error)
     for status in (404, 405):
         app.add_exception_handler(status, _answer_no_route)
@@ -102,7 +102,7 @@ def _taking(kind: type[Body]) -> dict[str, Any]:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+    return error_response(error)
 
 
 async def _answer_no_route(request: Request, error: Exception) -> Response:
@@ -111,4 +111,4 @@ async def _answer_no_route(request: Request, error: Exception) -> Response:
     if refusal is not error:  # the router's own, which says no more than "Not Found"
         routes = [f"{method} {each.path_format}" for each in request.app.routes for method in each.methods - {"HEAD"}]
         refusal.detail = f"There is no {request.method} {request.scope['path'][:200]}. Use {', '.join(routes)}."
-    return refusal.response()
+    return error_response(refusal)

@@ -4,9 +4,9 @@ import inspect
 
 from treedraft import checks
 from treedraft.errors import TreedraftError
-from treedraft.server.bodies import TEMPLATE_SWITCHES, Body, ChatBody, CompletionBody
-from treedraft.server.errors import ApiError
-from treedraft.server.model import ServedModel
+from treedraft.protocols.bodies import TEMPLATE_SWITCHES, Body, ChatBody, CompletionBody
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.model import ServedModel
 from treedraft.text.history import ROLES
 
 _MAX_N = 128

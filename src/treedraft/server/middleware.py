@@ -5,9 +5,14 @@ import hashlib
 import ipaddress
 import secrets
 
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treedraft.server.errors import ApiError
+from treedraft.errors import ContextLengthError, TreedraftError
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.writing import to_json
 from treedraft.server.settings import ServerSettings, host_name
 
 
@@ -40,7 +45,7 @@ class AuthAndLimits:
             scope["auth"] = self._key_index(headers.get(b"authorization", b"")) if needs_key else None
             self._check_size(int(headers.get(b"content-length", 0)))
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error_response(error)(scope, receive, send)
         else:
             await self._app(scope, receive_within_limit, send)
 
@@ -77,3 +82,21 @@ def _is_local(name: str) -> bool:
 def _digest(key: bytes) -> bytes:
     """Of one length, so that comparing gives away nothing about the key's."""
     return hashlib.sha256(key).digest()
+
+
+def error_response(error: Exception) -> Response:
+    failure = as_api_error(error)
+    return Response(to_json(failure.body), failure.status_code, failure.headers, "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ClientDisconnect):
+        return ApiError(499, "The client has gone.")
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, error.detail, headers=error.headers)
+    if isinstance(error, TreedraftError):
+        is_too_long = isinstance(error, ContextLengthError)
+        return ApiError(400, str(error), code="context_length_exceeded" if is_too_long else None)
+    return ApiError(500, "The server failed on this request. Its log has the cause.")

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from treedraft.server.bodies import Body
-from treedraft.server.errors import ApiError, invalid_field
+from treedraft.protocols.bodies import Body
+from treedraft.protocols.errors import ApiError, invalid_field
 
 _B = TypeVar("_B", bound=Body)
 _MAX_VALUES, _BYTES_PER_VALUE = 2**20, 16  # the limit grows with that on bytes

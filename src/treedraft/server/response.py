@@ -7,12 +7,12 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from treedraft.protocols.bodies import Body
+from treedraft.protocols.choices import Choice, head, lazy_reply, prompt_fields, usage
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.writing import listed, next_part, pieces
 from treedraft.server.admission import Admission
-from treedraft.server.bodies import Body
-from treedraft.server.choices import Choice, head, lazy_reply, prompt_fields, usage
 from treedraft.server.engine_client import EngineClient, Group
-from treedraft.server.errors import ApiError
-from treedraft.server.writing import listed, next_part, pieces
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -8,10 +8,10 @@ from types import FrameType
 
 import uvicorn
 
+from treedraft.protocols.model import ServedModel
 from treedraft.server.app import make_app
 from treedraft.server.engine_client import EngineClient
 from treedraft.server.metrics import Metrics
-from treedraft.server.model import ServedModel
 from treedraft.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,21 @@
-"""From settings to a listening server."""
+"""From settings to a listening server, and the engine's process behind it."""
 
 import contextlib
 import logging
+import multiprocessing
 import socket
 
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
-from treedraft.server.logs import log_to_stderr
-from treedraft.server.process import EngineProcess
+from treedraft.server import wire
 from treedraft.server.settings import ServerSettings
+from treedraft.server.worker import log_to_stderr, work
 from treedraft.weights.hub import pin
 
 logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 5
 
 
 def run(model: str, options: Options, settings: ServerSettings) -> int:
@@ -23,11 +26,18 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.
         from treedraft.jobs import open_model
-        from treedraft.server.model import ServedModel
+        from treedraft.protocols.model import ServedModel
         from treedraft.server.running import Server
 
         files = open_model(model, options)
-        served = ServedModel(files, settings, files.sampling_defaults)
+        served = ServedModel(
+            files,
+            files.sampling_defaults,
+            settings.served_model_name,
+            settings.chat_template,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+        )
         files.vocabulary.warm_up()
         ready = engine.wait_until_ready()
         served.attach(ready.max_model_len)
@@ -61,3 +71,32 @@ def _bind(settings: ServerSettings) -> socket.socket:
 def _cannot_listen(settings: ServerSettings, error: Exception) -> TreedraftError:
     reason = getattr(error, "strerror", None) or error
     return TreedraftError(f"Cannot listen on {settings.host}:{settings.port} ({reason}). Change --host or --port.")
+
+
+class EngineProcess:
+    def __init__(self, model: str, options: Options) -> None:
+        self.channel, theirs = socket.socketpair()
+        with theirs:  # once only the child holds that end, its death closes the channel
+            self._process = multiprocessing.get_context("spawn").Process(target=work, args=(model, options, theirs))
+            self._process.start()
+        self._is_ready = False
+
+    def wait_until_ready(self) -> wire.Ready:
+        unpacker = wire.Unpacker()
+        while data := self.channel.recv(wire.READ_SIZE):
+            for message in unpacker.feed(data):
+                if isinstance(message, wire.Refused):
+                    raise TreedraftError(message.reason)
+                self._is_ready = True
+                return message
+        self._process.join(_EXIT_SECONDS)
+        raise TreedraftError(
+            f"The engine's process ended with code {self._process.exitcode} while starting. "
+            "If it logged no error, it was probably killed for lack of memory."
+        )
+
+    def close(self) -> None:
+        self.channel.close()  # which a running engine takes as the sign to leave
+        self._process.join(_EXIT_SECONDS if self._is_ready else 0)
+        self._process.kill()
+        self._process.join()

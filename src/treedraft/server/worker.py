@@ -16,7 +16,6 @@ from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options
 from treedraft.server import wire
 from treedraft.server.compiler import Compiler
-from treedraft.server.logs import log_to_stderr
 
 if TYPE_CHECKING:
     from treedraft.distributed.driver import Driver
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_QUIET_SECONDS = 10
 _POLL_SECONDS = 0.002  # for compiled grammars, while nothing runs
 
 
@@ -134,3 +134,22 @@ class _Worker:
             scheduler.num_preemptions,
             *((plan.depth, plan.nodes, plan.budget) if plan else ()),
         )
+
+
+def log_to_stderr() -> None:
+    """For both processes. A program that has set up logging itself keeps its handlers."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("treedraft", "uvicorn.access"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    logging.getLogger("treedraft.progress").addFilter(_Seldom())
+
+
+class _Seldom(logging.Filter):
+    """Progress is made for a spinner, and would fill hundreds of lines."""
+
+    _latest = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if is_due := record.created - self._latest >= _QUIET_SECONDS:
+            self._latest = record.created
+        return is_due

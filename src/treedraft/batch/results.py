@@ -5,14 +5,14 @@ import secrets
 from typing import Any
 
 from treedraft import checks
-from treedraft.cli.batch.pool import RowTask
-from treedraft.cli.batch.rows import Row
-from treedraft.cli.replies import as_record
-from treedraft.server.bodies import Body, ChatBody, CompletionBody
-from treedraft.server.chat import chat_choices
-from treedraft.server.choices import whole_reply
-from treedraft.server.completions import completion_choices
-from treedraft.server.model import ServedModel
+from treedraft.batch.json_lines import as_record
+from treedraft.batch.pool import RowTask
+from treedraft.batch.rows import Row
+from treedraft.protocols.bodies import Body, ChatBody, CompletionBody
+from treedraft.protocols.chat import chat_choices
+from treedraft.protocols.choices import whole_reply
+from treedraft.protocols.completions import completion_choices
+from treedraft.protocols.model import ServedModel
 
 Json = dict[str, Any]
 

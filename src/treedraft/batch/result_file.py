@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from treedraft.cli.batch.prompt_file import InputLine, PromptFile
-from treedraft.cli.replies import json_line
+from treedraft.batch.json_lines import json_line
+from treedraft.batch.prompt_file import InputLine, PromptFile
 from treedraft.errors import TreedraftError
 
 if TYPE_CHECKING:
-    from treedraft.cli.batch.provenance import Provenance
+    from treedraft.batch.provenance import Provenance
 
 _START = b'{"line": 1, "custom_id": '  # of every result, but for the number
 _HOLE = bytes(8)  # more zeros in a row than text has in any encoding

@@ -14,8 +14,8 @@ from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
-from treedraft.server.errors import ApiError
-from treedraft.server.foreign_fields import INSTEAD, LACKING, OPENAI_LACKING
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.foreign_fields import INSTEAD, LACKING, OPENAI_LACKING
 
 __all__ = ["LACKING", "OPENAI_LACKING"]
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treedraft.jobs import Job
-from treedraft.server import logprobs
-from treedraft.server.bodies import Body, ChatBody
-from treedraft.server.writing import Lazy, settled
+from treedraft.protocols import logprobs
+from treedraft.protocols.bodies import Body, ChatBody
+from treedraft.protocols.writing import Lazy, settled
 
 _COPIED_RUN = 3  # shorter runs match a prediction by chance
 

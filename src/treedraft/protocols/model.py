@@ -9,32 +9,39 @@ from jinja2 import TemplateSyntaxError
 from treedraft.errors import TreedraftError
 from treedraft.jobs import JobMaker
 from treedraft.models.files import ModelFiles
-from treedraft.server.errors import ApiError
-from treedraft.server.logprobs import Spellings
-from treedraft.server.settings import ServerSettings
+from treedraft.protocols.errors import ApiError
+from treedraft.protocols.logprobs import Spellings
 from treedraft.text.style import ToolStyle, detect_style
 
 
 class ServedModel:
     """Made while the engine loads, so that a bad setting is reported early. `attach` completes it."""
 
-    def __init__(self, files: ModelFiles, settings: ServerSettings, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        defaults: dict[str, Any],
+        name: str | None = None,
+        chat_template: str | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
         """`defaults` are sampling parameters, for the fields that a request leaves out."""
-        self.name, self.defaults = settings.served_model_name or files.name, defaults
+        self.name, self.defaults = name or files.name, defaults
         self._files, self.tokenizer = files, files.tokenizer
         self.spellings = Spellings(self.tokenizer)
-        if settings.chat_template is not None:
+        if chat_template is not None:
             if self.tokenizer is None:
                 raise TreedraftError(f"{files.name} has no tokenizer, so a chat template is of no use. Leave it out.")
-            self.tokenizer.chat_template = _read_template(settings.chat_template)
+            self.tokenizer.chat_template = _read_template(chat_template)
             _check_syntax(self.tokenizer)
         self.chat_template = None if self.tokenizer is None else self.tokenizer.chat_template
 
         self.style = style = detect_style(self.chat_template)
         styles: dict[str, ToolStyle | None] = {"auto": style.tools, "hermes": "hermes", "llama3": "llama3"}
-        self.tool_style = styles.get(settings.tool_call_parser)
-        self.parses_tools = settings.tool_call_parser != "none"
-        self.reasons = style.reasoning if settings.reasoning_parser == "auto" else settings.reasoning_parser == "think"
+        self.tool_style = styles.get(tool_call_parser)
+        self.parses_tools = tool_call_parser != "none"
+        self.reasons = style.reasoning if reasoning_parser == "auto" else reasoning_parser == "think"
 
     def attach(self, max_model_len: int) -> None:
         """Only the engine knows the context limit, which its cache may lower."""

@@ -5,10 +5,10 @@ from typing import Any
 
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
-from treedraft.server import logprobs
-from treedraft.server.bodies import CompletionBody
-from treedraft.server.choices import Choice
-from treedraft.server.model import ServedModel
+from treedraft.protocols import logprobs
+from treedraft.protocols.bodies import CompletionBody
+from treedraft.protocols.choices import Choice
+from treedraft.protocols.model import ServedModel
 
 
 def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from treedraft.cli.batch.table import SUFFIXES, Table
+from treedraft.batch.table import SUFFIXES, Table
 from treedraft.errors import TreedraftError
 
 MAX_LINE = 2**25  # characters

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
-from treedraft.cli.batch.rows import Row
+from treedraft.batch.rows import Row
 from treedraft.jobs import Job
 from treedraft.llm import LLM
-from treedraft.server.bodies import Body
-from treedraft.server.choices import Choice
+from treedraft.protocols.bodies import Body
+from treedraft.protocols.choices import Choice
 
 
 class RowTask(NamedTuple):

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from treedraft.batch.prompt_file import PromptFile
+from treedraft.batch.rows import Row, RowReader
 from treedraft.bench.prompts import Prompt
-from treedraft.cli.batch.prompt_file import PromptFile
-from treedraft.cli.batch.rows import Row, RowReader
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
-from treedraft.server.bodies import Body, ChatBody, CompletionBody
+from treedraft.protocols.bodies import Body, ChatBody, CompletionBody
 from treedraft.text.grammars import is_strict
 
 # What the server builds around the engine's request. A benchmark times that request alone.

@@ -12,14 +12,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from treedraft import checks
-from treedraft.cli.batch.prompt_file import InputLine
-from treedraft.cli.replies import opening
+from treedraft.batch.prompt_file import InputLine
 from treedraft.errors import TreedraftError
 from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
-from treedraft.server.bodies import HARMLESS, SCOPES, Body, ChatBody, CompletionBody, whole
-from treedraft.server.errors import ApiError, invalid_field
-from treedraft.server.foreign_fields import LACKING, OPENAI_LACKING
+from treedraft.protocols.bodies import HARMLESS, SCOPES, Body, ChatBody, CompletionBody, whole
+from treedraft.protocols.errors import ApiError, invalid_field
+from treedraft.protocols.foreign_fields import LACKING, OPENAI_LACKING
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +123,8 @@ class RowReader:
                 if system is not None:
                     raise TreedraftError('The system message is given twice, in "system" and in "messages". Give one.')
             case [_, *_]:
-                messages = [*opening(self.system if system is None else system), *messages]
+                system = self.system if system is None else system
+                messages = messages if system is None else [{"role": "system", "content": system}, *messages]
         request["messages"] = messages
 
     def _warn(self, row: Row, name: str, message: str) -> None:

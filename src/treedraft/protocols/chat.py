@@ -6,10 +6,10 @@ from typing import Any
 from treedraft import checks
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
-from treedraft.server import logprobs
-from treedraft.server.bodies import ChatBody
-from treedraft.server.choices import Choice
-from treedraft.server.model import ServedModel
+from treedraft.protocols import logprobs
+from treedraft.protocols.bodies import ChatBody
+from treedraft.protocols.choices import Choice
+from treedraft.protocols.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
 from treedraft.text.message import MessageParser, markers_for
 from treedraft.text.style import ToolStyle, function_name, template_source

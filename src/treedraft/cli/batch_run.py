@@ -4,18 +4,17 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from treedraft.cli.batch.pool import Pool, RowTask
-from treedraft.cli.batch.prompt_file import InputLine, PromptFile
-from treedraft.cli.batch.result_file import ResultFile
-from treedraft.cli.batch.results import Results, failure
-from treedraft.cli.batch.rows import Row, RowReader
+from treedraft.batch.pool import Pool, RowTask
+from treedraft.batch.prompt_file import InputLine, PromptFile
+from treedraft.batch.result_file import ResultFile
+from treedraft.batch.results import Results, failure
+from treedraft.batch.rows import Row, RowReader
 from treedraft.cli.status import Status
 from treedraft.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.models.files import ModelFiles
-from treedraft.server.model import ServedModel
-from treedraft.server.settings import ServerSettings
+from treedraft.protocols.model import ServedModel
 
 
 @dataclass
@@ -32,7 +31,7 @@ class Run:
 
     def to_end(self, llm: LLM, files: ModelFiles) -> None:
         self.num_done, self._start = self.output.num_finished, time.perf_counter()
-        model = ServedModel(files, ServerSettings(), self.reader.defaults)
+        model = ServedModel(files, self.reader.defaults)
         model.attach(llm.max_model_len)
         lines = (line for line in self.prompts if not self.output.has(line))
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from treedraft.completion import Logprobs
-from treedraft.server.writing import Lazy
+from treedraft.protocols.writing import Lazy
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in: JSON has no infinity
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

@@ -1,1 +1,0 @@
-"""`treedraft generate --input FILE --output FILE`."""

@@ -1,0 +1,1 @@
+"""Launch lines written for SGLang, vLLM and TensorRT-LLM."""
