@@ -15,7 +15,7 @@ from scripted import EASY, HARD, NEVER, TYPICAL, Script
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.shapes import folder, random_prompt
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 
 LOADS = (1, 8, 32, 128, 256)
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:4,2,8", "dynamic:6,4,16", "dynamic:6,8,32")

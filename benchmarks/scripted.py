@@ -8,9 +8,9 @@ import functools
 
 import torch
 
+from treedraft.common.constants import MAX_CHILDREN
 from treedraft.drafters.eagle import Eagle3
 from treedraft.kernels.tables import Candidates
-from treedraft.limits import MAX_CHILDREN
 
 # How often the right token is a node's first, second, third and fourth child
 TYPICAL = (0.70, 0.10, 0.04, 0.02)

@@ -26,13 +26,13 @@ from faults.harness import (
 )
 from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, watch_steps, with_costs
 from treedraft import LLM, kernels
+from treedraft.common.constants import MAX_DEPTH, MAX_NODES
 from treedraft.drafters.shape import parse_tree
 from treedraft.engine.draft_lag import draft_lag
 from treedraft.engine.profiler import Profiler
 from treedraft.engine.request import Allocation, Request
 from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.tables import BudgetRule, Merged, Trees
-from treedraft.limits import MAX_DEPTH, MAX_NODES
 from treedraft.planner.auto import PlanAheadPlanner
 from treedraft.planner.calibration import Calibration
 from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable

@@ -10,7 +10,8 @@ from typing import Any, Self, Unpack
 
 import torch
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.fair_lock import FairLock
 from treedraft.completion import Completion
 from treedraft.distributed.torchrun import is_worker
 from treedraft.engine.engine import Engine
@@ -18,7 +19,6 @@ from treedraft.engine.request import Request, RequestUpdate
 from treedraft.engine.startup import start_engine
 from treedraft.engine.worker import work_under_torchrun
 from treedraft.errors import RankError, TreedraftError
-from treedraft.fair_lock import FairLock
 from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import OptionKeywords, Options
 from treedraft.params import SamplingParams

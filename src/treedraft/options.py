@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
-from treedraft import checks
-from treedraft.limits import MAX_NODES, MAX_ROUND_ROWS, MAX_SOURCES, PAGE_SIZE
+from treedraft.common import checks
+from treedraft.common.constants import MAX_NODES, MAX_ROUND_ROWS, MAX_SOURCES, PAGE_SIZE
 
 Name = str | os.PathLike[str]
 

@@ -2,9 +2,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.errors import TreedraftError
-from treedraft.limits import MAX_LOGPROBS
 
 MAX_SAMPLES = 4096
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treedraft import checks, kernels
+from treedraft import kernels
+from treedraft.common import checks
+from treedraft.common.constants import MAX_CANDIDATES, MAX_DEPTH, MAX_NODES
 from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees
-from treedraft.limits import MAX_CANDIDATES, MAX_DEPTH, MAX_NODES
 
 __all__ = ["Acceptance", "Tree", "accept", "build_tree", "schedule_verify_lens"]
 

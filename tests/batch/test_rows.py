@@ -102,7 +102,7 @@ def test_a_call_can_be_required(batch, with_tools):
 
 
 def test_calls_of_an_unknown_style_are_refused_or_left_in_the_text(batch, opened, monkeypatch):
-    monkeypatch.setattr("treedraft.checks._warnings", set())
+    monkeypatch.setattr("treedraft.common.checks._warnings", set())
     monkeypatch.setattr(opened.files.tokenizer, "chat_template", "{{ tools | tojson }}{{ messages[0].content }}")
     rows = [{"messages": HI, "tools": [{"name": "f", "strict": strict}]} for strict in (False, True)]
     _, results, err = batch(jsonl(openai_row(messages=HI, tools=TOOLS), *rows))

@@ -7,7 +7,7 @@ import torch
 
 from support import engine_of, make_llm
 from treedraft import SamplingParams
-from treedraft.limits import SCRATCH_SLOT
+from treedraft.common.constants import SCRATCH_SLOT
 
 
 class Proposal(NamedTuple):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from faults.harness import drain
 from support import DATA, TARGET, engine_of, reference
 from treedraft import SamplingParams
-from treedraft.limits import PAGE_SIZE
+from treedraft.common.constants import PAGE_SIZE
 
 EAGLES = ["eagle1", "eagle3", "eagle3-speculators", "eagle3-deepspec"]
 BLOCKS = ["dflash-zlab", "dflash-deepspec", "dspark-deepspec"]

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 
 from treedraft import SamplingParams
+from treedraft.common.constants import PAGE_SIZE, SCRATCH_PAGE, SCRATCH_SLOT
 from treedraft.engine.draft_lag import in_passes
 from treedraft.engine.pages import PagePool, page_key
 from treedraft.engine.request import Request, RequestUpdate
 from treedraft.engine.scheduler import Scheduler
 from treedraft.kernels.rows import Segment
-from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE, SCRATCH_SLOT
 
 MOST_GAINED = 5
 NODES = 12

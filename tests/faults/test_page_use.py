@@ -22,9 +22,9 @@ from faults.harness import (
 )
 from support import ON_GPU, assert_same, make_llm
 from treedraft import TreedraftError
+from treedraft.common.constants import PAGE_SIZE
 from treedraft.drafters.ngram import Ngram
 from treedraft.kernels.tables import Candidates
-from treedraft.limits import PAGE_SIZE
 
 
 @both_modes

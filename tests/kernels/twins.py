@@ -7,10 +7,10 @@ import torch
 
 from support import ON_GPU
 from treedraft import SamplingParams
+from treedraft.common.constants import MAX_DEPTH, PAGE_SIZE
 from treedraft.kernels import dispatch, flatten_trees, rank_candidates, split_budget
 from treedraft.kernels.packing import pack_fp8
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
-from treedraft.limits import MAX_DEPTH, PAGE_SIZE
 from treedraft.runner.records import NewRequest, PageEdit
 from treedraft.runner.slots import Slots
 

@@ -4,10 +4,10 @@ import copy
 import secrets
 from typing import Any
 
-from treedraft import checks
 from treedraft.batch.json_lines import as_record
 from treedraft.batch.pool import RowTask
 from treedraft.batch.rows import Row
+from treedraft.common import checks
 from treedraft.protocols.bodies import Body, ChatBody, CompletionBody
 from treedraft.protocols.chat import chat_choices
 from treedraft.protocols.choices import whole_reply

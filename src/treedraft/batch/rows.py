@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from treedraft import checks
 from treedraft.batch.prompt_file import InputLine
+from treedraft.common import checks
+from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.errors import TreedraftError
-from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
 from treedraft.protocols.bodies import HARMLESS, SCOPES, Body, ChatBody, CompletionBody, whole
 from treedraft.protocols.errors import ApiError, invalid_field

@@ -18,7 +18,7 @@ from treedraft.bench.figures import Phases, Speed, Wave, differences, ratio, tok
 from treedraft.bench.peer import Peer, check_settings
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.report import BenchReport, EngineResult, PeerResult, Result
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.drafters.registry import pin_drafters
 from treedraft.engine.engine import Engine

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from treedraft.bench.figures import TimedReply, Wave
 from treedraft.bench.prompts import Prompt
+from treedraft.common.constants import PAGE_SIZE, pages_for
 from treedraft.engine.engine import Engine
 from treedraft.engine.observer import Observer
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
 from treedraft.kernels.transfer import working_on
-from treedraft.limits import PAGE_SIZE, pages_for
 from treedraft.llm import LLM
 from treedraft.params import SamplingParams
 from treedraft.planner.plan import PinnedPlanner

@@ -14,10 +14,10 @@ import psutil
 import torch
 
 from treedraft.bench.figures import Wave, ratio
+from treedraft.common.constants import PAGE_SIZE
 from treedraft.engine.engine import Engine
 from treedraft.kernels.packing import weight_itemsizes
 from treedraft.kernels.transfer import working_on
-from treedraft.limits import PAGE_SIZE
 from treedraft.runner.memory import free_memory
 from treedraft.runner.stopwatch import Stopwatch
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treedraft.bench.engines import Task
 from treedraft.bench.figures import TimedReply, Wave
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.models.keys import architecture_of

@@ -10,7 +10,7 @@ from treedraft.batch.result_file import ResultFile
 from treedraft.batch.results import Results, failure
 from treedraft.batch.rows import Row, RowReader
 from treedraft.cli.status import Status
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.models.files import ModelFiles

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from treedraft import checks
 from treedraft.batch.json_lines import json_line
 from treedraft.batch.prompt_file import open_prompts
 from treedraft.bench import rendering, shapes
@@ -16,9 +15,10 @@ from treedraft.cli.flags import Raw
 from treedraft.cli.loading import follow_unless_rank_0, is_raw, open_for_text
 from treedraft.cli.output import new_file, write
 from treedraft.cli.status import Status
+from treedraft.common import checks
+from treedraft.common.constants import MAX_ROUND_ROWS
 from treedraft.distributed.torchrun import place_among
 from treedraft.errors import TreedraftError
-from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.options import Name, Options
 from treedraft.params import SamplingParams
 

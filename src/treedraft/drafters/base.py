@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_DEPTH
 from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences
 from treedraft.kernels.transfer import upload
 from treedraft.layers.stack import Stack
-from treedraft.limits import MAX_DEPTH
 from treedraft.models.decoder import Decoder
 
 _constant = functools.cache(upload)  # made before a graph is captured, and alive for as long as it is replayed

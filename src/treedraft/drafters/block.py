@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_ROUND_ROWS
 from treedraft.drafters.base import Context, Drafter, grow
 from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
@@ -22,7 +23,6 @@ from treedraft.layers.base import ForwardBatch
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.layers.llama import LlamaLayer
 from treedraft.layers.stack import Stack
-from treedraft.limits import MAX_ROUND_ROWS
 from treedraft.models.config import ModelConfig
 from treedraft.weights.checkpoint import Checkpoint
 

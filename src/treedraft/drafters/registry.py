@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from treedraft.common.constants import MAX_DEPTH
 from treedraft.drafters.base import Context, Drafter
 from treedraft.drafters.block import BlockConfig, BlockDrafter
 from treedraft.drafters.draft_model import DraftModel
@@ -17,7 +18,6 @@ from treedraft.drafters.mtp import Mtp, mtp_config, mtp_name
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import TreeShape
 from treedraft.errors import TreedraftError
-from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.constants import MAX_CANDIDATES, MAX_CHILDREN, MAX_DEPTH, MAX_NODES
 from treedraft.errors import TreedraftError
-from treedraft.limits import MAX_CANDIDATES, MAX_CHILDREN, MAX_DEPTH, MAX_NODES
 
 if TYPE_CHECKING:  # the command line parses trees before it imports NumPy
     import numpy as np

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from treedraft.common.constants import PAGE_SIZE
 from treedraft.engine.pages import PagePool
 from treedraft.engine.request import Allocation
 from treedraft.engine.scheduler import ScheduledRequest
 from treedraft.kernels.rows import Segment
-from treedraft.limits import PAGE_SIZE
 
 _HORIZON = 256  # tokens that a request is expected to go on for, or as many again as it has made, within its limit
 

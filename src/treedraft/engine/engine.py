@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
+from treedraft.common.constants import SAMPLE
 from treedraft.engine.draft_lag import draft_lag, in_passes, note_drafted, plan_draft_prefill
 from treedraft.engine.grammar import Vocabulary
 from treedraft.engine.observer import Observer
@@ -14,7 +15,6 @@ from treedraft.engine.request import PrefillResult, Request, RequestUpdate
 from treedraft.engine.scheduler import ScheduledRequest, Scheduler
 from treedraft.engine.step import Step
 from treedraft.kernels.transfer import working_on
-from treedraft.limits import SAMPLE
 from treedraft.planner.chunking import PrefillCosts
 from treedraft.planner.feedback import DraftFeedback
 from treedraft.planner.plan import BatchStats, Plan, Planner, Timing

@@ -6,7 +6,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from treedraft.limits import SCRATCH_PAGE
+from treedraft.common.constants import SCRATCH_PAGE
 
 
 def root_key(salt: str | None) -> bytes:

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from treedraft.common.constants import MAX_NODES, PAGE_SIZE, pages_for
 from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.rows import Segment
-from treedraft.limits import MAX_NODES, PAGE_SIZE, pages_for
 from treedraft.params import SamplingParams
 from treedraft.planner.auto import AutoPlanner
 from treedraft.planner.chunking import PrefillCosts

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from treedraft.common.constants import PAGE_SIZE, SCRATCH_SLOT, pages_for
 from treedraft.engine.pages import PagePool, page_key, root_key
 from treedraft.engine.request import Allocation, Request
-from treedraft.limits import PAGE_SIZE, SCRATCH_SLOT, pages_for
 
 
 class ScheduledRequest(NamedTuple):

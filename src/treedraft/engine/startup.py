@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.constants import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS
 from treedraft.distributed.driver import Driver
 from treedraft.distributed.group import ALONE
 from treedraft.distributed.torchrun import place_among
@@ -23,7 +24,6 @@ from treedraft.engine.scheduler import Scheduler
 from treedraft.errors import TreedraftError
 from treedraft.kernels.tables import BudgetRule, Thresholds
 from treedraft.kernels.transfer import working_on
-from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_NODES, MAX_ROUND_ROWS
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from treedraft.common.constants import PAGE_SIZE, SCRATCH_PAGE
 from treedraft.engine.scheduler import Chunk, ScheduledRequest
 from treedraft.kernels.rows import Segment
 from treedraft.kernels.tables import Trees
-from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
 from treedraft.planner.feedback import temperature_bin
 from treedraft.planner.plan import Plan
 from treedraft.runner.records import PADDING, Decode, NewRequest, PageEdit, PromptChunk, StepOutput

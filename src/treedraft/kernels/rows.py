@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import MAX_PATH
 from treedraft.kernels.tables import Rows, Sequences
 from treedraft.kernels.transfer import upload
-from treedraft.limits import MAX_PATH
 
 
 class Segment(NamedTuple):

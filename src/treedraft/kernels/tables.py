@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treedraft.limits import MAX_NODES, MAX_PATH, PAGE_SIZE
+from treedraft.common.constants import MAX_NODES, MAX_PATH, PAGE_SIZE
 
 # Sampling.marks holds two flags and, above them, how often the token occurs in the output.
 IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import PAGE_SIZE, SCRATCH_PAGE
 from treedraft.kernels.tables import Accepted, Rows
-from treedraft.limits import PAGE_SIZE, SCRATCH_PAGE
 
 
 class KVSpec(NamedTuple):

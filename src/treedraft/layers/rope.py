@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")

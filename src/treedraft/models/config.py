@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import torch
 
+from treedraft.common.constants import SCALE_GRAIN
 from treedraft.layers.base import Layer
 from treedraft.layers.llama import LayerSpec
 from treedraft.layers.moe import MoESpec
-from treedraft.limits import SCALE_GRAIN
 from treedraft.weights.checkpoint import Checkpoint, check_shared
 
 

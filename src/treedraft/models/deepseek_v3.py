@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.kernels.tables import Routing
 from treedraft.layers.mla import MLASpec
 from treedraft.layers.mlp import MLPSpec

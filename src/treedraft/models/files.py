@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig

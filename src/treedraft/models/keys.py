@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.constants import SCALE_GRAIN
 from treedraft.errors import TreedraftError
 from treedraft.layers.rope import ROPE_KEYS, check_rope_overrides, rope_settings
-from treedraft.limits import SCALE_GRAIN
 from treedraft.models.config import ModelConfig
 from treedraft.weights.tensor_files import RUNNABLE
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.layers.attention import GQASpec
 from treedraft.layers.base import Layer
 from treedraft.layers.llama import LayerSpec, LlamaLayer

@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.kernels.tables import Routing
 from treedraft.layers.mlp import MLPSpec
 from treedraft.layers.moe import MoESpec

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treedraft.limits import MAX_PATH
+from treedraft.common.constants import MAX_PATH
 
 NUM_TEMPERATURE_BINS = 3
 _RECENT = 16  # rounds by which a request's speed is judged

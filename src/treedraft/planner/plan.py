@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from treedraft.common.constants import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
 from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import BudgetRule
-from treedraft.limits import MAX_CHILDREN, MAX_DEPTH, MAX_ROUND_ROWS
 from treedraft.planner.feedback import DraftFeedback
 
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treedraft.common.constants import MAX_DEPTH
 from treedraft.drafters.shape import TreeShape
-from treedraft.limits import MAX_DEPTH
 from treedraft.planner.plan import BatchStats, Buckets, DrafterTraits, Shapes
 
 _DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12)

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.errors import TreedraftError
-from treedraft.limits import MAX_LOGPROBS
 from treedraft.params import SamplingParams
 from treedraft.protocols.errors import ApiError
 from treedraft.protocols.foreign_fields import INSTEAD, LACKING, OPENAI_LACKING

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.jobs import Job
 from treedraft.protocols import logprobs

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import SAMPLE, SCRATCH_SLOT
 from treedraft.drafters.base import Drafter
 from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.tables import Candidates, Merged, Rows, Trees
 from treedraft.kernels.transfer import upload
-from treedraft.limits import SAMPLE, SCRATCH_SLOT
 from treedraft.runner.slots import Inputs, Slots
 
 

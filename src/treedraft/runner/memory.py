@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from treedraft.common.constants import PAGE_SIZE, pages_for
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import is_packing, weight_itemsizes
-from treedraft.limits import PAGE_SIZE, pages_for
 from treedraft.models.config import ModelConfig
 from treedraft.options import Options
 

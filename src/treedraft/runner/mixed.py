@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import MAX_ROUND_ROWS, PAGE_SIZE
 from treedraft.kernels.rows import Segment
 from treedraft.kernels.tables import Part, Rows
 from treedraft.kernels.transfer import upload
-from treedraft.limits import MAX_ROUND_ROWS, PAGE_SIZE
 from treedraft.models.decoder import Decoder
 from treedraft.runner.graphs import Graphs
 from treedraft.runner.slots import Slots

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from treedraft.common.constants import MAX_DEPTH, MAX_PATH, SCRATCH_SLOT
 from treedraft.completion import Logprobs
 from treedraft.kernels.rows import Segment
 from treedraft.kernels.transfer import download
-from treedraft.limits import MAX_DEPTH, MAX_PATH, SCRATCH_SLOT
 from treedraft.params import SamplingParams
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import SCRATCH_SLOT
 from treedraft.distributed.channel import Call
 from treedraft.distributed.driver import Driver
 from treedraft.drafters.base import Drafter
@@ -18,7 +19,6 @@ from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.kernels.tables import BudgetRule, Rows, Thresholds
 from treedraft.kernels.transfer import download
 from treedraft.layers.stack import Stack
-from treedraft.limits import SCRATCH_SLOT
 from treedraft.models.decoder import Decoder
 from treedraft.runner.drafting import Drafting
 from treedraft.runner.graphs import Graphs

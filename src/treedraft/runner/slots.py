@@ -6,10 +6,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from treedraft.common.constants import (
+    MAX_CHILDREN,
+    MAX_PATH,
+    MAX_ROUND_ROWS,
+    PAGE_SIZE,
+    SCRATCH_PAGE,
+    SCRATCH_SLOT,
+    pages_for,
+)
 from treedraft.kernels.reference.ngram import LONGEST_MATCH
 from treedraft.kernels.tables import IN_PROMPT, IS_STOP, ONE_OUTPUT, Predictions, Sampling, Sequences
 from treedraft.kernels.transfer import upload
-from treedraft.limits import MAX_CHILDREN, MAX_PATH, MAX_ROUND_ROWS, PAGE_SIZE, SCRATCH_PAGE, SCRATCH_SLOT, pages_for
 from treedraft.params import SamplingParams
 from treedraft.runner.records import Decode, NewRequest, PageEdit
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from treedraft.common.constants import MAX_ROUND_ROWS, SCRATCH_SLOT
 from treedraft.errors import TreedraftError
 from treedraft.kernels.rows import Segment, segment_rows
-from treedraft.limits import MAX_ROUND_ROWS, SCRATCH_SLOT
 from treedraft.runner.graphs import Graphs
 from treedraft.runner.mixed import LONG_CONTEXT
 from treedraft.runner.records import PromptChunk

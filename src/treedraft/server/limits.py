@@ -2,7 +2,7 @@
 
 import inspect
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.protocols.bodies import TEMPLATE_SWITCHES, Body, ChatBody, CompletionBody
 from treedraft.protocols.errors import ApiError

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.options import described
 

@@ -5,7 +5,7 @@ import logging
 import multiprocessing
 import socket
 
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.options import Options
 from treedraft.server import wire

@@ -10,7 +10,7 @@ import socket
 import threading
 from typing import TYPE_CHECKING
 
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 from treedraft.engine.request import Request, RequestUpdate
 from treedraft.errors import RankError, TreedraftError
 from treedraft.options import Options

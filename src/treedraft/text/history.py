@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.text.style import Template, function_of, template_source
 

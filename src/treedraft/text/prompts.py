@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import ContextLengthError, TreedraftError
 from treedraft.text.quoting import Quoter
 from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after

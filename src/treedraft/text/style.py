@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from treedraft import checks
+from treedraft.common import checks
 
 ToolStyle = Literal["hermes", "llama3"]
 ReasoningMode = Literal["none", "optional", "open"]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import ContextLengthError, TreedraftError
 from treedraft.text.fitting import fitted
 from treedraft.text.history import Messages, is_result, normalised

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import SCALE_GRAIN
 from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
-from treedraft.limits import SCALE_GRAIN
 from treedraft.weights.damage import check_tensor
 from treedraft.weights.matrix import Matrix, stack
 from treedraft.weights.repo import ModelRepo

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import SCALE_GRAIN
 from treedraft.errors import TreedraftError
 from treedraft.kernels import dispatch
 from treedraft.kernels.packing import make_weight, pack_fp8, widened
 from treedraft.kernels.tables import Weight
-from treedraft.limits import SCALE_GRAIN
 
 _LARGEST_BLOCK = 128
 

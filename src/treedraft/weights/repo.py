@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.weights.hub import Pinned, Snapshot, pin
 from treedraft.weights.tokenizer import load_tokenizer

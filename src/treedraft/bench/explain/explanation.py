@@ -16,7 +16,7 @@ from treedraft.bench.explain.story import Story
 from treedraft.bench.figures import Difference, Phases, Speed, differences
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.rendering import render
-from treedraft.collector import short_collections
+from treedraft.common.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.options import Options

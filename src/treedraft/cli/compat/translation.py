@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from treedraft import checks
 from treedraft.cli.compat.foreign_flags import IDLE, LACKING, METHODS, RENAMED, SPEC, VALUES
+from treedraft.common import checks
 from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError
 

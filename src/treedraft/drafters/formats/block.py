@@ -2,11 +2,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
+from treedraft.common.constants import MAX_DEPTH
 from treedraft.drafters.block import KINDS, BlockConfig, HeadsConfig
 from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps, section, taps
 from treedraft.drafters.formats.keys import agreed
-from treedraft.limits import MAX_DEPTH
 from treedraft.models.config import ModelConfig
 from treedraft.models.keys import architecture_of, is_on
 from treedraft.models.llama import Qwen3

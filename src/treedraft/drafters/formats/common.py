@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.drafters.formats.keys import TAP_KEYS, agreed
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig

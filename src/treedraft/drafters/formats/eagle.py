@@ -2,7 +2,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.drafters.eagle import EagleConfig
 from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps
 from treedraft.models.config import ModelConfig

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from treedraft.limits import MAX_PATH, PAGE_SIZE
+from treedraft.common.constants import MAX_PATH, PAGE_SIZE
 
 logger = logging.getLogger(__name__)
 

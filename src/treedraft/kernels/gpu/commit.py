@@ -4,11 +4,11 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_NODES
 from treedraft.kernels.gpu.common import MAX_PATH, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import ONE_OUTPUT
 from treedraft.kernels.tables import Accepted, Committed, Rows, Sampling, Sequences
-from treedraft.limits import MAX_NODES
 
 _MAX_NODES = tl.constexpr(MAX_NODES)
 _REPORT = tl.constexpr(2 + 3 * MAX_PATH.value)

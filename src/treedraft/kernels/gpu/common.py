@@ -7,15 +7,15 @@ import torch
 import triton
 import triton.language as tl
 
-from treedraft import limits
+from treedraft.common import constants
 from treedraft.kernels.tables import Sequences
 
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
-PAGE_SIZE = tl.constexpr(limits.PAGE_SIZE)
-MAX_PATH = tl.constexpr(limits.MAX_PATH)
+PAGE_SIZE = tl.constexpr(constants.PAGE_SIZE)
+MAX_PATH = tl.constexpr(constants.MAX_PATH)
 MAX_GRID = 65535  # programs along the second or third axis of a launch
 NO_KEY = tl.constexpr(-(2**63) + 1)  # below every sort key
 _LAST_INDEX = tl.constexpr(2**31 - 1)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_CHILDREN
 from treedraft.kernels.gpu.common import (
     MAX_PATH,
     NO_KEY,
@@ -21,7 +22,6 @@ from treedraft.kernels.gpu.common import (
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import CHUNK, adjusted_scores, with_noise
 from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences
-from treedraft.limits import MAX_CHILDREN
 
 _MAX_CHILDREN = tl.constexpr(MAX_CHILDREN)
 

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, key_index, key_score, sort_key
 from treedraft.kernels.gpu.launching import Kernel
-from treedraft.limits import MAX_LOGPROBS
 
 _SWEEP = tl.constexpr(4096)
 _WIDTH = tl.constexpr(1 + MAX_LOGPROBS)

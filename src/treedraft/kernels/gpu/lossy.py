@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_NODES
 from treedraft.kernels.gpu.common import NO_KEY, Pointer, Scalar, block_size, key_index, midpoint, sort_key
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.sampling import Scored, best_of_chunks, floors_but_top_p, masses_above, score_rows
 from treedraft.kernels.gpu.scores import uniform, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
-from treedraft.limits import MAX_NODES
 
 _MAX_NODES = tl.constexpr(MAX_NODES)
 

@@ -3,11 +3,11 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common.constants import MAX_CHILDREN
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.reference import ngram as reference
 from treedraft.kernels.tables import Candidates, Predictions, Sequences
-from treedraft.limits import MAX_CHILDREN
 
 _LONGEST_MATCH, _DOUBT = tl.constexpr(reference.LONGEST_MATCH), tl.constexpr(reference.DOUBT)
 _MATCHES = tl.constexpr(MAX_CHILDREN)

@@ -3,10 +3,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import PAGE_SIZE
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.reference.invariant import einsum_by_row
 from treedraft.kernels.tables import AttentionSpec, Rows
-from treedraft.limits import PAGE_SIZE
 
 Attend = Callable[[Tensor, Tensor], Tensor]
 

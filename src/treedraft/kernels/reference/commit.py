@@ -5,9 +5,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import MAX_PATH
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.tables import ONE_OUTPUT, Accepted, Committed, Rows, Sampling, Sequences
-from treedraft.limits import MAX_PATH
 
 
 @operation

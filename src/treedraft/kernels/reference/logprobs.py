@@ -3,9 +3,9 @@ import math
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.reference.scores import best_first
-from treedraft.limits import MAX_LOGPROBS
 
 
 @operation

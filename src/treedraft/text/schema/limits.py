@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from treedraft import checks
+from treedraft.common import checks
 from treedraft.errors import TreedraftError
 
 MAX_SCHEMA_CHARS = 500_000  # as JSON; for tools, all of their schemas together

@@ -1,0 +1,1 @@
+"""Small parts that any layer may use."""
