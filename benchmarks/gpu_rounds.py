@@ -21,8 +21,8 @@ from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases
 from treedraft.bench.peer import PLAIN, Peer
 from treedraft.bench.shapes import folder, random_prompt
-from treedraft.jobs import open_model
 from treedraft.options import Options
+from treedraft.text.processor import open_model
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1}
 START = """

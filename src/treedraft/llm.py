@@ -19,9 +19,9 @@ from treedraft.engine.request import Request, RequestUpdate
 from treedraft.engine.startup import start_engine
 from treedraft.engine.worker import work_under_torchrun
 from treedraft.errors import RankError, TreedraftError
-from treedraft.jobs import Job, JobMaker, open_model
 from treedraft.options import OptionKeywords, Options
 from treedraft.params import SamplingParams
+from treedraft.text.processor import Job, Processor, open_model
 from treedraft.text.prompts import Conversation
 
 logger = logging.getLogger(__name__)
@@ -53,8 +53,8 @@ class LLM:
         self._engine: Engine | None = start_engine(files, settings)
         self.max_model_len: int = self._engine.max_model_len
         self._vocabulary = self._engine.vocabulary
-        self._maker = JobMaker(files, self.max_model_len)
-        self._files, self._encoder = files, self._maker.encoder
+        self._processor = Processor(files, self.max_model_len)
+        self._files, self._encoder = files, self._processor.encoder
         self._groups = itertools.count(1)
         self._has_lost_rank = False
         self._lock = FairLock()
@@ -162,7 +162,7 @@ class LLM:
             or not all(isinstance(one, SamplingParams) for one in each)
         ):
             checks.refuse("params", params, f"one SamplingParams, or a list of {len(prompts)} (one for each prompt)")
-        jobs = [job for prompt, one in zip(prompts, each, strict=True) for job in self._maker.samples(prompt, one)]
+        jobs = [job for prompt, one in zip(prompts, each, strict=True) for job in self._processor.samples(prompt, one)]
         group = next(self._groups)
         for job in jobs:
             job.request.group = group
@@ -232,12 +232,12 @@ class Stream(Iterator[str]):
         return self._completion
 
     def __next__(self) -> str:
-        request, reply = self._job
+        request, detokenizer = self._job
         while self.completion is None:
             with self._llm._lock:  # another thread's step may be writing the reply
                 if request.finish_reason is not None:
                     self._completion = self._job.completion()
-                piece = "" if reply is None else reply.take()
+                piece = "" if detokenizer is None else detokenizer.take()
             if piece:
                 return piece
             if self.completion is None:

@@ -7,8 +7,8 @@ import pytest
 from support import TARGET, make_llm
 from treedraft.batch.pool import Pool
 from treedraft.cli import main
-from treedraft.jobs import OpenedModel, open_model
 from treedraft.options import Options
+from treedraft.text.processor import OpenedModel, open_model
 
 
 class Outcome(NamedTuple):

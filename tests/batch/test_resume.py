@@ -10,8 +10,8 @@ from support import DATA, TARGET
 from treedraft.batch.prompt_file import open_prompts
 from treedraft.batch.result_file import open_results
 from treedraft.engine.engine import Engine
-from treedraft.jobs import OpenedModel, open_model
 from treedraft.options import Options
+from treedraft.text.processor import OpenedModel, open_model
 
 
 def test_resume_after_ctrl_c(batch, asked, monkeypatch, output):

@@ -17,8 +17,8 @@ from treedraft import SamplingParams
 from treedraft.bench import peer, shapes
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Difference, Phases, Speed, TimedReply, Wave, differences
-from treedraft.jobs import open_model
 from treedraft.options import Options
+from treedraft.text.processor import open_model
 
 CASES = reference("qwen3")["cases"]
 QUICK = ["--concurrency=1", "--requests=1", "--max-tokens=6"]

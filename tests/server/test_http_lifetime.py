@@ -18,10 +18,10 @@ from transformers import AutoTokenizer
 from random_models import edit_json, edit_tensors, remove_tokenizer
 from support import DATA
 from treedraft import TreedraftError
-from treedraft.jobs import open_model
 from treedraft.options import Options
 from treedraft.protocols.model import ServedModel
 from treedraft.server import ServerSettings, serve
+from treedraft.text.processor import open_model
 
 SMALL = ("--draft", "none", "--tree", "chain:2", "--kv-cache-tokens", 2048, "--max-requests", 4)
 BOS, BOS_ID = "<|endoftext|>", 508

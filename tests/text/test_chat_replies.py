@@ -7,8 +7,8 @@ import pytest
 from random_models import copy_model, edit_json
 from support import DATA, TARGET, make_llm
 from treedraft import SamplingParams, TreedraftError
-from treedraft.jobs import JobMaker, open_model
 from treedraft.options import Options
+from treedraft.text.processor import Processor, open_model
 
 HI = {"role": "user", "content": "Hi"}
 CONTINUE = {"continue_final_message": True}
@@ -31,8 +31,8 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def maker(model):
-    return JobMaker(open_model(model, Options()), 2048)
+def processor(model):
+    return Processor(open_model(model, Options()), 2048)
 
 
 @pytest.fixture(scope="module")
@@ -41,17 +41,17 @@ def llm(model):
         yield loaded
 
 
-def dictated(maker, prompt, text, **params):
+def dictated(processor, prompt, text, **params):
     """The reply's text, which streams alike, and whether it was stopped."""
-    [(request, reply)] = maker.samples(prompt, SamplingParams(**params))
+    [(request, detokenizer)] = processor.samples(prompt, SamplingParams(**params))
     pieces = []
-    for token in maker.encoder.tokenizer.encode(text):
+    for token in processor.encoder.tokenizer.encode(text):
         if request.finish_reason is None:
             request.append(token, None)
-            pieces.append(reply.take())
-    reply.finish()
-    assert "".join(pieces) + reply.take() == reply.text
-    return reply.text, request.finish_reason == "stop"
+            pieces.append(detokenizer.take())
+    detokenizer.finish()
+    assert "".join(pieces) + detokenizer.take() == detokenizer.text
+    return detokenizer.text, request.finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -69,17 +69,17 @@ def dictated(maker, prompt, text, **params):
         (False, "a\n<|im_start|>user b", "\n<|im_start|>user", "a"),
     ],
 )
-def test_where_a_stop_string_ends_a_chat(maker, thinking, text, stop, expected):
-    prompt = maker.encoder.conversation([HI], None, {"enable_thinking": thinking})
-    assert dictated(maker, prompt, text, stop=stop) == (expected, True)
+def test_where_a_stop_string_ends_a_chat(processor, thinking, text, stop, expected):
+    prompt = processor.encoder.conversation([HI], None, {"enable_thinking": thinking})
+    assert dictated(processor, prompt, text, stop=stop) == (expected, True)
 
 
-def test_a_raw_completion_has_no_reasoning_to_pass_over(maker):
-    assert dictated(maker, maker.encoder.prompt("<think>"), "a. b</think>c.", stop=".") == ("a", True)
+def test_a_raw_completion_has_no_reasoning_to_pass_over(processor):
+    assert dictated(processor, processor.encoder.prompt("<think>"), "a. b</think>c.", stop=".") == ("a", True)
 
 
-def test_a_special_token_within_min_tokens_neither_stops_nor_shows(maker):
-    assert dictated(maker, [1], "a<|im_start|>b", stop="<|im_start|>", min_tokens=2) == ("ab", False)
+def test_a_special_token_within_min_tokens_neither_stops_nor_shows(processor):
+    assert dictated(processor, [1], "a<|im_start|>b", stop="<|im_start|>", min_tokens=2) == ("ab", False)
 
 
 @pytest.mark.parametrize("template", [CLOSES, DROPS])
@@ -91,17 +91,20 @@ def test_a_special_token_within_min_tokens_neither_stops_nor_shows(maker):
         ({"content": "Six", "reasoning": "So"}, "<think>\nSo\n</think>\n\nSix", "none"),
     ],
 )
-def test_a_continued_message_keeps_its_thought(maker, template, message, end, reasoning):
+def test_a_continued_message_keeps_its_thought(processor, template, message, end, reasoning):
     settings = CONTINUE | {"chat_template": template}
-    prompt = maker.encoder.conversation([HI, {"role": "assistant", **message}], None, settings)
-    assert maker.encoder.tokenizer.decode(prompt).partition("assistant:")[2] == end
+    prompt = processor.encoder.conversation([HI, {"role": "assistant", **message}], None, settings)
+    assert processor.encoder.tokenizer.decode(prompt).partition("assistant:")[2] == end
     assert prompt.reasoning == reasoning
 
 
-def test_a_continued_thought_need_not_have_its_opening_tag(maker):
+def test_a_continued_thought_need_not_have_its_opening_tag(processor):
     messages = [HI, {"role": "assistant", "content": "So</think>Six"}]
-    prompt = maker.encoder.conversation(messages, None, CONTINUE | {"chat_template": DROPS})
-    assert (maker.encoder.tokenizer.decode(prompt), prompt.begun) == ("user:Hi;assistant:<think>\nSo</think>Six", "Six")
+    prompt = processor.encoder.conversation(messages, None, CONTINUE | {"chat_template": DROPS})
+    assert (processor.encoder.tokenizer.decode(prompt), prompt.begun) == (
+        "user:Hi;assistant:<think>\nSo</think>Six",
+        "Six",
+    )
 
 
 @pytest.mark.parametrize("thought", ["", "<think>\nHm.\n</think>\n\n"])
@@ -112,12 +115,12 @@ def test_a_continued_message_keeps_its_schema(llm, thought):
             assert json.loads(start + each.text) in ({"pet": "fox"}, {"pet": "frog"})
 
 
-def test_a_continued_thought_is_free_until_it_ends(maker):
-    prompt = maker.encoder.conversation([HI, {"role": "assistant", "content": "<think>So"}], None, CONTINUE)
-    [job] = maker.samples(prompt, SamplingParams(json_schema=PET))
-    assert maker.grammars.continued(job.request.grammar, ' a fox.</think>{"pet"')
+def test_a_continued_thought_is_free_until_it_ends(processor):
+    prompt = processor.encoder.conversation([HI, {"role": "assistant", "content": "<think>So"}], None, CONTINUE)
+    [job] = processor.samples(prompt, SamplingParams(json_schema=PET))
+    assert processor.grammars.continued(job.request.grammar, ' a fox.</think>{"pet"')
     with pytest.raises(TreedraftError, match="does not fit"):
-        maker.grammars.continued(job.request.grammar, " a fox.</think>A fox")
+        processor.grammars.continued(job.request.grammar, " a fox.</think>A fox")
 
 
 def test_a_start_that_breaks_the_schema_is_refused(llm):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 from treedraft.batch.rows import Row
-from treedraft.jobs import Job
 from treedraft.llm import LLM
 from treedraft.protocols.bodies import Body
 from treedraft.protocols.choices import Choice
+from treedraft.text.processor import Job
 
 
 class RowTask(NamedTuple):

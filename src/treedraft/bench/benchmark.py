@@ -22,9 +22,9 @@ from treedraft.common.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.drafters.registry import pin_drafters
 from treedraft.engine.engine import Engine
-from treedraft.jobs import open_model
 from treedraft.llm import LLM
 from treedraft.options import Name, Options
+from treedraft.text.processor import open_model
 from treedraft.weights.hub import pin
 
 progress = logging.getLogger("treedraft.progress")

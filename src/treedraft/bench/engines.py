@@ -12,12 +12,12 @@ from treedraft.common.constants import PAGE_SIZE, pages_for
 from treedraft.engine.engine import Engine
 from treedraft.engine.observer import Observer
 from treedraft.errors import TreedraftError
-from treedraft.jobs import Job
 from treedraft.kernels.transfer import working_on
 from treedraft.llm import LLM
 from treedraft.params import SamplingParams
 from treedraft.planner.plan import PinnedPlanner
 from treedraft.runner.warm_up import capture_graphs
+from treedraft.text.processor import Job
 
 progress = logging.getLogger("treedraft.progress")
 

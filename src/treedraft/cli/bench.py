@@ -120,7 +120,7 @@ def _random_prompts(
     model: Name, options: Options, params: SamplingParams, length: int, count: int, status: Status
 ) -> list[Prompt]:
     with status.working("Importing PyTorch"):
-        from treedraft.jobs import open_model
+        from treedraft.text.processor import open_model
 
         config = open_model(model, options).config
     if length >= config.max_positions:

@@ -9,14 +9,14 @@ from treedraft.errors import TreedraftError
 from treedraft.options import Name, Options
 
 if TYPE_CHECKING:
-    from treedraft.jobs import OpenedModel
     from treedraft.llm import LLM
+    from treedraft.text.processor import OpenedModel
 
 
 def open_for_text(model: Name, options: Options, status: Status) -> "OpenedModel":
     """Reads no weights, so that a command that cannot work is refused before they are downloaded."""
     with status.working("Importing PyTorch"):
-        from treedraft.jobs import OpenedModel, open_model
+        from treedraft.text.processor import OpenedModel, open_model
 
         status.stage(f"Reading the tokenizer of {model}")
         files = open_model(model, options)

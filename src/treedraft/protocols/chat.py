@@ -5,13 +5,13 @@ from typing import Any
 
 from treedraft.common import checks
 from treedraft.errors import TreedraftError
-from treedraft.jobs import Job
 from treedraft.protocols import logprobs
 from treedraft.protocols.bodies import ChatBody
 from treedraft.protocols.choices import Choice
 from treedraft.protocols.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
 from treedraft.text.message import MessageParser, markers_for
+from treedraft.text.processor import Job
 from treedraft.text.style import ToolStyle, function_name, template_source
 
 
@@ -20,7 +20,7 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
         raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
     tools, must_call, name = _tool_choice(body)
-    prompt = model.jobs.encoder.conversation(
+    prompt = model.processor.encoder.conversation(
         body.messages, tools, body.template_kwargs, add_special_tokens=body.add_special_tokens, reasons=model.reasons
     )
     style, parallel, grammar = _tool_style(model, must_call) if tools else None, body.parallel_tool_calls, None
@@ -28,11 +28,11 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     if style is not None and (must_call or params.json_schema is not None or params.regex is not None):
         params.check_beside_grammar("tool_choice")
         otherwise = None if must_call else params
-        grammar = model.jobs.grammars.for_tool_calls(
+        grammar = model.processor.grammars.for_tool_calls(
             tools, style=style, name=name, parallel=parallel, reasoning=prompt.reasoning, otherwise=otherwise
         )
     reasoning, max_calls = prompt.expected_reasoning, None if parallel else 1
-    jobs = model.jobs.samples(prompt, params, grammar, markers_for(style, reasoning), parallel)
+    jobs = model.processor.samples(prompt, params, grammar, markers_for(style, reasoning), parallel)
     return [
         _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls, prompt.begun))
         for index, job in enumerate(jobs)

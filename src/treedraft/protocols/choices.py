@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from treedraft.jobs import Job
 from treedraft.protocols import logprobs
 from treedraft.protocols.bodies import Body, ChatBody
 from treedraft.protocols.writing import Lazy, settled
+from treedraft.text.processor import Job
 
 _COPIED_RUN = 3  # shorter runs match a prediction by chance
 
@@ -26,13 +26,13 @@ class Choice(ABC):
         """The choice, with what is new since the last call; None if there is nothing to say yet."""
         if self._is_over:
             return None
-        request, reply = self.job
+        request, detokenizer = self.job
         is_last, start = request.finish_reason is not None, self.num_tokens
-        if reply is not None and is_last:
-            reply.finish()
+        if detokenizer is not None and is_last:
+            detokenizer.finish()
         tokens = self._output(start)
         choice: dict[str, Any] = {"index": self.index, "logprobs": None, "finish_reason": request.finish_reason}
-        has_news = self._write(choice, "" if reply is None else reply.take(), tokens, start)
+        has_news = self._write(choice, "" if detokenizer is None else detokenizer.take(), tokens, start)
         self.num_tokens += len(tokens)
         if not (has_news or is_last or self._is_first or choice["logprobs"] or self._body.return_token_ids):
             return None

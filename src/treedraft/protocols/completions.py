@@ -4,11 +4,11 @@ import itertools
 from typing import Any
 
 from treedraft.errors import TreedraftError
-from treedraft.jobs import Job
 from treedraft.protocols import logprobs
 from treedraft.protocols.bodies import CompletionBody
 from treedraft.protocols.choices import Choice
 from treedraft.protocols.model import ServedModel
+from treedraft.text.processor import Job
 
 
 def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]:
@@ -23,12 +23,12 @@ def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]
 
     choices: list[Choice] = []
     for prompt in body.prompts:
-        tokens, echo = model.jobs.encoder.prompt(prompt, body.add_special_tokens), ""
+        tokens, echo = model.processor.encoder.prompt(prompt, body.add_special_tokens), ""
         if body.echo and isinstance(prompt, str):
             echo = prompt
         elif body.echo and model.tokenizer is not None:
             echo = model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-        for job in model.jobs.samples(tokens, params):
+        for job in model.processor.samples(tokens, params):
             choices.append(_TextChoice(len(choices), job, body, model.spellings, echo))
     return choices
 

@@ -7,10 +7,10 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from treedraft.errors import TreedraftError
-from treedraft.jobs import JobMaker
 from treedraft.models.files import ModelFiles
 from treedraft.protocols.errors import ApiError
 from treedraft.protocols.logprobs import Spellings
+from treedraft.text.processor import Processor
 from treedraft.text.style import ToolStyle, detect_style
 
 
@@ -45,7 +45,7 @@ class ServedModel:
 
     def attach(self, max_model_len: int) -> None:
         """Only the engine knows the context limit, which its cache may lower."""
-        self.max_model_len, self.jobs = max_model_len, JobMaker(self._files, max_model_len)
+        self.max_model_len, self.processor = max_model_len, Processor(self._files, max_model_len)
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:

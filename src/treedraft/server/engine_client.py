@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from treedraft.engine.request import Request, RequestUpdate
-from treedraft.jobs import Job
 from treedraft.protocols.errors import ApiError
 from treedraft.server import wire
 from treedraft.server.admission import input_size, token_size, too_large
 from treedraft.server.metrics import Metrics
+from treedraft.text.processor import Job
 
 logger = logging.getLogger(__name__)
 

@@ -40,6 +40,6 @@ def _at_most(name: str, count: int, limit: int, what: str) -> None:
 
 def _check_variables(model: ServedModel, body: ChatBody) -> None:
     """Transformers takes a template's variables among its own arguments, one of which is the template to run."""
-    arguments = inspect.signature(model.jobs.encoder.tokenizer.apply_chat_template).parameters
+    arguments = inspect.signature(model.processor.encoder.tokenizer.apply_chat_template).parameters
     for name in (body.chat_template_kwargs.keys() & arguments.keys()) - {"documents", *TEMPLATE_SWITCHES}:
         raise TreedraftError(f"chat_template_kwargs holds a template's variables, and {name} is none. Leave it out.")

@@ -25,9 +25,9 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.
-        from treedraft.jobs import open_model
         from treedraft.protocols.model import ServedModel
         from treedraft.server.running import Server
+        from treedraft.text.processor import open_model
 
         files = open_model(model, options)
         served = ServedModel(

@@ -35,7 +35,7 @@ def work(model: str, options: Options, channel: socket.socket) -> None:
 
     # Imported last, since PyTorch takes seconds.
     from treedraft.engine.startup import start_engine
-    from treedraft.jobs import open_model
+    from treedraft.text.processor import open_model
 
     try:
         engine = start_engine(open_model(model, options), options)

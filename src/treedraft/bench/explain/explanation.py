@@ -20,7 +20,7 @@ from treedraft.common.collector import short_collections
 from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.options import Options
-from treedraft.text.reply import Reply
+from treedraft.text.detokenizer import Detokenizer
 
 progress = logging.getLogger("treedraft.progress")
 
@@ -108,11 +108,11 @@ def _pieces(
     tokenizer: Any, prompt: Sequence[int], tokens: Sequence[int], spell: Callable[[int], str]
 ) -> list[tuple[str, bool]]:
     """The text that each token adds, and whether it is a special token. A character belongs to its last token."""
-    reply, special, pieces = Reply(tokenizer, prompt, (), 0), set(tokenizer.all_special_ids), []
+    detokenizer, special, pieces = Detokenizer(tokenizer, prompt, (), 0), set(tokenizer.all_special_ids), []
     for index, token in enumerate(tokens, 1):
-        reply.add(token)
+        detokenizer.add(token)
         if index == len(tokens):
-            reply.finish()
-        text = reply.take()
+            detokenizer.finish()
+        text = detokenizer.take()
         pieces.append((text + spell(token), True) if token in special else (text, False))
     return pieces

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from support import TARGET
-from treedraft.text.reply import Reply
+from treedraft.text.detokenizer import Detokenizer
 
 MIXED = "Zoë's gâteau 🍰, 森林 and 你好 👋🏽 \ufffd done"
 
@@ -37,15 +37,15 @@ def sentencepiece():
 
 def streamed(tokenizer, tokens, prompt=(), stops=(), min_tokens=0):
     """What can be taken after each token until a stop, and then at the end."""
-    reply, pieces = Reply(tokenizer, prompt, stops, min_tokens), []
+    detokenizer, pieces = Detokenizer(tokenizer, prompt, stops, min_tokens), []
     for token in tokens:
-        has_stopped = reply.add(token)
-        pieces.append(reply.take())
+        has_stopped = detokenizer.add(token)
+        pieces.append(detokenizer.take())
         if has_stopped:
             break
-    reply.finish()
-    pieces.append(reply.take())
-    assert "".join(pieces) == reply.text
+    detokenizer.finish()
+    pieces.append(detokenizer.take())
+    assert "".join(pieces) == detokenizer.text
     return pieces
 
 

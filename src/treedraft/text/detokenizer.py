@@ -40,7 +40,7 @@ class _AnswerStart:
                 self._state = "none"
 
 
-class Reply:
+class Detokenizer:
     """One request's text. It only ever grows, apart from being cut at a stop string."""
 
     def __init__(

@@ -3,16 +3,16 @@ import json
 import random
 import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
+from support import DATA
 from treedraft.text.deltas import Content, Message, Reasoning, ToolCall, join
 from treedraft.text.message import MessageParser
 from treedraft.text.scanner import Scanner
 from treedraft.text.style import Style, detect_style
 
-TEMPLATES = Path(__file__).parent / "data" / "templates"
+TEMPLATES = DATA / "templates"
 AWKWARD = json.dumps({"a": {"b": ['}"\\', "</tool_call>; <think>"]}, "森": "Zoë 🙂"}, ensure_ascii=False)
 
 

@@ -11,9 +11,9 @@ from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options
 from treedraft.params import SamplingParams
+from treedraft.text.detokenizer import Detokenizer
 from treedraft.text.grammars import Grammars, is_strict
 from treedraft.text.prompts import ChatPrompt, Encoder
-from treedraft.text.reply import Reply
 from treedraft.text.style import function_name, reasoning_after, special_tokens
 from treedraft.weights.repo import ModelRepo
 
@@ -36,14 +36,14 @@ def open_model(model: str | os.PathLike[str], options: Options) -> ModelFiles:
 
 class Job(NamedTuple):
     request: Request
-    reply: Reply | None  # None without a tokenizer
+    detokenizer: Detokenizer | None  # None without a tokenizer
 
     def completion(self) -> Completion:
         request, params = self.request, self.request.params
-        if self.reply is not None:
-            self.reply.finish()
+        if self.detokenizer is not None:
+            self.detokenizer.finish()
         return Completion(
-            text="" if self.reply is None else self.reply.text,
+            text="" if self.detokenizer is None else self.detokenizer.text,
             token_ids=request.tokens[request.num_prompt :],
             finish_reason=request.finish_reason or "abort",
             logprobs=None if params.logprobs is None else request.logprobs,
@@ -55,7 +55,7 @@ class Job(NamedTuple):
         )
 
 
-class JobMaker:
+class Processor:
     def __init__(self, files: ModelFiles, max_model_len: int) -> None:
         self._eos_ids, self._tokenizer, self._max_model_len = files.eos_token_ids, files.tokenizer, max_model_len
         self._vocab_size, self._special = files.config.vocab_size, special_tokens(self._tokenizer)
@@ -96,15 +96,17 @@ class JobMaker:
         expected = "none" if chat is None else chat.expected_reasoning
         jobs = []
         for index in range(params.n):
-            reply = (
+            detokenizer = (
                 None
                 if tokenizer is None
-                else Reply(tokenizer, prompt, params.stop or (), params.min_tokens, self._special, markers, expected)
+                else Detokenizer(
+                    tokenizer, prompt, params.stop or (), params.min_tokens, self._special, markers, expected
+                )
             )
-            on_token = reply.add if reply else None
+            on_token = detokenizer.add if detokenizer else None
             request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
             request.grammar = grammar
-            jobs.append(Job(request, reply))
+            jobs.append(Job(request, detokenizer))
         return jobs
 
     def _strict_grammar(self, prompt: ChatPrompt, params: SamplingParams, parallel: bool) -> str | None:
