@@ -10,8 +10,9 @@ import pytest
 import typer
 
 from treedraft import server
-from treedraft.cli import foreign_flags, main
+from treedraft.cli import main
 from treedraft.cli.app import app
+from treedraft.cli.compat import foreign_flags
 from treedraft.options import Options
 from treedraft.server.settings import ServerSettings
 
