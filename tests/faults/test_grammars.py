@@ -245,7 +245,7 @@ def test_a_grammar_that_fails_while_running_fails_alone(llm, overlap, caplog):
     prompts, params = [JSON, JSON, STORY], [person(0), person(0, json_schema=DEAD_END), sampled(30, seed=1)]
     first, failed, last = with_overlap(llm, overlap).generate(prompts, params)
     assert_same([first, last], plain(prompts[::2], params[::2], SMALL))
-    assert (failed.text.strip(), failed.finish_reason) == ("[", "abort")
+    assert (failed.text, failed.finish_reason) == ("[", "abort")
     assert "no text can complete it" in failed.error
     assert f"Completion 1 was aborted. {failed.error}" in caplog.text
 
@@ -517,7 +517,7 @@ def test_a_grammar_that_fails_goes_on_under_its_looser_form():
     grammars = grammars_with()
     tight, loose = (grammars.for_params(SamplingParams(json_schema=each)) for each in (DEAD_END, {"type": "array"}))
     state = GrammarState(grammars._vocabulary, with_fallback([tight, loose]), [], frozenset(EOS_IDS))
-    tokens = grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("[Ġ1]"))  # Ġ is a space
+    tokens = grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("[1]"))
     for token in [*tokens, EOS_IDS[0]]:
         assert state.masks([-1], [-1])[0][token // 32] >> token % 32 & 1
         assert state.take(token)

@@ -103,13 +103,12 @@ def test_tool_choice(client):
 
 def test_allowed_tools_narrow_the_list(client):
     fields = {"parallel_tool_calls": False, "temperature": 0, "max_tokens": 60, "return_token_ids": True} | NO_THOUGHT
-    fields["logit_bias"] = {"197": -100, "220": -100}  # a tab and a space, with which this model would pad
     for mode in ("auto", "required"):
         allowed = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
         [ours] = chat(client, tools=TOOLS, tool_choice=allowed, **fields).choices
         [wanted] = chat(client, tools=TOOLS[1:], tool_choice=mode, **fields).choices
         assert (ours.prompt_token_ids, ours.token_ids) == (wanted.prompt_token_ids, wanted.token_ids)
-    assert [name for name, _ in calls_of(ours.message)] == ["time"]
+    assert calls_of(ours.message) == [("time", "{}")]
 
 
 def test_a_strict_tool_leaves_text_free_and_gives_calls_that_the_client_can_parse(model):

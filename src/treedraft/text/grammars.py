@@ -96,7 +96,7 @@ class Grammars:
             rest = trie.decode_str(tokens[num_fitting:][:_QUOTED_TOKENS])
             raise TreedraftError(
                 f"The message to continue does not fit the schema, regex or tools, from {rest!r} on. "
-                "Change it, or cut it there."
+                "Change it or cut it there. JSON may have no whitespace but one space after a comma or a colon."
             )
         return with_fallback(fitting)
 

@@ -10,10 +10,9 @@ from treedraft.text.schema.lark import Lark, Unenforceable, repeat
 from treedraft.text.schema.scalars import Scalars
 from treedraft.text.schema.shapes import Document, Shape, property_schemas, type_of
 
-# As JSON writers lay it out. Given more room, a model that wants to say something else pads its reply with it.
-_SPACE = r"( |\r?\n[ \t]{0,64})?"
-COMMA, COLON = f"/,{_SPACE}/", "/ ?: ?/"
-BRACES, _BRACKETS = ((rf"/\{opening}{_SPACE}/", rf"/{_SPACE}\{closing}/") for opening, closing in ("{}", "[]"))
+# Whitespace changes no value. Given more room for it, a model that wants to say something else pads its reply.
+COMMA, COLON = "/, ?/", "/: ?/"
+BRACES, _BRACKETS = ('"{"', '"}"'), ('"["', '"]"')
 _BITS = 64  # in a rule's parameter, which notes the members that have been written
 _MAX_DEPTH = 50  # of Python's recursion; deeper shapes wait their turn
 
