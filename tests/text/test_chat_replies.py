@@ -7,6 +7,7 @@ import pytest
 from random_models import copy_model, edit_json
 from support import DATA, TARGET, make_llm
 from treedraft import SamplingParams, TreedraftError
+from treedraft.engine.request import RequestUpdate
 from treedraft.options import Options
 from treedraft.text.processor import Processor, open_model
 
@@ -47,7 +48,7 @@ def dictated(processor, prompt, text, **params):
     pieces = []
     for token in processor.encoder.tokenizer.encode(text):
         if request.finish_reason is None:
-            request.append(token, None)
+            request.apply(RequestUpdate(request.id, [token], [], 0, b"", 0, None))
             pieces.append(detokenizer.take())
     detokenizer.finish()
     assert "".join(pieces) + detokenizer.take() == detokenizer.text
