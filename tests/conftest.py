@@ -14,9 +14,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if (item.path.parent.name == "ranks" or item.path.stem == "test_install") and not item.get_closest_marker(
-            "gpu"
-        ):
+        starts_processes = item.path.parent.name == "distributed" or item.path.stem == "test_install"
+        if starts_processes and not item.get_closest_marker("gpu"):
             item.add_marker("cpu")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from faults.harness import COUNTING, JSON, SMALL, STORY, greedy, plain, sampled
+from harness import COUNTING, JSON, SMALL, STORY, greedy, plain, sampled
 from support import assert_same, make_llm, tokens_per_round
 
 each_threshold = pytest.mark.parametrize("name", ["accept_threshold_single", "accept_threshold_acc"])

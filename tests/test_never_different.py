@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from faults.harness import (
+from harness import (
     COPYING,
     COUNTING,
     DIALOGUE,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from faults.harness import (
+from harness import (
     COPYING,
     COUNTING,
     JSON,

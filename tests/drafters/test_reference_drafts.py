@@ -10,7 +10,7 @@ import torch
 from draft_spy import assert_reproduces, generate, params_for, spied
 from transformers import AutoModelForCausalLM
 
-from faults.harness import drain
+from harness import drain
 from support import DATA, TARGET, engine_of, reference
 from treedraft import SamplingParams
 from treedraft.common.constants import PAGE_SIZE

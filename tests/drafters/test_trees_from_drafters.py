@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from faults.harness import COUNTING, JSON, PYTHON, STORY, SUM, assert_idle, greedy, plain, sampled, with_overlap
+from harness import COUNTING, JSON, PYTHON, STORY, SUM, assert_idle, greedy, plain, sampled, with_overlap
 from support import DATA, TARGET, assert_same, engine_of, make_llm, tokens_per_round
 from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError

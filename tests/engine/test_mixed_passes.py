@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from faults.harness import (
+from harness import (
     DRAFTERS,
     SMALL,
     STORY,

@@ -14,7 +14,7 @@ import torch
 from compile_for import TARGETS
 from twins import DEVICE, HALF, random_weight, twin
 
-from faults.harness import acceptance, prompt_of, sampled
+from harness import acceptance, prompt_of, sampled
 from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round
 from treedraft import kernels
 from treedraft.kernels.gpu.launching import Kernel, compile_ahead

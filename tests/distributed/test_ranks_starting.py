@@ -14,7 +14,7 @@ import torch
 from ranks_support import cpu_llm, workers
 from serving import PATIENCE
 
-from faults.harness import COUNTING, SMALL, greedy
+from harness import COUNTING, SMALL, greedy
 from random_models import copy_model, edit_tensors, remove_tokenizer
 from support import TARGET
 from treedraft import LLM, TreedraftError, kernels

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from faults.harness import (
+from harness import (
     COUNTING,
     DRAFTERS,
     SMALL,

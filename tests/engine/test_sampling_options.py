@@ -9,7 +9,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from faults.harness import (
+from harness import (
     COPYING,
     DIALOGUE,
     DRAFTERS,

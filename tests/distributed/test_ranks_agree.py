@@ -9,7 +9,7 @@ import pytest
 import torch
 from ranks_support import assert_on_loopback, cpu_llm, has_ended, token_ids, workers
 
-from faults.harness import (
+from harness import (
     COPYING,
     COUNTING,
     JSON,

@@ -7,7 +7,7 @@ import torch
 from ranks_support import token_ids
 from torch import distributed
 
-from faults.harness import PROMPTS, assert_speculated, greedy, sampled
+from harness import PROMPTS, assert_speculated, greedy, sampled
 from support import DATA, make_llm
 from treedraft.distributed import group as ranks_module
 from treedraft.distributed.driver import Driver

@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
-from faults.harness import (
+from harness import (
     COPYING,
     COUNTING,
     JSON,

@@ -11,7 +11,7 @@ import torch
 from ranks_support import DEADLINE, assert_all_end, assert_on_loopback, cpu_llm, workers
 from serving import Server
 
-from faults.harness import PROMPTS, greedy
+from harness import PROMPTS, greedy
 from random_models import copy_model, edit_tensors, remove_tokenizer
 from support import DATA
 

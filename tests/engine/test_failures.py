@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from faults.harness import COPYING, COUNTING, SMALL, assert_speculated, greedy, plain
+from harness import COPYING, COUNTING, SMALL, assert_speculated, greedy, plain
 from support import assert_same, make_llm
 from treedraft import TreedraftError
 

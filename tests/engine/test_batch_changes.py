@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from faults.harness import (
+from harness import (
     DRAFTERS,
     PROMPTS,
     SMALL,

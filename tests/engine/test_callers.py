@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from faults.harness import (
+from harness import (
     DRAFTERS,
     PROMPTS,
     SMALL,
