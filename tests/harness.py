@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from support import DATA, ON_GPU, TARGET, make_llm, reference
+from support import DATA, ON_GPU, TARGET, engine_of, make_llm, reference
 from treedraft import SamplingParams
 
 SMALL = DATA / "llama-small"  # also the target, where a test needs many requests
@@ -23,7 +23,7 @@ _plain_completions = {}
 
 
 def with_overlap(llm, overlap):
-    llm._engine.overlap = overlap
+    engine_of(llm).overlap = overlap
     return llm
 
 
@@ -79,6 +79,6 @@ def assert_speculated(completions):
 
 
 def assert_idle(llm):
-    scheduler = llm._engine.scheduler
+    scheduler = engine_of(llm).scheduler
     assert (len(scheduler.running), scheduler.num_waiting) == (0, 0)
     assert scheduler.pool.num_free == scheduler.pool.size

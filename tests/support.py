@@ -32,6 +32,14 @@ def engine_of(llm):
     return llm._engine
 
 
+def request_of(stream):
+    return stream._job.request
+
+
+def jobs_of(llm, prompts, params):
+    return llm._jobs([llm._encoder.prompt(prompt) for prompt in prompts], params)
+
+
 def watch_steps(llm, patch=None, note=lambda step: step):
     """A list that gains each step, or a note of it, as it is launched."""
     steps, engine = [], weakref.proxy(engine_of(llm))  # a cycle would keep a closed engine's weights
@@ -56,7 +64,7 @@ def with_costs(llm, free_rows=32, level=0.03):
     A pass of up to `free_rows` rows takes about a second, and longer ones in proportion. `level` is the time of one
     level of a neural drafter. Catching up takes no time, which would put off probes.
     """
-    planner, nothing = llm._engine.planner, LatencyTable({1: 0})
+    planner, nothing = engine_of(llm).planner, LatencyTable({1: 0})
 
     def flat(seconds):
         return LatencyTable({1: seconds, 1024: seconds})

@@ -21,7 +21,7 @@ from harness import (
     sampled,
     with_overlap,
 )
-from support import TARGET, assert_same, make_llm, tokens_per_round
+from support import TARGET, assert_same, engine_of, make_llm, tokens_per_round
 
 PROMPTS = [COPYING, DIALOGUE, JSON, STORY]
 PARAMS = [
@@ -136,7 +136,7 @@ def test_preemption(drafter, prefix_cache, overlap):
     prompts = [prompt_of(length, variant=length) for length in (62, 61, 63, 50)]
     with make_llm(draft=DRAFTERS[drafter], tree="dynamic:3,2,6", kv_cache_tokens=320, prefix_cache=prefix_cache) as llm:
         check(with_overlap(llm, overlap), prompts)
-        assert llm._engine.scheduler.num_preemptions > 0
+        assert engine_of(llm).scheduler.num_preemptions > 0
 
 
 @pytest.mark.gpu
@@ -144,5 +144,5 @@ def test_preemption(drafter, prefix_cache, overlap):
 @pytest.mark.parametrize("cuda_graphs", [True, False])
 def test_graphs(drafter, cuda_graphs):
     with make_llm(draft=DRAFTERS[drafter], tree="dynamic:6,8,32", cuda_graphs=cuda_graphs) as llm:
-        assert (llm._engine.runner.graphs is not None) == cuda_graphs
+        assert (engine_of(llm).runner.graphs is not None) == cuda_graphs
         check(llm)

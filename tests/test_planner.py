@@ -24,7 +24,7 @@ from harness import (
     sampled,
     with_overlap,
 )
-from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round, watch_steps, with_costs
+from support import DATA, ON_GPU, assert_same, engine_of, make_llm, tokens_per_round, watch_steps, with_costs
 from treedraft import LLM, kernels
 from treedraft.common.constants import MAX_DEPTH, MAX_NODES
 from treedraft.drafters.shape import parse_tree
@@ -51,7 +51,7 @@ each_tree = pytest.mark.parametrize("tree", ["auto", PINNED])
 
 def watch(llm):
     """A list that gains each round's plan, its drafts verified for each request, and its first request's tree."""
-    rounds, drafting = [], llm._engine.runner.drafting
+    rounds, drafting = [], engine_of(llm).runner.drafting
 
     def note(step):
         step.stopwatch.wait()
@@ -103,7 +103,7 @@ def test_after_idle_rounds_a_drafter_proposes_what_it_would_have(family, overlap
     """In the rounds between, the busy run drafts but verifies nothing, so both runs keep the same lengths."""
     between = {2, *range(4, 10), 11}
     with make_llm(draft=FAMILIES[family], tree="dynamic:2,2,6", max_requests=1, prefix_cache=False) as llm:
-        planner, rounds = with_overlap(llm, overlap)._engine.planner, watch(llm)
+        planner, rounds = engine_of(with_overlap(llm, overlap)).planner, watch(llm)
         pinned, runs = planner.plan, []
         for pause in (lambda load: replace(pinned(load), budget=0), planner.plain):
             planner.plan = lambda load, pause=pause: (pause if len(rounds) in between else pinned)(load)
@@ -122,7 +122,7 @@ def test_after_idle_rounds_a_drafter_proposes_what_it_would_have(family, overlap
 @both_modes
 def test_a_useless_drafter_is_dropped_until_it_becomes_good(overlap, monkeypatch):
     with make_llm(SMALL, draft=SMALL, max_requests=1, cuda_graphs=False) as llm:
-        [drafter, _], rounds = llm._engine.planner.drafters, watch(with_costs(with_overlap(llm, overlap), level=0.1))
+        [drafter, _], rounds = engine_of(llm).planner.drafters, watch(with_costs(with_overlap(llm, overlap), level=0.1))
         propose = drafter.propose
 
         def confidently_wrong(*arguments):
@@ -203,7 +203,7 @@ def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, 
 def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
     prompts, params = [COUNTING, STORY], [greedy(40), sampled(40, seed=0, temperature=2.0)]
     with make_llm(draft=SMALL, max_requests=1, max_draft_depth=most) as llm:
-        rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), llm._engine.planner.drafters[0]._model
+        rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), engine_of(llm).planner.drafters[0]._model
         monkeypatch.setattr(model, "logits", mock.Mock(wraps=model.logits))
         completions = llm.generate(prompts, params)
     assert_same(completions, plain(prompts, params))
@@ -217,7 +217,7 @@ def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
 @pytest.mark.skipif(ON_GPU, reason="a GPU does not look for matches before it plans")
 def test_a_draft_model_that_only_agreed_with_a_match_is_not_left_idle():
     with make_llm(draft=[SMALL, "ngram"], max_requests=1) as llm:
-        planner, load = with_costs(llm, free_rows=6, level=0.1)._engine.planner, BatchStats(1, 1, match_chance=0.5)
+        planner, load = engine_of(with_costs(llm, free_rows=6, level=0.1)).planner, BatchStats(1, 1, match_chance=0.5)
         depths, rng = np.arange(1, 5), np.random.default_rng(0)
         both, ngram = planner.space.choices(load)[5], planner.space.choices(load)[1]
         for choice, sources, chances in (both, 3, 0.9**depths), (ngram, 2, 0.3**depths):
@@ -383,7 +383,7 @@ def test_a_stall_at_start_up_does_not_make_more_rows_look_cheap(stalled, monkeyp
 
     monkeypatch.setattr(Profiler, "_verify", verify)
     with LLM(SMALL, draft="none") as llm:
-        plain, tree = llm._engine.planner.costs.verifying(BatchStats(16, 16, context=1000), np.array([16, 24]))
+        plain, tree = engine_of(llm).planner.costs.verifying(BatchStats(16, 16, context=1000), np.array([16, 24]))
     assert tree / plain == pytest.approx(1.5, rel=0.03)
 
 

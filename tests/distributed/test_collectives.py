@@ -8,7 +8,7 @@ from ranks_support import token_ids
 from torch import distributed
 
 from harness import PROMPTS, assert_speculated, greedy, sampled
-from support import DATA, make_llm
+from support import DATA, engine_of, make_llm
 from treedraft.distributed import group as ranks_module
 from treedraft.distributed.driver import Driver
 from treedraft.distributed.rendezvous import join_ranks
@@ -75,11 +75,11 @@ def test_collectives_replay_from_graphs_with_one_nccl_rank(monkeypatch):
     monkeypatch.setattr(ranks_module, "_MOST_GATHERED", 4096)  # 8 rows, so that graphs hold both kinds of sum
     monkeypatch.setattr("treedraft.llm.start_engine", lambda *arguments: start_engine(*arguments, Driver()))
     with make_llm(**options) as llm:
-        driver = llm._engine.runner.driver
+        driver = engine_of(llm).runner.driver
         assert driver.ranks.group.name() == "nccl"
         assert {name for name, captured in calls if captured} == {"_all_gather", "all_to_all_single", "broadcast"}
         streams = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)]
-        llm._engine.step()  # the prefill, of which graphs hold only a part
+        engine_of(llm).step()  # the prefill, of which graphs hold only a part
         calls.clear()
         texts = ["".join(stream) for stream in streams]
         assert calls == []

@@ -20,7 +20,7 @@ from harness import (
     small_oracle,
     with_overlap,
 )
-from support import assert_same, make_llm, watch_steps
+from support import assert_same, engine_of, make_llm, request_of, watch_steps
 
 SHORT_PROMPTS = PROMPTS[:4]
 
@@ -108,8 +108,8 @@ def test_closing_a_stream_in_the_middle_of_its_prefill(overlap):
     prompt, params = prompt_of(300), greedy(12, logprobs=1)
     with with_overlap(small_oracle(max_batch_tokens=100), overlap) as llm:
         with llm.stream(prompt, params):
-            llm._engine.step()
-            llm._engine.step()
+            engine_of(llm).step()
+            engine_of(llm).step()
         assert_idle(llm)
         [again] = llm.generate([prompt], params)
     assert again.cached_tokens == 192
@@ -125,7 +125,7 @@ def test_preempted_streams_lose_and_repeat_nothing(overlap):
         streams, texts = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)], [""] * 12
         while any(stream.completion is None for stream in streams):
             texts = [text + next(stream, "") for text, stream in zip(texts, streams, strict=True)]
-        assert llm._engine.scheduler.num_preemptions > 0
+        assert engine_of(llm).scheduler.num_preemptions > 0
         assert_idle(llm)
     completions = [stream.completion for stream in streams]
     assert_same(completions, plain(prompts, params, SMALL))
@@ -140,7 +140,7 @@ def test_preempted_streams_lose_and_repeat_nothing(overlap):
 )
 def test_batches_that_shrink_through_every_size(options, monkeypatch):
     with small_oracle("chain:1", max_requests=32, **options) as llm:
-        llm._engine.planner.buckets = replace(llm._engine.planner.buckets, is_padded=True)  # as on a GPU
+        engine_of(llm).planner.buckets = replace(engine_of(llm).planner.buckets, is_padded=True)  # as on a GPU
         rounds = watch_steps(llm, monkeypatch, lambda step: step.batch)
         for size in 16, 3, 9, 5, 17, 1:
             rounds.clear()
@@ -170,7 +170,7 @@ def test_long_prompts_and_decoding_share_a_small_step_budget(overlap, monkeypatc
         first_piece = next(streams[-1])
         plans = watch_steps(llm, monkeypatch, lambda step: step.plan)
         arrivals = llm.generate(long_prompts, long_params)
-        assert all(stream._job.request.finish_reason is None for stream in streams[8:])
+        assert all(request_of(stream).finish_reason is None for stream in streams[8:])
         texts = ["".join(stream) for stream in streams]
     mixed = [plan for plan in plans if plan.prefill_rows]
     assert sum(plan.prefill_rows for plan in mixed) == 4000

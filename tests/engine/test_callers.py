@@ -25,7 +25,7 @@ from harness import (
     small_oracle,
     with_overlap,
 )
-from support import assert_same, make_llm
+from support import assert_same, engine_of, make_llm
 from treedraft import LLM, TreedraftError
 
 
@@ -66,7 +66,7 @@ def test_usable_after_an_interrupt_in_the_middle_of_a_step(llm, part, method, ov
     prompts = [prompt_of(length, variant=f"{length} {method} {overlap}") for length in (70, 200, 30)]
     params = sampled(12, seed=1, frequency_penalty=0.5, logprobs=1)
     with monkeypatch.context() as patch:
-        before_second_call(patch, getattr(with_overlap(llm, overlap)._engine, part), method, interrupt)
+        before_second_call(patch, getattr(engine_of(with_overlap(llm, overlap)), part), method, interrupt)
         with pytest.raises(KeyboardInterrupt):
             llm.generate(prompts, params)
     assert_idle(llm)
@@ -81,7 +81,7 @@ def test_a_stream_that_another_call_cuts_raises(llm, monkeypatch, failure):
     next(cut)
     closed.close()
     with monkeypatch.context() as patch:
-        patch.setattr(llm._engine.runner, "verify", mock.Mock(side_effect=failure))
+        patch.setattr(engine_of(llm).runner, "verify", mock.Mock(side_effect=failure))
         with pytest.raises(failure):
             llm.generate([STORY], greedy(20))
     with pytest.raises(TreedraftError, match="cut short"):
@@ -102,8 +102,8 @@ def test_a_call_that_another_thread_cuts_raises(monkeypatch):
 
 
 def test_each_call_is_a_group_of_its_own(llm, monkeypatch):
-    groups, add = [], llm._engine.add
-    monkeypatch.setattr(llm._engine, "add", lambda request: groups.append(request.group) or add(request))
+    groups, add = [], engine_of(llm).add
+    monkeypatch.setattr(engine_of(llm), "add", lambda request: groups.append(request.group) or add(request))
     llm.generate(PROMPTS[:2], greedy(1))
     drain([llm.stream(STORY, greedy(1)), llm.stream(STORY, greedy(1))])
     assert groups[0] == groups[1]
@@ -159,7 +159,7 @@ def test_a_stream_collected_in_the_middle_of_a_step(llm, wrap, monkeypatch):
         dropped.clear()
         gc.collect()
 
-    before_second_call(monkeypatch, llm._engine.runner, "verify", collect)
+    before_second_call(monkeypatch, engine_of(llm).runner, "verify", collect)
     assert_same(llm.generate([STORY], greedy(20)), plain([STORY], greedy(20), SMALL))
     assert_idle(llm)
 
@@ -175,7 +175,9 @@ def no_waiting():
 
 @pytest.mark.gpu
 def test_the_debug_mode_catches_a_wait_inside_a_step(llm, monkeypatch):
-    before_second_call(monkeypatch, llm._engine.runner, "verify", llm._engine.runner.slots.sequences.lengths.tolist)
+    before_second_call(
+        monkeypatch, engine_of(llm).runner, "verify", engine_of(llm).runner.slots.sequences.lengths.tolist
+    )
     with no_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
         llm.generate([STORY], greedy(20))
 

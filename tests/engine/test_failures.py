@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import COPYING, COUNTING, SMALL, assert_speculated, greedy, plain
-from support import assert_same, make_llm
+from support import assert_same, engine_of, make_llm
 from treedraft import TreedraftError
 
 
@@ -12,12 +12,12 @@ def test_nan_logits_fail_their_own_request():
     poisoned = [*COUNTING, 575]  # a padding id, which no text holds
     with make_llm(SMALL, draft=SMALL, tree="chain:3", dtype="float32") as llm:
         expected = llm.generate([COPYING], greedy(12, logprobs=1))
-        forward = llm._engine.runner.target.stack.forward
+        forward = engine_of(llm).runner.target.stack.forward
 
         def overflowing(rows, hidden, **options):
             return forward(rows, hidden.where(rows.tokens[:, None] != 575, torch.nan), **options)
 
-        llm._engine.runner.target.stack.forward = overflowing
+        engine_of(llm).runner.target.stack.forward = overflowing
         failed, fine = llm.generate([poisoned, COPYING], greedy(12, logprobs=1))
     assert (failed.finish_reason, failed.token_ids) == ("abort", [])
     assert "NaN" in failed.error
@@ -42,7 +42,7 @@ def test_pages_held_for_trees_cause_no_preemption():
     prompts = [[10 + index] * 55 for index in range(4)]
     with make_llm(SMALL, draft=SMALL, tree="dynamic:8,8,128", kv_cache_tokens=512) as llm:
         completions = llm.generate(prompts, greedy(30))
-        assert llm._engine.scheduler.num_preemptions == 0
+        assert engine_of(llm).scheduler.num_preemptions == 0
     assert_same(completions, plain(prompts, [greedy(30)] * 4, SMALL))
     assert_speculated(completions)
 

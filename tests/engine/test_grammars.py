@@ -30,7 +30,7 @@ from harness import (
     with_overlap,
 )
 from random_models import copy_model, remove_tokenizer
-from support import DATA, DEAD_END, ENDLESS, assert_same, make_llm, tokens_per_round, watch_steps
+from support import DATA, DEAD_END, ENDLESS, assert_same, engine_of, make_llm, request_of, tokens_per_round, watch_steps
 from treedraft import SamplingParams, TreedraftError
 from treedraft.engine.grammar import GrammarState, with_fallback
 from treedraft.models.vocabulary import Vocabulary
@@ -169,7 +169,7 @@ def test_preemption_with_half_the_requests_under_a_schema(overlap, compiled):
     prompts = [prompt_of(56, variant) for variant in range(12)]
     params = [person(seed) if seed % 2 else sampled(24, seed) for seed in range(12)]
     with small_oracle(kv_cache_tokens=5 * 64, max_batch_tokens=48) as llm:
-        scheduler, preempted = with_overlap(llm, overlap)._engine.scheduler, []
+        scheduler, preempted = engine_of(with_overlap(llm, overlap)).scheduler, []
         preempt = scheduler.preempt
         scheduler.preempt = lambda request: (preempted.append((request.grammar, request.num_output)), preempt(request))
         completions = drain([llm.stream(*pair) for pair in zip(prompts, params, strict=True)])
@@ -184,10 +184,10 @@ def test_preemption_with_half_the_requests_under_a_schema(overlap, compiled):
 def test_a_slow_grammar_holds_up_no_other_thread(llm, monkeypatch):
     has_begun, may_end, restart = threading.Event(), threading.Event(), GrammarState._restart
 
-    def held_up(cursor):
+    def held_up(state):
         has_begun.set()
         assert may_end.wait(30)  # only a failure takes this long
-        restart(cursor)
+        restart(state)
 
     monkeypatch.setattr(GrammarState, "_restart", held_up)
     with ThreadPoolExecutor(1) as pool:
@@ -199,11 +199,11 @@ def test_a_slow_grammar_holds_up_no_other_thread(llm, monkeypatch):
 
 
 def test_a_long_call_compiles_only_a_little_ahead(llm, compiled, monkeypatch):
-    params, counts, step = SamplingParams(regex=PETS, seed=0, n=7), [], llm._engine.step
+    params, counts, step = SamplingParams(regex=PETS, seed=0, n=7), [], engine_of(llm).step
     expected = llm.generate([STORY], params)
     compiled.clear()
     monkeypatch.setattr("treedraft.llm._PORTION", 3)
-    monkeypatch.setattr(llm._engine, "step", lambda: counts.append(len(compiled)) or step())
+    monkeypatch.setattr(engine_of(llm), "step", lambda: counts.append(len(compiled)) or step())
     assert_same(llm.generate([STORY], params), expected)
     assert sorted(set(counts)) == [3, 6, 7]
 
@@ -271,9 +271,9 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
     with make_llm(SMALL, tree="chain:8") as llm:
         streams = [llm.stream(*pair) for pair in zip(prompts, params, strict=True)]
         next(streams[0])
-        cursor = streams[0]._job.request.allocation.cursor
+        state = request_of(streams[0]).allocation.grammar_state
         completions = [(list(stream), stream.completion)[1] for stream in streams]
-    assert not cursor.takes_drafts
+    assert not state.takes_drafts
     assert len(compiled) == 2  # to check it and to follow it; compiling again would hold up the round
     assert (json.loads(completions[0].text), completions[0].error) == ([1] * 4, None)
     assert_same(completions, plain(prompts, params, SMALL))
@@ -282,15 +282,15 @@ def test_a_dead_end_that_only_a_draft_enters_fails_nothing(compiled):
 def test_a_draft_that_exhausts_the_lexer_leaves_the_state_whole():
     grammars = grammars_with()
     grammar = grammars.for_params(SamplingParams(regex="y|x(.{0,300}a.{0,300}){1,300}b"))
-    cursor = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
+    state = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
     drafts = grammars._vocabulary.tokenizer.encode("x" + "ab a ba aaa" * 60, add_special_tokens=False)
-    assert cursor.masks([-1, *drafts], range(-1, len(drafts))) is None
-    assert cursor.take(grammars._vocabulary.tokenizer.convert_tokens_to_ids("y"))
-    assert (list(cursor.masks([-1], [-1])), cursor.error) == ([0], None)
+    assert state.masks([-1, *drafts], range(-1, len(drafts))) is None
+    assert state.take(grammars._vocabulary.tokenizer.convert_tokens_to_ids("y"))
+    assert (list(state.masks([-1], [-1])), state.error) == ([0], None)
 
 
 def test_only_rounds_with_a_grammar_wait_for_the_step_in_flight(llm, monkeypatch):
-    engine = with_overlap(llm, True)._engine
+    engine = engine_of(with_overlap(llm, True))
     rounds = watch_steps(
         llm, monkeypatch, lambda step: (any(each.request.grammar for each in step.batch), engine._in_flight is None)
     )
@@ -431,8 +431,8 @@ def test_a_grammar_carries_on_from_anywhere_in_a_reply(markers):
 def test_a_call_cannot_avoid_its_schema_by_spelling_out_its_marker():
     grammars = grammars_with("added")
     grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], "hermes", True, "none")
-    cursor = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
-    taken = [cursor.take(token) for token in grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
+    state = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
+    taken = [state.take(token) for token in grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
     assert taken == [True] * 10 + [False]
 
 
@@ -540,8 +540,8 @@ def test_a_model_needs_a_tokenizer_and_an_end_token(tmp_path):
 
 def test_a_tokenizer_may_have_more_ids_than_the_model():
     grammars = Grammars(Vocabulary(grammars_with()._vocabulary.tokenizer, 300, [299]))
-    cursor = GrammarState(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
-    mask = cursor.masks([-1], [-1])[0]
+    state = GrammarState(grammars._vocabulary, grammars.for_params(SamplingParams(regex=".*")), [], frozenset([299]))
+    mask = state.masks([-1], [-1])[0]
     assert (len(mask), int(mask[-1]).bit_length()) == (10, 300 % 32)
 
 

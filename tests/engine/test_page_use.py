@@ -20,7 +20,7 @@ from harness import (
     small_oracle,
     with_overlap,
 )
-from support import ON_GPU, assert_same, make_llm
+from support import ON_GPU, assert_same, engine_of, make_llm
 from treedraft import TreedraftError
 from treedraft.common.constants import PAGE_SIZE
 from treedraft.drafters.ngram import Ngram
@@ -45,7 +45,7 @@ def test_every_page_comes_back(overlap):
 def test_free_pages_full_of_nan(drafter):
     prompts, params = [prompt_of(length) for length in (1, 30, 61, 100)], greedy(16, logprobs=2)
     with make_llm(draft=DRAFTERS[drafter], tree="dynamic:4,3,10", prefix_cache=False) as llm:
-        clean, engine = llm.generate(prompts, params), with_overlap(llm, True)._engine
+        clean, engine = llm.generate(prompts, params), engine_of(with_overlap(llm, True))
         with torch.inference_mode():
             for stack in engine.runner.target.stack, *engine.planner.drafters[0].stacks:
                 stack.cache.tensors[0].fill_(math.nan)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from random_models import DEEPSEEK, QWEN_MOE, eager_llm, quantise, random_prompt, save_random_model
-from support import assert_same, tokens_per_round
+from support import assert_same, engine_of, tokens_per_round
 from treedraft import SamplingParams, kernels
 from treedraft.kernels.cpu import library
 from treedraft.kernels.reference import invariant
@@ -69,7 +69,7 @@ def test_only_the_speed_changes(folders, monkeypatch, threads, model, dtype, in_
     with start(draft=folders[model], tree="dynamic:3,2,6", max_batch_tokens=23, kv_cache_tokens=192) as llm:
         assert_same(llm.generate(follow_up, SCORED), cached)
         together = llm.generate(PROMPTS, PARAMS)
-        assert llm._engine.scheduler.num_preemptions > 0
+        assert engine_of(llm).scheduler.num_preemptions > 0
     assert_same(together, alone)
     assert tokens_per_round(together) > 1.5
 

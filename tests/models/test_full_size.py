@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from support import assert_same, make_llm, tokens_per_round
+from support import assert_same, engine_of, make_llm, tokens_per_round
 from treedraft import SamplingParams
 from treedraft.bench.shapes import folder, random_prompt
 
@@ -47,7 +47,7 @@ def test_the_target_drafting_for_itself(plain, options):
 def test_a_deep_chain_under_preemption(plain):
     with full_size(draft=folder("llama-8b"), tree="chain:16", kv_cache_tokens=3200) as llm:
         completions = llm.generate(PROMPTS, PARAMS)
-        assert llm._engine.scheduler.num_preemptions > 0
+        assert engine_of(llm).scheduler.num_preemptions > 0
     assert_same(completions, plain)
     assert tokens_per_round(completions[:2]) > 12
 
@@ -71,7 +71,7 @@ def test_experts_latent_attention_and_fp8(shape, draft):
         for index, (each, completion) in enumerate(zip(PARAMS, expected, strict=True))
     ]
     with full_size(shape, draft=draft, tree="dynamic:4,2,12") as llm:
-        assert llm._engine.runner.graphs
+        assert engine_of(llm).runner.graphs
         completions = llm.generate(PROMPTS, params)
     assert_same(completions, expected)
     assert tokens_per_round(completions[1::2]) > 3

@@ -23,7 +23,7 @@ from random_models import (
     save_random_model,
     write_config,
 )
-from support import DATA, TARGET, assert_same, make_llm, reference, tokens_per_round
+from support import DATA, TARGET, assert_same, engine_of, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.kernels import mix_experts
 from treedraft.kernels.packing import widened
@@ -58,7 +58,7 @@ def test_mtp_changes_nothing_and_trees_beat_chains():
 
 def test_the_cache_holds_one_latent_vector_for_a_token():
     with eager_llm(TRAINED) as llm:
-        assert llm._engine.runner.target.stack.cache.bytes_per_page == 3 * 64 * (64 + 16) * 4
+        assert engine_of(llm).runner.target.stack.cache.bytes_per_page == 3 * 64 * (64 + 16) * 4
 
 
 def test_a_promised_mtp_layer_that_the_files_lack(tmp_path):

@@ -27,7 +27,7 @@ from random_models import (
     remove_tokenizer,
     save_random_model,
 )
-from support import TARGET, assert_same, make_llm, reference
+from support import TARGET, assert_same, engine_of, make_llm, reference
 from treedraft import SamplingParams
 from treedraft.errors import TreedraftError
 from treedraft.kernels import packing
@@ -290,7 +290,7 @@ def test_the_cpus_own_kernels_agree_with_pytorchs(tmp_path, monkeypatch, stored)
     for is_available in (True, False):
         monkeypatch.setattr(library, "is_available", lambda answer=is_available: answer)
         with eager_llm(tmp_path, device="cpu", dtype="auto") as llm:
-            assert isinstance(llm._engine.runner.target.head.weight.matrix, Packed) == is_available
+            assert isinstance(engine_of(llm).runner.target.head.weight.matrix, Packed) == is_available
             completions += llm.generate([random_prompt(70, 333)], SCORED)
     fast, portable = completions
     assert fast.token_ids == portable.token_ids
@@ -301,7 +301,7 @@ def test_a_float32_checkpoint_is_not_rounded_whatever_its_config_says(tmp_path):
     edit_json(save_random_model(tmp_path) / "config.json", torch_dtype="bfloat16")
     stored = load_file(tmp_path / "model.safetensors")["lm_head.weight"]
     with eager_llm(tmp_path, device="cpu") as llm:
-        assert torch.equal(llm._engine.runner.target.head(torch.eye(stored.shape[1])), stored.T)
+        assert torch.equal(engine_of(llm).runner.target.head(torch.eye(stored.shape[1])), stored.T)
 
 
 @pytest.mark.parametrize(("value", "size"), [(65280, 2), (-65280, 2), (65536, 4), (-65536, 4)])
@@ -327,10 +327,10 @@ def test_close_frees_weights_and_cache_at_once(draft):
     llm = make_llm(draft=draft, tree="chain:2", max_requests=1)
     stream = llm.stream(CASE["messages"], SamplingParams(temperature=0, ignore_eos=True))
     next(stream)
-    stacks = [llm._engine.runner.target.stack, *llm._engine.planner.drafters[0].stacks]
+    stacks = [engine_of(llm).runner.target.stack, *engine_of(llm).planner.drafters[0].stacks]
     held = [
         weakref.ref(each)
-        for each in (llm._engine.runner.target.embed.table, *stacks, *(one.cache.tensors[0] for one in stacks))
+        for each in (engine_of(llm).runner.target.embed.table, *stacks, *(one.cache.tensors[0] for one in stacks))
     ]
     del stacks
     gc.disable()  # what is left to the collector may stay for a long time

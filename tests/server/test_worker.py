@@ -7,6 +7,7 @@ import threading
 
 from http_support import TEXT
 
+from support import engine_of, jobs_of
 from treedraft import SamplingParams
 from treedraft.engine.grammar import Vocabulary
 from treedraft.server import wire
@@ -17,7 +18,7 @@ def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
     settings = [{"regex": "slow+"}, {"regex": "slow+"}, {"regex": "[a-z]+"}, {}]
     params = [SamplingParams(seed=0, max_tokens=6, **each) for each in settings]
     expected = [each.token_ids for each in llm.generate([TEXT] * 4, params)]
-    jobs = llm._jobs([llm._encoder.prompt(TEXT)] * 4, params)
+    jobs = jobs_of(llm, [TEXT] * 4, params)
     requests = [dataclasses.replace(job.request, on_token=None) for job in jobs]
     ids = [request.id for request in requests]
 
@@ -32,7 +33,7 @@ def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
 
     def work():
         with theirs, contextlib.suppress(ConnectionError):
-            _Worker(llm._engine, theirs).run()
+            _Worker(engine_of(llm), theirs).run()
 
     def read_until(keys):
         while not keys <= finished:

@@ -48,7 +48,7 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
-            request.finish_reason, request.cursor = "abort", None
+            request.finish_reason, request.grammar_state = "abort", None
             self.scheduler.remove(request)
 
     def abort_all(self) -> None:
@@ -57,7 +57,8 @@ class Engine:
         for request in list(self._requests):
             if self.runner.driver and request.finish_reason is None:
                 request.error = self.runner.driver.loss
-            request.finish_reason, request.allocation, request.cursor = request.finish_reason or "abort", None, None
+            request.finish_reason = request.finish_reason or "abort"
+            request.allocation = request.grammar_state = None
 
     def close(self) -> None:
         self.abort_all()
@@ -69,7 +70,9 @@ class Engine:
             with working_on(self.runner.device):
                 updates = []
                 # A grammar's masks depend on every token so far.
-                if (last := self._in_flight) and any(each.is_current and each.request.cursor for each in last.batch):
+                if (last := self._in_flight) and any(
+                    each.is_current and each.request.grammar_state for each in last.batch
+                ):
                     self._in_flight, updates = None, self._read(last)
                 step = self._launch()
                 if self.overlap:
@@ -181,7 +184,7 @@ class Engine:
         if step.chunks:
             roots = [chunk.scheduled for chunk in step.chunks if chunk.is_last]
             for request, allocation in roots:
-                allocation.cursor = request.cursor
+                allocation.grammar_state = request.grammar_state
             step.batch += roots
             step.drafter_bits += [0] * len(roots)
             step.plan = replace(

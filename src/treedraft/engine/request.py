@@ -30,7 +30,7 @@ class Allocation:
     num_unchanged: int = 0  # of those, the leading ones that it still holds
     draft_kv_len: int = 0  # tokens that a draft model has certainly read
     is_drafting: bool = False  # whether a draft model proposed in its latest round
-    cursor: GrammarState | None = None  # the request's
+    grammar_state: GrammarState | None = None  # the request's
 
     @property
     def longest(self) -> int:
@@ -83,7 +83,7 @@ class Request:
     speculation: Speculation = field(default_factory=Speculation)
     page_keys: list[bytes] = field(default_factory=list)
     allocation: Allocation | None = None
-    cursor: GrammarState | None = None  # in its grammar, after the tokens that the host has read; outlasts a preemption
+    grammar_state: GrammarState | None = None  # after the tokens that the host has read; outlasts a preemption
 
     @property
     def num_output(self) -> int:
@@ -96,9 +96,9 @@ class Request:
 
     def compile_grammar(self, vocabulary: Vocabulary) -> GrammarState | None:
         """Can take seconds, without the GIL, so another thread may do it before the engine is given the request."""
-        if self.cursor is None and self.grammar is not None:
-            self.cursor = GrammarState(vocabulary, self.grammar, self.tokens[self.num_prompt :], self.stop_ids)
-        return self.cursor
+        if self.grammar_state is None and self.grammar is not None:
+            self.grammar_state = GrammarState(vocabulary, self.grammar, self.tokens[self.num_prompt :], self.stop_ids)
+        return self.grammar_state
 
     def apply(self, update: RequestUpdate) -> RequestUpdate:
         """Takes tokens until the request ends, and returns as much of the update as was used.
@@ -113,7 +113,7 @@ class Request:
         else:
             self.finish_reason, self.error = update.finish_reason, update.error
         if self.finish_reason:
-            self.cursor, count = None, len(self.tokens) - before  # a grammar can hold megabytes
+            self.grammar_state, count = None, len(self.tokens) - before  # a grammar can hold megabytes
             update = update._replace(
                 tokens=update.tokens[:count],
                 logprobs=update.logprobs[:count],
@@ -131,11 +131,11 @@ class Request:
 
     def _append(self, token: int, logprobs: Logprobs | None) -> None:
         """Every way in which a request ends by itself is decided here."""
-        cursor = self.cursor
-        if token < 0 and not (cursor and cursor.error):
+        grammar_state = self.grammar_state
+        if token < 0 and not (grammar_state and grammar_state.error):
             self.finish_reason, self.error = "abort", _NO_TOKEN
-        elif cursor and not cursor.take(token):
-            self.finish_reason, self.error = "abort", cursor.error
+        elif grammar_state and not grammar_state.take(token):
+            self.finish_reason, self.error = "abort", grammar_state.error
         else:
             self.tokens.append(token)
             if logprobs is not None:

@@ -38,7 +38,7 @@ class Step:
         edits = [edit for each in everyone if (edit := _page_edit(each))]
         decodes = [PADDING] * self.plan.num_requests
         for index, ((request, allocation), bits) in enumerate(zip(self.batch, self.drafter_bits, strict=True)):
-            takes_drafts = bits and (allocation.cursor is None or allocation.cursor.takes_drafts)
+            takes_drafts = bits and (allocation.grammar_state is None or allocation.grammar_state.takes_drafts)
             decodes[index] = Decode(
                 allocation.slot,
                 bits,
@@ -50,7 +50,7 @@ class Step:
 
     def constrain(self, runner: Runner) -> None:
         """Masks the rows that are about to be verified, by their grammars. If there are drafts, it waits for them."""
-        states = {index: each.allocation.cursor for index, each in enumerate(self.batch) if each.allocation.cursor}
+        states = {index: state for index, each in enumerate(self.batch) if (state := each.allocation.grammar_state)}
         while states:
             starts, tokens, parents = runner.read_trees(self.plan.num_requests, has_drafts=self.plan.depth > 0)
             by_row: dict[int, np.ndarray] = {}
