@@ -24,7 +24,7 @@ from harness import (
     with_overlap,
 )
 from random_models import QWEN_MOE, quantise, save_random_model
-from support import DATA, TARGET, with_costs
+from support import DATA, TARGET, engine_of, with_costs
 from treedraft import SamplingParams, TreedraftError, kernels
 
 RANDOM = {
@@ -85,7 +85,7 @@ def pair():
 @pytest.mark.parametrize("overlap", [False, True])
 def test_shared_prefixes_and_mixed_settings(pair, overlap):
     one, two = pair
-    engine = with_overlap(two, overlap)._engine
+    engine = engine_of(with_overlap(two, overlap))
     shared = (STORY + COUNTING + COPYING) * 3
     prompts = [shared[:70] + prompt[:50] for prompt in PROMPTS]
     params = [

@@ -68,11 +68,9 @@ class Engine:
         """Advances the requests, and returns what they gained. If it is interrupted or fails, they are all aborted."""
         try:
             with working_on(self.runner.device):
-                updates = []
+                updates, last = [], self._in_flight
                 # A grammar's masks depend on every token so far.
-                if (last := self._in_flight) and any(
-                    each.is_current and each.request.grammar_state for each in last.batch
-                ):
+                if last and any(each.is_current and each.request.grammar_state for each in last.batch):
                     self._in_flight, updates = None, self._read(last)
                 step = self._launch()
                 if self.overlap:
