@@ -1,0 +1,112 @@
+"""The planner may do anything without changing the output, and what it does is sensible."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from planner_support import PARAMS, PROMPTS, share_drafting, watch
+
+from harness import (
+    COPYING,
+    COUNTING,
+    SMALL,
+    STORY,
+    assert_idle,
+    assert_speculated,
+    both_modes,
+    greedy,
+    plain,
+    sampled,
+    with_overlap,
+)
+from support import DATA, assert_same, engine_of, make_llm, tokens_per_round, with_costs
+
+FAMILIES = {"ngram": "ngram", "model": SMALL} | {
+    name: DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec")
+}
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, "team"])
+def auto_llm(request):
+    draft = FAMILIES.get(request.param, [SMALL, DATA / "eagle3", "ngram"])
+    with make_llm(draft=draft, max_requests=2, kv_cache_tokens=256) as llm:
+        yield llm
+
+
+@both_modes
+def test_a_planner_that_acts_at_random_leaves_the_output_alone(auto_llm, overlap, monkeypatch):
+    planner, rng = engine_of(auto_llm).planner, random.Random(overlap)
+
+    def at_random(stats):
+        plans = planner.possible_plans(stats)
+        if rng.random() < 0.3:
+            return planner.plain(stats)
+        shapes = rng.choice(list(dict.fromkeys(plan.shapes for plan in plans)))
+        return replace(rng.choice(plans), shapes=shapes, is_probe=rng.random() < 0.2)
+
+    monkeypatch.setattr(planner, "plan", at_random)
+    params = [*PARAMS[:2], replace(PARAMS[2], prediction=plain([STORY], PARAMS[2])[0].token_ids[3:])]
+    completions = with_overlap(auto_llm, overlap).generate(PROMPTS, params)
+    assert_same(completions, plain(PROMPTS, PARAMS))
+    assert_speculated(completions)
+    assert_idle(auto_llm)
+
+
+@both_modes
+@pytest.mark.parametrize("family", FAMILIES)
+def test_after_idle_rounds_a_drafter_proposes_what_it_would_have(family, overlap):
+    """In the rounds between, the busy run drafts but verifies nothing, so both runs keep the same lengths."""
+    between = {2, *range(4, 10), 11}
+    with make_llm(draft=FAMILIES[family], tree="dynamic:2,2,6", max_requests=1, prefix_cache=False) as llm:
+        planner, rounds = engine_of(with_overlap(llm, overlap)).planner, watch(llm)
+        pinned, runs = planner.plan, []
+        for pause in (lambda stats: replace(pinned(stats), budget=0), planner.plain):
+            planner.plan = lambda stats, pause=pause: (pause if len(rounds) in between else pinned)(stats)
+            llm.generate([COPYING[4:]], greedy(26))
+            runs.append([each.tree for index, each in enumerate(rounds[:13]) if index not in between])
+            rounds.clear()
+    assert len(runs[0]) == 5
+    for busy, idle in zip(*runs, strict=True):
+        assert (idle.tokens, idle.parents) == (busy.tokens, busy.parents)
+        assert idle.chances == pytest.approx(busy.chances, abs=1e-3)
+
+
+@both_modes
+def test_a_useless_drafter_is_dropped_until_it_becomes_good(overlap, monkeypatch):
+    with make_llm(SMALL, draft=SMALL, max_requests=1, cuda_graphs=False) as llm:
+        [drafter, _], rounds = engine_of(llm).planner.drafters, watch(with_costs(with_overlap(llm, overlap), level=0.1))
+        propose = drafter.propose
+
+        def confidently_wrong(*arguments):
+            candidates = propose(*arguments)
+            return candidates._replace(tokens=512 + candidates.tokens % 64)  # ids that only pad the vocabulary
+
+        monkeypatch.setattr(drafter, "propose", confidently_wrong)
+        llm.generate([COUNTING], greedy(120))
+        assert share_drafting(rounds[-60:]) <= 0.1
+        monkeypatch.undo()
+        completions = llm.generate([COUNTING], greedy(120))
+        assert share_drafting(rounds[-8:]) == 1
+    assert_same(completions, plain([COUNTING], greedy(120), SMALL))
+    assert tokens_per_round(completions) > 1.5
+
+
+def test_drafting_stops_under_load_and_comes_back_when_it_drops():
+    with make_llm(SMALL, draft=SMALL, max_requests=16, cuda_graphs=False) as llm:
+        rounds = watch(with_costs(llm, free_rows=16, level=0.1))
+        llm.generate([COUNTING] * 16, [greedy(70), *[greedy(30)] * 15])
+    assert share_drafting([each for each in rounds if len(each.drafts) == 16][-15:]) <= 0.15
+    assert share_drafting([each for each in rounds if len(each.drafts) == 1]) >= 0.8
+
+
+def test_trees_shrink_as_the_load_grows():
+    sizes = []
+    with make_llm(draft=DATA / "eagle3", cuda_graphs=False) as llm:
+        rounds = watch(llm)
+        for count in (1, 3, 8):
+            llm.generate([STORY], sampled(16, seed=0, n=count))
+            sizes.append(np.mean([each.drafts for each in rounds if len(each.drafts) == count]))
+            rounds.clear()
+    assert sizes[0] > sizes[1] > sizes[2] > 0
+    assert sizes[2] <= 5

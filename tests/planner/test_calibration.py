@@ -1,0 +1,45 @@
+"""Chances are corrected from made-up feedback, and applied by the engine's own kernel."""
+
+import numpy as np
+import pytest
+import torch
+from planner_support import feedback_of
+
+from treedraft import kernels
+from treedraft.kernels.tables import Merged, Trees
+from treedraft.planner.calibration import Calibration
+
+
+def calibrated(curves, raw_chances, depth):
+    """What the engine makes of a chain of drafts from the first source, at this depth."""
+    count = len(raw_chances)
+    chains = Trees.roots(2 * count, 8, torch.device("cpu"))
+    for node in range(1, depth + 1):
+        chains.tokens[:, node], chains.parents[:, node], chains.depths[:, node] = 5, node - 1, node
+        chains.chances[:count, node] = torch.tensor(raw_chances)
+    ones = torch.ones(count, dtype=torch.int32)
+    return Merged.of(kernels.merge_trees(chains, ones, torch.tensor(curves), ones - 1, 2)).chances[:, depth].numpy()
+
+
+TRUE_CHANCES = {
+    "worse-with-depth": lambda raw, depths: raw ** (2 + depths / 2),
+    "never-sure": lambda raw, depths: raw**1.5 * (0.9 - 0.1 * depths),
+}
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("truth", TRUE_CHANCES.values(), ids=TRUE_CHANCES)
+def test_calibration_corrects_an_overconfident_source(truth, depth):
+    def error(chances):
+        bins = (chances * 10).astype(int)
+        return np.abs(np.bincount(bins, chances - truth(fresh, depth))).sum() / len(chances)
+
+    rng, calibration = np.random.default_rng(0), Calibration(2)
+    untouched, fresh = calibration.curves.copy(), rng.beta(1, 0.7, 1000)
+    for _ in range(300):
+        raw, depths = rng.beta(1, 0.7, 24), rng.integers(1, 4, 24)
+        calibration.forget()
+        calibration.learn(feedback_of(raw, truth(raw, depths), rng, depths))
+    assert error(calibrated(untouched, fresh, depth)) > 0.15
+    assert error(calibrated(calibration.curves, fresh, depth)) < 0.03
+    assert (calibration.curves != untouched).any(-1).sum() == 1  # other sources and temperatures have their own

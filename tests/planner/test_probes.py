@@ -1,0 +1,29 @@
+"""An idle drafter is tried again in time."""
+
+from planner_support import MATCHER, MODEL, PREDICTOR, chain_feedback, planner_with_costs
+
+from treedraft.kernels.tables import BudgetRule
+from treedraft.planner.cost_model import LatencyTable
+from treedraft.planner.plan import BatchStats, Buckets, Timing
+
+
+def test_rounds_without_a_match_bring_the_next_probe_nearer():
+    planner = planner_with_costs([MATCHER, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 2, 0.1)
+    planner.costs.select, stats = LatencyTable({1: 0.2}), BatchStats(1, 1, match_chance=0.5)
+    for seed in range(6):
+        planner.observe(planner.plan(stats), Timing(0.2, 1, 2), chain_feedback(1, [0.001], 1, seed))
+    assert not planner.plan(stats).depth
+    for _ in range(100):
+        planner.plan(BatchStats(1, 1, match_chance=0))
+    assert planner.plan(stats).is_probe
+
+
+def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever():
+    planner = planner_with_costs([MODEL, MATCHER, PREDICTOR], Buckets(8, 64, True, BudgetRule(), None), 16, 0.5)
+    num_probes = 0
+    for left in [*range(50, 0, -1)] * 8:
+        plan = planner.plan(BatchStats(1, 1, draft_lag=50 / left))
+        depth = plan.shapes[0].depth if plan.shapes[0] else 0
+        planner.observe(plan, Timing(0.1, 1, 16), chain_feedback(depth, [0.01], 1))
+        num_probes += depth > 0
+    assert 8 < num_probes < 16

@@ -1,0 +1,86 @@
+"""What only a CPU does: it looks for matches, stops drafting early, and times plain rounds."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from planner_support import BLOCK, MATCHER, PREDICTOR, chain_feedback, feedback_of, planner_with_costs, watch
+
+from harness import COUNTING, SMALL, STORY, greedy, plain, sampled
+from support import ON_GPU, assert_same, engine_of, make_llm, tokens_per_round, with_costs
+from treedraft.kernels.tables import BudgetRule
+from treedraft.planner.cost_model import CostModel, LatencyTable
+from treedraft.planner.plan import BatchStats, Buckets, Plan, Timing
+from treedraft.planner.stepwise import EarlyStop
+
+
+@pytest.mark.parametrize(
+    ("chance", "trust", "level_seconds", "depth"),
+    [(0.99, 1, 0.1, 5), (0.6, 1, 0.1, 3), (0.1, 1, 0.1, 1), (0.99, 0.3, 0.1, 1), (0.99, 1, 1.0, 1)],
+    ids=["until the cheap rows are full", "unsure", "lost", "overconfident", "dear"],
+)
+def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, depth):
+    seconds = LatencyTable({1: 1, 6: 1.05, 7: 2})(np.arange(1, 13))
+    early_stop = EarlyStop(BatchStats(1, 1), seconds, level_seconds, trust)
+    while early_stop(np.array([[chance**early_stop.depth, 0]])):
+        pass
+    assert early_stop.depth == depth
+    assert early_stop.seconds == pytest.approx(seconds + (depth - 1) * level_seconds)
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU plans the depth beforehand")
+@pytest.mark.parametrize("most", [None, 2])
+def test_a_draft_model_stops_where_it_is_unsure(most, monkeypatch):
+    prompts, params = [COUNTING, STORY], [greedy(40), sampled(40, seed=0, temperature=2.0)]
+    with make_llm(draft=SMALL, max_requests=1, max_draft_depth=most) as llm:
+        rounds, model = watch(with_costs(llm, free_rows=8, level=0.1)), engine_of(llm).planner.drafters[0]._model
+        monkeypatch.setattr(model, "logits", mock.Mock(wraps=model.logits))
+        completions = llm.generate(prompts, params)
+    assert_same(completions, plain(prompts, params))
+    assert tokens_per_round(completions) > 2
+    depths = [each.plan.depth for each in rounds]
+    assert model.logits.call_count == sum(depths)
+    assert [max(each.tree.depths) for each in rounds if each.plan.depth] == [depth for depth in depths if depth]
+    assert max(depths) == most if most else len(set(depths)) >= 4
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU does not look for matches before it plans")
+def test_a_draft_model_that_only_agreed_with_a_match_is_not_left_idle():
+    with make_llm(draft=[SMALL, "ngram"], max_requests=1) as llm:
+        planner, stats = engine_of(with_costs(llm, free_rows=6, level=0.1)).planner, BatchStats(1, 1, match_chance=0.5)
+        depths, rng = np.arange(1, 5), np.random.default_rng(0)
+        both, ngram = planner.space.choices(stats)[5], planner.space.choices(stats)[1]
+        for choice, sources, chances in (both, 3, 0.9**depths), (ngram, 2, 0.3**depths):
+            feedback = feedback_of(chances, chances, rng, depths, sources, [sources])
+            for _ in range(40):
+                planner.observe(Plan(stats, 1, choice.shapes, 5, None), Timing(0.1, 1, 6), feedback)
+        plan = planner.plan(stats)
+    assert plan.shapes[0]
+    assert not plan.is_probe
+
+
+@pytest.mark.parametrize(
+    ("count", "chance", "believed"),
+    [(1, 0.06, {1: 1.7, 2: 1.7, 4: 1.7, 8: 3.4}), (4, 0.5, {1: 1, 2: 1.15, 4: 1.45, 8: 2})],
+    ids=["a slow start-up", "one slow size"],
+)
+def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(count, chance, believed):
+    """Its drafts cost more than they gain, but plain decoding was timed at a bad moment."""
+    planner = planner_with_costs([BLOCK, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 1, 0.09)
+    true, drafted = LatencyTable({1: 1, 4: 1, 8: 2}), []
+    planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable(believed)})
+    for seed in range(100):
+        plan = planner.plan(BatchStats(count, count))
+        depth = plan.shapes[0].depth if plan.shapes[0] else 0
+        rows = count * (1 + bool(depth))
+        feedback = chain_feedback(depth, [chance], count, seed)
+        planner.observe(plan, Timing(0.09 * depth, true(rows), rows), feedback)
+        drafted.append(depth > 0)
+    assert np.mean(drafted[15:]) < 0.15
+
+
+def test_a_cpu_never_tries_ngrams_where_nothing_matches():
+    planner = planner_with_costs([MATCHER, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 16, 0.1)
+    assert not any(planner.plan(BatchStats(1, 1, match_chance=0)).depth for _ in range(200))
+    assert planner.plan(BatchStats(1, 1, match_chance=0.5)).depth
+    assert planner.plan(BatchStats(1, 1, has_predictions=True)).depth
