@@ -10,7 +10,7 @@ from treedraft import TreedraftError
 
 def test_nan_logits_fail_their_own_request():
     poisoned = [*COUNTING, 575]  # a padding id, which no text holds
-    with make_llm(SMALL, draft=SMALL, tree="chain:3", dtype="float32") as llm:
+    with make_llm(SMALL, draft=SMALL, tree="chain:3", dtype="float32", cuda_graphs=False) as llm:
         expected = llm.generate([COPYING], greedy(12, logprobs=1))
         forward = engine_of(llm).runner.target.stack.forward
 

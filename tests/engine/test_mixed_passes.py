@@ -116,14 +116,15 @@ class RecordedGraphs:
 
 @pytest.mark.skipif(ON_GPU, reason="there every test has real graphs")
 @pytest.mark.parametrize("tree", ["auto", "chain:2"])
-@pytest.mark.parametrize("drafter", ["model", "eagle3"])
-def test_padding_and_graphs_are_wired_as_on_a_gpu(drafter, tree, monkeypatch):
+@pytest.mark.parametrize("drafters", ["model", "model ngram", "eagle3"])
+def test_padding_and_graphs_are_wired_as_on_a_gpu(drafters, tree, monkeypatch):
     monkeypatch.setattr("treedraft.engine.startup._is_padded", lambda device: True)
     monkeypatch.setattr("treedraft.runner.warm_up.Graphs", RecordedGraphs)
-    prompts = [prompt_of(length, length) for length in LENGTHS]
+    draft = [DRAFTERS[name] for name in drafters.split()]
+    prompts = [prompt_of(length, length) for length in [150, *LENGTHS]]  # the first pass has no tree
     params = [sampled(20, seed, logprobs=1) for seed in range(len(prompts))]
     params[6] = replace(params[6], regex="[a-z ]+", ignore_eos=False)
-    with make_llm(draft=DRAFTERS[drafter], tree=tree, max_requests=6, max_batch_tokens=128, max_model_len=256) as llm:
+    with make_llm(draft=draft, tree=tree, max_requests=6, max_batch_tokens=128, max_model_len=256) as llm:
         monkeypatch.undo()
         engine_of(llm).runner.graphs.replayed.clear()  # of the profiler's
         completions = arrive_one_a_step(llm, prompts, params)

@@ -213,7 +213,7 @@ def test_a_seed_gives_one_reply_and_no_seed_gives_many():
     assert_same(unseeded[:1], plain([STORY], replace(params, seed=unseeded[0].seed, temperature=3), SMALL))
 
 
-@pytest.mark.parametrize("seed", [5, -1, 2**63 - 1, 2**64 - 3])
+@pytest.mark.parametrize("seed", [5, -7, 2**63 - 1, 2**64 - 3])
 def test_sample_i_uses_seed_plus_i(llm, seed):
     params = sampled(6, seed, temperature=2.5)
     completions = llm.generate([STORY, COPYING], replace(params, n=2))

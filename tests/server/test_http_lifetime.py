@@ -144,6 +144,7 @@ def own_logging(monkeypatch):
     monkeypatch.setattr("treedraft.server.starting.log_to_stderr", lambda: None)
 
 
+@pytest.mark.cpu
 def test_a_port_in_use_is_reported_before_the_model_is_read(own_logging):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(TreedraftError, match="Cannot listen"):
         serve("no model", Options(), ServerSettings(port=taken.getsockname()[1]))

@@ -19,7 +19,7 @@ from treedraft.planner.chunking import PrefillCosts
 from treedraft.planner.feedback import DraftFeedback
 from treedraft.planner.plan import BatchStats, Plan, Planner, Timing
 from treedraft.runner.records import RequestStep
-from treedraft.runner.runner import Runner
+from treedraft.runner.runner import Runner, most_fresh
 from treedraft.runner.stopwatch import Stopwatch
 
 
@@ -154,13 +154,14 @@ class Engine:
         readers = [each for each, bits in zip(step.batch, step.drafter_bits, strict=True) if bits & lazy_bits]
         if self.prefill_costs and len(step.batch) > 1:  # a long text is read over several rounds, not to stall others
             room = self.max_batch_tokens
-        segments, num_fresh, behind = plan_draft_prefill(readers, self.scheduler.pool, step.plan.depth + 1, room)
+        most = most_fresh(step.plan.shapes)
+        segments, num_fresh, behind = plan_draft_prefill(readers, self.scheduler.pool, most, room)
         for batch in in_passes(segments, self.max_batch_tokens):
             self.runner.prefill_drafters(batch)
         for index, (_, allocation) in enumerate(step.batch if behind else ()):
             if allocation in behind:
                 step.drafter_bits[index] &= ~lazy_bits
-        return num_fresh
+        return most if self.runner.graphs else num_fresh
 
     def _add_prompts(self, step: Step) -> None:
         """Fills what the trees leave of the pass. Rows are then no longer free, so drafts get at most half of them."""

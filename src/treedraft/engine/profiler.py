@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from treedraft.common.constants import MAX_NODES, PAGE_SIZE, pages_for
-from treedraft.drafters.shape import TreeShape
 from treedraft.kernels.rows import Segment
 from treedraft.params import SamplingParams
 from treedraft.planner.auto import AutoPlanner
@@ -20,7 +19,7 @@ from treedraft.planner.chunking import PrefillCosts
 from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable, without_stalls
 from treedraft.planner.plan import BatchStats, Plan, Planner
 from treedraft.runner.records import PADDING, Decode, NewRequest, PageEdit, PromptChunk
-from treedraft.runner.runner import Runner
+from treedraft.runner.runner import Runner, Shapes, most_fresh
 from treedraft.runner.stopwatch import Stopwatch
 
 progress = logging.getLogger("treedraft.progress")
@@ -107,18 +106,20 @@ class Profiler:
         first: list[dict[int, float]] = [{} for _ in range(count)]
         further: list[dict[int, float]] = [{} for _ in range(count)]
 
-        def draft(size: int, index: int, shape: TreeShape | None) -> float:
-            shapes = [shape if other == index else None for other in range(count)]
-            return self._fastest(partial(self._runner.draft, size, shapes, 2))
+        def draft(size: int, index: int, shapes: Shapes) -> float:
+            """One drafter's part of a round of these shapes."""
+            alone = [shape if other == index else None for other, shape in enumerate(shapes)]
+            num_fresh = most_fresh(shapes) if self._runner.graphs else 2
+            return self._fastest(partial(self._runner.draft, size, alone, num_fresh))
 
         for size in self._buckets.request_buckets if self._is_padded else {1, min(8, self._buckets.max_requests)}:
             choices = [each for each in planner.space.choices(BatchStats(size, size, True)) if each.levels]
             if not (choices := choices if self._on_gpu else choices[:4]):
                 continue
             self._admit(size, size, self._short, sum(1 << i for i, shape in enumerate(choices[-1].shapes) if shape), 1)
-            select[size] = draft(size, 0, None)
+            select[size] = draft(size, 0, [None] * count)
             for index in range(count):
-                if shapes := {shape.depth: shape for each in choices if (shape := each.shapes[index])}:
+                if shapes := {shape.depth: each.shapes for each in choices if (shape := each.shapes[index])}:
                     low, high = min(shapes), max(shapes)
                     seconds = {depth: draft(size, index, shapes[depth]) - select[size] for depth in {low, high}}
                     further[index][size] = max(seconds[high] - seconds[low], 0) / max(high - low, 1)

@@ -95,7 +95,7 @@ class Buckets:
         return [size for size in _ROW_BUCKETS if size < self.max_rows] + [self.max_rows]
 
     def padded_requests(self, count: int) -> int:
-        return next(size for size in self.request_buckets if size >= count) if self.is_padded else count
+        return next(size for size in (0, *self.request_buckets) if size >= count) if self.is_padded else count
 
     def padded_rows(self, count: int) -> int | None:
         return next(size for size in self.row_buckets if size >= count) if self.is_padded else None

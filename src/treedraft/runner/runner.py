@@ -32,6 +32,11 @@ Shapes = Sequence[TreeShape | None]  # for each drafter; None proposes nothing
 _SCORED_AT_ONCE = 256  # bounds the scratch for the logits of prompts
 
 
+def most_fresh(shapes: Shapes) -> int:
+    """The most tokens that a round of these shapes can gain, and so leave for a draft model to read."""
+    return 1 + max((shape.depth for shape in shapes if shape), default=0)
+
+
 def _on_every_rank(method: Method) -> Method:
     """Rank 0 sends the arguments, which are plain data given by position, and the other ranks make the same call."""
 
@@ -88,9 +93,12 @@ class Runner:
 
     @_on_every_rank
     def draft(self, num_requests: int, shapes: Shapes, num_fresh: int) -> Tensor | None:
-        """Fills the trees. If they are calibrated, returns their `Merged` cells, on the way to the host."""
+        """Fills the trees. If they are calibrated, returns their `Merged` cells, on the way to the host.
+
+        A draft model first reads `num_fresh` tokens, which in a graph must be `most_fresh` of the plan's shapes.
+        """
         self.drafting.calibrate()
-        for function, *sizes in self._draft_calls(num_requests, shapes, None if self.graphs else num_fresh):
+        for function, *sizes in self._draft_calls(num_requests, shapes, num_fresh):
             cells = self._run(function, *sizes)
         return None if self.calibration is None else download(cells)
 
@@ -135,7 +143,7 @@ class Runner:
         """A function and its sizes for each graph of such a round."""
         yield self._round, num_requests, num_rows
         if any(shapes):
-            yield from self._draft_calls(num_requests, shapes, None)
+            yield from self._draft_calls(num_requests, shapes, most_fresh(shapes))
 
     def close(self) -> None:
         """Ends the other ranks, once the passes that need them have run."""
@@ -150,9 +158,7 @@ class Runner:
     def _run(self, function: Callable[..., Any], *sizes: Hashable) -> Any:
         return self.graphs.replay(function, *sizes) if self.graphs else function(*sizes)
 
-    def _draft_calls(self, num_requests: int, shapes: Shapes, num_fresh: int | None) -> Iterator[tuple[Any, ...]]:
-        """In a graph, a draft model reads as many fresh tokens as a round can gain."""
-        num_fresh = num_fresh or 1 + max((shape.depth for shape in shapes if shape), default=0)
+    def _draft_calls(self, num_requests: int, shapes: Shapes, num_fresh: int) -> Iterator[tuple[Any, ...]]:
         for index, (drafter, shape) in enumerate(zip(self.drafters, shapes, strict=True)):
             if shape:
                 yield self.drafting.propose, index, num_requests, shape, num_fresh if drafter.lazy_prefill else 1
