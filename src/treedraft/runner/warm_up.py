@@ -114,10 +114,12 @@ class WarmUp:
             raise TreedraftError(f"The logits of {name} are all equal: its weights are damaged. Download it again.")
 
     def _run_prompts(self, count: int) -> None:
-        """So many rows of prompts: for a draft model, then with the most trees, and then after a long context."""
+        """So many rows of prompts: for a draft model, alone, with the most trees, and after a long context."""
         runner, num_rows = self.runner, min(count, self.max_mixed_rows)
         segments = [Segment(SCRATCH_SLOT, 0, min(self.max_len, count - done)) for done in range(0, count, self.max_len)]
         runner.prefill_drafters(segments)
+        if count == self.max_batch_tokens:  # a shorter pass has a prompt's end, and so a tree
+            runner.verify(0, 0, list(map(PromptChunk, segments)))
         runner.verify(min(size for size, _, _ in self.rounds), num_rows, list(map(PromptChunk, segments)))
         if (length := min(count, MAX_ROUND_ROWS - 1, self.max_len - LONG_CONTEXT)) > 0:
             runner.verify(1, 1, [PromptChunk(Segment(SCRATCH_SLOT, LONG_CONTEXT, LONG_CONTEXT + length))])
