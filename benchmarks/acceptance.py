@@ -2,23 +2,23 @@
 
 import json
 import math
-from pathlib import Path
 from unittest import mock
 
-from workloads import DRAFT, TARGET, conversations, greedy, run_parts, start
+from common import DATA, run_parts, sized
+from workloads import DRAFT, TARGET, conversations, greedy, start
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
 from treedraft.bench.prompts import MIXED
 
-DATA = Path(__file__).parent.parent / "tests" / "data"
 DRAFTERS = {
     **dict.fromkeys(["ngram", "llama-small", "eagle1", "eagle3", "eagle3-speculators", "eagle3-deepspec"], 4),
     **dict.fromkeys(["dflash-zlab", "dflash-deepspec", "dspark-deepspec"], 7),
 }
 CASES = json.loads((DATA / "qwen3" / "expected.json").read_text())["cases"]
-PROMPTS = [case["prompt_ids"] for case in CASES]
-GREEDY, SAMPLED = greedy(64), SamplingParams(seed=0, n=8, max_tokens=64)
+PROMPTS = [case["prompt_ids"] for case in sized(CASES, CASES[:1])]
+CHATS = conversations(sized(MIXED, MIXED[:1]))
+GREEDY, SAMPLED = greedy(64), SamplingParams(seed=0, n=8, max_tokens=sized(64, 4))
 
 
 def tiny(name, prompts, params, **options):
@@ -37,7 +37,7 @@ def trees():
 def windows():
     """Each question follows earlier conversations, to far past the 256 tokens that the models were trained on."""
     history = [token for case in CASES for token in [*case["prompt_ids"], *case["output_ids"], 198]] * 3
-    sizes, lengths = (2048, 256, 64), (0, 512, 1536)
+    sizes, lengths = (2048, 256, 64), sized((0, 512, 1536), [300])
     print("| Drafter | History |", *(f"Window {size} |" for size in sizes))
     for name in ("eagle3", "eagle3-deepspec", "dspark-deepspec"):
         for length in lengths:
@@ -50,7 +50,7 @@ def windows():
 def rounding():
     """With weights as stored, and in 8 bits. The tiny drafters' matrices are rounded here for all their small size."""
     least = "treedraft.kernels.packing._LEAST_TO_ROUND"
-    for name, depth in list(DRAFTERS.items())[2:]:
+    for name, depth in list(DRAFTERS.items())[sized(2, -1) :]:
         for kind, dtype in ("int8", "float32"), ("FP8", "bfloat16"):
             options = {"tree": f"dynamic:{depth},4,32", "dtype": dtype}
             [stored] = tiny(name, PROMPTS, [SAMPLED], **options)
@@ -59,16 +59,16 @@ def rounding():
             print(f"{name}: {stored:.3f} as stored, {rounded:.3f} in {kind} ({rounded / stored - 1:+.1%})", flush=True)
     for kind, size in ("as stored", math.inf), ("in int8", 0):
         with mock.patch(least, size), LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
-            print(f"{DRAFT}: {tokens_per_round(llm.chat(conversations(MIXED), GREEDY)):.3f} {kind}", flush=True)
+            print(f"{DRAFT}: {tokens_per_round(llm.chat(CHATS, GREEDY)):.3f} {kind}", flush=True)
 
 
 def noise():
     """At temperature 1 on the SmolLM2 pair. Without the noise, the drafter proposes its plain top-k."""
     with start(draft=DRAFT, tree="dynamic:3,2,6") as llm:
-        params = [SamplingParams(seed=index, max_tokens=64) for index in range(len(MIXED))]
-        print(f"shared noise: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}", flush=True)
+        params = [SamplingParams(seed=index, max_tokens=sized(64, 4)) for index in range(len(CHATS))]
+        print(f"shared noise: {tokens_per_round(llm.chat(CHATS, params)):.3f}", flush=True)
         with mock.patch("treedraft.kernels.reference.drafting.with_noise", lambda scores, *_: scores):
-            print(f"plain top-k: {tokens_per_round(llm.chat(conversations(MIXED), params)):.3f}")
+            print(f"plain top-k: {tokens_per_round(llm.chat(CHATS, params)):.3f}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 `--beside` first runs it on the source of another checkout.
 """
 
-import argparse
 import gc
 import itertools
 import json
@@ -14,8 +13,9 @@ import subprocess
 import sys
 import time
 
+from common import command_line, engine_of, folder, request_of, sized
+
 from treedraft import LLM, SamplingParams
-from treedraft.bench.shapes import folder
 
 
 def prompt(length, seed):
@@ -29,7 +29,7 @@ def params(max_tokens, seed=0):
 def start(llm, tokens, max_tokens):
     """A request, whose tokens are counted as they come. A model without a tokenizer streams no text."""
     stream = llm.stream(tokens, params(max_tokens, sum(tokens[:9])))
-    return stream, stream._job.request
+    return stream, request_of(stream)
 
 
 def steps_until(llm, is_done, watched=None):
@@ -37,7 +37,7 @@ def steps_until(llm, is_done, watched=None):
     times = []
     while not is_done():
         before = watched and watched.num_output
-        llm._engine.step()
+        engine_of(llm).step()
         if watched and watched.num_output > before:
             times.append(time.perf_counter())
     return times
@@ -69,7 +69,7 @@ def steady(llm, concurrency, num_arrivals, low, high):
         live.append(start(llm, prompt(rng.randint(low, high) + done, next(seeds)), output - done + 1))
     began, tokens, arrivals, waits = None, 0, {}, []
     while len(waits) < num_arrivals or not began:
-        llm._engine.step()
+        engine_of(llm).step()
         if not began and all(request.num_output for _, request in live):  # no prompt is left over from the start
             began, tokens, waits = time.perf_counter(), -sum(request.num_output for _, request in live), []
         for index, (_, request) in enumerate(live):
@@ -104,13 +104,13 @@ def measure(arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("model", nargs="?", default="llama-8b", help="a hub name, a folder, or one of bench's shapes")
-    parser.add_argument("--length", type=int, default=32768, help="of the long prompt; 0 for none")
+    parser.add_argument("--length", type=int, default=sized(32768, 400), help="of the long prompt; 0 for none")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--concurrency", type=int, nargs="*", default=[16, 64, 128, 256])
+    parser.add_argument("--concurrency", type=int, nargs="*", default=sized([16, 64, 256], [2]))
     parser.add_argument("--arrivals", type=int, default=16, help="to time, plus half of the concurrency")
-    parser.add_argument("--between", type=int, nargs=2, default=[100, 1024], help="tokens in prompts and in outputs")
+    parser.add_argument("--between", type=int, nargs=2, default=sized([100, 1024], [2, 9]), help="tokens in and out")
     parser.add_argument("--options", type=json.loads, default={}, help="for LLM, as JSON")
     parser.add_argument("--beside", help="the src folder of another checkout")
     arguments = parser.parse_args()

@@ -3,10 +3,10 @@
 Each file of prompts is one kind of text, and three built-in code edits are another.
 """
 
-import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
+from common import command_line
 from workloads import DRAFT, TARGET, greedy
 
 from treedraft import TreedraftError
@@ -75,7 +75,7 @@ def compare(arguments, status):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="of prompts, as for `treedraft bench --prompts`")
     parser.add_argument("--each", type=int, default=3, help="prompts to take from each file")
     parser.add_argument("--max-tokens", type=int, default=64)

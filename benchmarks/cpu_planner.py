@@ -3,14 +3,15 @@
 from unittest import mock
 
 import numpy as np
-from workloads import DRAFT, conversations, greedy, race, run_parts, start
+from common import engine_of, run_parts, sized
+from workloads import DRAFT, conversations, greedy, race, start
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
 from treedraft.bench.prompts import EDITS, HARD, MIXED
 
 LOADS = {1: [[prompt] for prompt in MIXED[:4]], 4: [MIXED[:4], MIXED[4:8]], 16: [MIXED]}
-SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "dynamic:3,2,6")
+SHAPES = sized(("chain:1", "chain:2", "chain:3", "chain:5", "dynamic:3,2,6"), ["chain:2"])
 
 
 def compare(label, llms, batches, params):
@@ -36,7 +37,7 @@ def warmed(llm):
 def useless():
     """The draft model does all of its work and keeps its confidence, but its tokens are spoilt."""
     llm = start(draft=DRAFT)
-    drafter = llm._engine.planner.drafters[0]
+    drafter = engine_of(llm).planner.drafters[0]
     propose = drafter.propose
 
     def spoilt(*arguments):
@@ -49,7 +50,7 @@ def useless():
 
 def costs():
     """What the planner measures at start-up."""
-    measured = start(draft=DRAFT)._engine.planner.costs
+    measured = engine_of(start(draft=DRAFT)).planner.costs
     for count in (1, 4, 6, 7, 12, 13, 16, 32):
         print(f"{count:2} rows of the target: {1000 * measured.rows(count):.0f} ms")
     print(f"A level of the draft model: {1000 * measured.drafters[0].further(1):.0f} ms", flush=True)
@@ -81,10 +82,10 @@ def small():
 
 def calibration():
     """The expected calibration error, over ten bins, of chances that were given before their outcomes were known."""
-    llm = start(draft=DRAFT, max_requests=1)  # a batch would hardly draft
-    planner = llm._engine.planner
+    llm = start(draft=DRAFT, max_requests=1, min_verify_len=sized(1, 2))  # a batch would hardly draft
+    planner = engine_of(llm).planner
     for temperature in (0, 1):
-        params = SamplingParams(temperature=temperature, max_tokens=64, seed=0)
+        params = SamplingParams(temperature=temperature, max_tokens=sized(64, 8), seed=0)
         llm.chat(conversations(MIXED[:4]), params)
         with mock.patch.object(planner, "observe", wraps=planner.observe) as observe:
             for first in (4, 8, 12):

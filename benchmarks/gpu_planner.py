@@ -3,23 +3,22 @@
 Each request has a cached 128-token prompt and samples 160 tokens. Every run's output is checked against plain decoding.
 """
 
-import argparse
 import collections
 import functools
 import operator
 import time
 from unittest import mock
 
-import torch
+from common import DEVICE, command_line, engine_of, folder, prompts_first, random_prompt, require_gpu, sized
 from scripted import EASY, HARD, NEVER, TYPICAL, Script
 
 from treedraft import LLM, SamplingParams
-from treedraft.bench.shapes import folder, random_prompt
+from treedraft.bench.machine import describe
 from treedraft.common.collector import short_collections
 
-LOADS = (1, 8, 32, 128, 256)
+LOADS = sized((1, 8, 32, 128, 256), (1, 8))
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:4,2,8", "dynamic:6,4,16", "dynamic:6,8,32")
-NUM_TOKENS = 160
+NUM_TOKENS = sized(160, 48)
 PROMPTS = [[index, *random_prompt(127, seed=index)] for index in range(max(LOADS))]
 PARAMS = [SamplingParams(max_tokens=NUM_TOKENS, seed=index) for index in range(max(LOADS))]
 
@@ -29,12 +28,12 @@ def start(**options):
     llm = LLM(folder("llama-8b"), load_format="dummy", max_model_len=2048, **options)
     print(f"Started in {time.perf_counter() - began:.1f} s")
     llm.generate(PROMPTS, SamplingParams(max_tokens=1))  # fills the prefix cache
-    return llm
+    return prompts_first(llm)
 
 
 def run(llm, batch):
     """The texts; tokens and seconds from the first round until a request ends; seconds until all have; the plans."""
-    engine, marks, plans = llm._engine, [], []
+    engine, marks, plans = engine_of(llm), [], []
     launch = engine._launch
 
     def noting():
@@ -55,7 +54,7 @@ def run(llm, batch):
 @short_collections()
 def measure(label, llm, loads, expected=None, show_plans=False):
     """Prints tokens a second at each load, and returns the texts of the largest."""
-    llm.generate(PROMPTS[:8], [SamplingParams(max_tokens=64, seed=index) for index in range(8)])  # warm-up
+    llm.generate(PROMPTS[:8], [SamplingParams(max_tokens=sized(64, 4), seed=index) for index in range(8)])  # warm-up
     cells = []
     for load in loads:
         runs = [run(llm, slice(first, first + load)) for first in range(0, max(load, 3), load)]
@@ -71,17 +70,18 @@ def measure(label, llm, loads, expected=None, show_plans=False):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="*", default=SHAPES, help="the fixed shapes to try")
+    parser = command_line(__doc__)
+    parser.add_argument("--shapes", nargs="*", default=sized(SHAPES, SHAPES[:1]), help="the fixed shapes to try")
     parser.add_argument("--plans", action="store_true", help="show the planner's commonest depths and row counts")
     arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}; tokens a second while all requests run (and over the whole batch)")
+    require_gpu()
+    print(f"{describe(DEVICE)}; tokens a second while all requests run (and over the whole batch)")
     with start(draft="none") as llm:
         texts = measure("plain", llm, LOADS)
     with start(draft="ngram") as llm:
         measure("auto, n-gram on random text", llm, LOADS, texts, arguments.plans)
 
-    script = Script(texts, "cuda")
+    script = Script(texts, DEVICE)
     for tree in ("auto", *arguments.shapes):
         with mock.patch("treedraft.drafters.registry.Eagle3", script.drafter()):
             llm = start(draft=folder("llama-8b-eagle3"), tree=tree)

@@ -3,7 +3,6 @@
 Random drafters are hardly ever accepted, so this measures what a round costs and says nothing of what it gains.
 """
 
-import argparse
 import gc
 import itertools
 import os
@@ -12,37 +11,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
+from common import DEVICE, command_line, folder, random_prompt, require_gpu, sized
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench import machine
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases
 from treedraft.bench.peer import PLAIN, Peer
-from treedraft.bench.shapes import folder, random_prompt
 from treedraft.options import Options
 from treedraft.text.processor import open_model
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "presence_penalty": 0.5, "repetition_penalty": 1.1}
-START = """
-import gc, time, torch, treedraft.llm
-from treedraft.bench.shapes import folder
-from treedraft.kernels.tables import Weight
-began = time.perf_counter()
-with treedraft.LLM(folder("llama-8b"), draft=folder("llama-8b-eagle3"), load_format="dummy") as llm:
-    seconds, engine = time.perf_counter() - began, llm._engine
-    llm.generate([[index] * 1024 for index in range(256)], treedraft.SamplingParams(max_tokens=8, logprobs=5))
-    free, total = torch.cuda.mem_get_info()
-    stacks = [engine.runner.target.stack, *engine.planner.drafters[0].stacks]
-    matrices = {each.matrix for each in gc.get_objects() if type(each) is Weight} | {engine.runner.target.embed.table}
-    print(seconds, total - free - sum(each.nbytes for each in [*matrices, *(stack.cache for stack in stacks)]))
-"""
 
 
 def tasks(count=1, context=1024, max_tokens=80, **settings):
-    params = SamplingParams(max_tokens=max_tokens, seed=0, **{"temperature": 0} | settings)
-    return [Task(random_prompt(context, seed), params) for seed in range(count)]
+    params = SamplingParams(max_tokens=min(max_tokens, sized(80, 6)), seed=0, **{"temperature": 0} | settings)
+    return [Task(random_prompt(sized(context, 8), seed), params) for seed in range(count)]
 
 
 class Bench:
@@ -79,7 +66,7 @@ class Bench:
                     f"{sampled.round_seconds / greedy.round_seconds:.3f} of that"
                 )
             if self.profile:
-                print_profile(engines)
+                print_profile(llm, engines)
             if also:
                 also(engines)
             del engines
@@ -105,9 +92,9 @@ class Bench:
         print(f"  prefill of 4,096 tokens: {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} ms in transformers")
 
 
-def print_profile(engines):
+def print_profile(llm, engines):
     """Kernels overlap, so each is charged the time from the end of the one before."""
-    stream = engines._llm.stream(random_prompt(1024), SamplingParams(max_tokens=40, seed=0, **SAMPLED))
+    stream = llm.stream(random_prompt(1024), SamplingParams(max_tokens=40, seed=0, **SAMPLED))
     for _ in range(4):
         engines.speculative.step()
     torch.cuda.synchronize()
@@ -125,27 +112,28 @@ def print_profile(engines):
 
 
 def start_up():
-    """With default options, in fresh processes. The times include drawing the weights."""
+    """In fresh processes: with no compiled kernels, and then with those of the first."""
     with tempfile.TemporaryDirectory() as cache:
-        for state in ("cold", "cached"):
-            environment = os.environ | {"TRITON_CACHE_DIR": cache}
-            seconds, used = map(float, subprocess.check_output([sys.executable, "-c", START], env=environment).split())
-            print(f"start-up, {state}: {seconds:.1f} s; {used / 1e9:.2f} GB beyond weights and pages")
+        for state in sized(("cold", "cached"), ()):
+            print(state, end=" ", flush=True)
+            script = Path(__file__).with_name("start_up.py")
+            subprocess.run([sys.executable, script], env=os.environ | {"TRITON_CACHE_DIR": cache}, check=True)
 
 
 def main():
     parts = ["dense", "large", "start"]
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
     arguments, began = parser.parse_args(), time.perf_counter()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown parts: {', '.join(unknown)}")
+    require_gpu()
     parts = arguments.parts or parts
     if "start" in parts:  # first, while this process holds none of the GPU's memory
         start_up()
-    bench = Bench(machine.read_bandwidth(torch.device("cuda", 0)), arguments.profile)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, reads {bench.bandwidth / 1e12:.2f} TB/s")
+    bench = Bench(machine.read_bandwidth(DEVICE), arguments.profile)
+    print(f"{machine.describe(DEVICE)}, torch {torch.__version__}, reads {bench.bandwidth / 1e12:.2f} TB/s")
     if "dense" in parts:
         load = {"max_requests": 64, "kv_cache_tokens": 80000, "max_batch_tokens": 4096}
         bench.rounds("llama-8b", "llama-8b-eagle3", "dynamic:6,8,32", bench.under_load, **load)

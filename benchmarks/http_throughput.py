@@ -4,7 +4,6 @@ Without a drafter every token is an event of its own, which is the most work for
 process, on bare sockets, after its own engine has been closed.
 """
 
-import argparse
 import asyncio
 import json
 import random
@@ -15,19 +14,19 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
+from common import DATA, command_line, folder, sized
 from serving import Server
 
 from treedraft import LLM, SamplingParams
-from treedraft.bench.shapes import CONFIGS, folder
 
-TOKENIZER = Path(__file__).parents[1] / "tests" / "data" / "qwen3"
+TOKENIZER = DATA / "qwen3"
 SAMPLING = {"temperature": 1.0, "seed": 0, "ignore_eos": True}
 
 
-def with_tokenizer(model, vocab_size):
+def with_tokenizer(model):
     """The test tokenizer, filled up with made-up words so that every id has text."""
     content = json.loads((TOKENIZER / "tokenizer.json").read_text())
-    vocab = content["model"]["vocab"]
+    vocab, vocab_size = content["model"]["vocab"], json.loads((model / "config.json").read_text())["vocab_size"]
     vocab |= {token["content"]: token["id"] for token in content["added_tokens"]}
     vocab |= {f"\u0120w{token}": token for token in range(len(vocab), vocab_size)}
     (model / "tokenizer.json").write_text(json.dumps(content))
@@ -63,14 +62,14 @@ def timed(run, repeats, max_tokens):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--model", type=Path, help="a folder with a tokenizer, instead of the 8B shape")
-    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--streams", type=int, default=sized(64, 2))
     parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--max-tokens", type=int, default=512)
+    parser.add_argument("--max-tokens", type=int, default=sized(512, 8))
     parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
-    model = arguments.model or with_tokenizer(folder("llama-8b"), CONFIGS["llama-8b"]["vocab_size"])
+    model = arguments.model or with_tokenizer(folder("llama-8b"))
     length, rng = arguments.prompt_tokens + arguments.max_tokens + 64, random.Random(0)
     prompts = [rng.choices(range(500), k=arguments.prompt_tokens) for _ in range(arguments.streams)]
     options = {"draft": "none", "load_format": "dummy", "max_requests": arguments.streams, "max_model_len": length}

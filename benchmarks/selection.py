@@ -1,14 +1,13 @@
-"""Times the selection of drafts on a GPU, in microseconds under CUDA graph replay.
+"""Times the selection of drafts on a GPU, in microseconds under CUDA graph replay."""
 
-Usage: python benchmarks/selection.py
-"""
-
-import sys
+import timeit
 from functools import partial
 
 import torch
+from common import DEVICE, command_line, require_gpu
 
 from treedraft import kernels
+from treedraft.bench.machine import describe
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees
 from treedraft.runner.slots import Slots
 from treedraft.tree import schedule_verify_lens
@@ -51,7 +50,15 @@ def tree_step(device):
     return select
 
 
-def report(device, microseconds):
+def microseconds(step):
+    if DEVICE.type == "cpu":
+        return 1e6 * timeit.timeit(step, number=1)
+    from triton.testing import do_bench_cudagraph  # a CPU installation has no Triton
+
+    return 1000 * do_bench_cudagraph(step, rep=5, return_mode="median")
+
+
+def report(device):
     torch.manual_seed(0)
     print("| Requests x candidates | Confidences | split_budget, us | schedule_verify_lens, us |\n|---|---|---|---|")
     for size in SIZES:
@@ -66,12 +73,10 @@ def report(device, microseconds):
 
 
 def main():
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA GPU.")
-    from triton.testing import do_bench_cudagraph  # a CPU installation has no Triton
-
-    print(torch.cuda.get_device_name(), end="\n\n")
-    report(torch.device("cuda"), lambda step: 1000 * do_bench_cudagraph(step, rep=5, return_mode="median"))
+    command_line(__doc__).parse_args()
+    require_gpu()
+    print(describe(DEVICE), end="\n\n")
+    report(DEVICE)
 
 
 if __name__ == "__main__":

@@ -4,23 +4,22 @@ Passes if nothing gets a 5xx, every finished reply equals the same request alone
 returns, and memory stays flat.
 """
 
-import argparse
 import asyncio
 import json
 import random
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import httpx
 import psutil
+from common import DATA, command_line, sized
 from serving import Server
 
-MODEL = Path(__file__).parents[1] / "tests" / "data" / "llama-small"
+MODEL = DATA / "llama-small"
 # The tree is pinned because the planner would find that drafting does not pay on so small a model.
 FLAGS = ("--tree", "chain:3", "--kv-cache-tokens", 768, "--max-model-len", 512)
-MOST_GROWTH = 1.05
+MOST_GROWTH = sized(1.05, 2)  # a tiny run is all warm-up
 WORDS = "the cat saw a red fox near Zürich and 東京 then counted 1 2 3 🙂 again".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"pet": {"enum": ["cat", "dog"]}}, "required": ["pet"]}
 EXTRAS = [
@@ -111,14 +110,14 @@ def soak(server, num_requests, num_clients, num_cases):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000)
+    parser = command_line(__doc__)
+    parser.add_argument("--requests", type=int, default=sized(5000, 60))
     parser.add_argument("--clients", type=int, default=64)
     arguments = parser.parse_args()
     with Server(MODEL, *FLAGS) as server:
         server.ready()
         began = time.monotonic()
-        outcomes, memory = soak(server, arguments.requests, arguments.clients, num_cases=96)
+        outcomes, memory = soak(server, arguments.requests, arguments.clients, num_cases=sized(96, 8))
         print(f"{arguments.requests:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
         preemptions = server.metric("num_preemptions_total")
         print(f"{preemptions:.0f} preemptions, {server.metric('spec_decode_num_accepted_tokens_total'):.0f} accepted")
@@ -127,12 +126,12 @@ def main():
         checks = {
             "every reply is right": outcomes.keys() <= {"equal", "dropped", "refused"},
             "no traceback is logged": "Traceback" not in server.log,
-            "requests were preempted": preemptions > 0,
             "every page is back": server.metric("kv_cache_pages_free") == server.metric("kv_cache_pages"),
             "memory is flat": all(
                 last < MOST_GROWTH * early for early, last in zip(memory[1], memory[-1], strict=True)
             ),
         }
+    checks |= sized({"requests were preempted": preemptions > 0}, {})
     for name, holds in checks.items():
         print("ok    " if holds else "FAILED", name)
     sys.exit(not all(checks.values()))

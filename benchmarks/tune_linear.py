@@ -4,25 +4,29 @@ A product is timed among its neighbours because they overlap. Each entry of the 
 best tiling while the next is tried. A "!" marks a tiling that changed the bits of the result.
 """
 
-import argparse
 import contextlib
 import dataclasses
 import functools
 import statistics
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 import triton
+from common import DEVICE, command_line, folder, require_gpu, sized
 
-from treedraft.bench.shapes import CONFIGS, folder
-from treedraft.kernels.gpu import tilings
+from treedraft.bench.shapes import CONFIGS
+from treedraft.kernels import dispatch
+from treedraft.kernels.cpu import library
+from treedraft.kernels.gpu import common, tilings
 from treedraft.kernels.rows import Segment, chain_rows, segment_rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.runner.slots import Slots
 from treedraft.weights.repo import ModelRepo
 
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # Triton's interpreter has no bfloat16
 _LARGE = "128/128/64/8/3 128/128/64/8/5 128/256/64/8/4 128/128/64/4/4p 128/128/64/8/5p 128/256/64/8/3p 128/256/64/8/4p"
 _SMALL_FP8 = (
     "16/32/512/4/4w 16/32/512/4/4 16/32/512/4/6 16/32/256/4/6 16/64/256/4/4 16/64/128/4/6 16/64/512/8/3 "
@@ -62,18 +66,19 @@ CANDIDATES = {
 
 def candidates(name, size):
     plain = tilings.parse(CANDIDATES[name, size])
-    return plain + [dataclasses.replace(each, early=True) for each in plain if "DENSE" in name and size <= 64]
+    early = [dataclasses.replace(each, early=True) for each in plain if "DENSE" in name and size <= 64]
+    return sized(plain + early, plain[:1])
 
 
 def passes(shape, num_layers):
     """Returns a function that gives the pass over so many rows: decoding after 1,024 tokens, or else a prefill."""
-    device, overrides = torch.device("cuda", 0), {"num_hidden_layers": num_layers, "vocab_size": 4096}
+    device, overrides = DEVICE, {"num_hidden_layers": num_layers, "vocab_size": 4096}
     overrides |= {"first_k_dense_replace": 1} if "first_k_dense_replace" in CONFIGS[shape] else {}
     files, sequences = (
         ModelFiles.open(ModelRepo(folder(shape)), overrides, True),
         Slots(32, 4096, 4096, device).sequences,
     )
-    model = Decoder(files.checkpoint(device, torch.bfloat16, torch.bfloat16), files.config, sequences.pages)
+    model = Decoder(files.checkpoint(device, DTYPE, DTYPE), files.config, sequences.pages)
     sequences.tokens.random_(4096)
     sequences.pages.view(-1).copy_(torch.arange(sequences.pages.numel()))
     model.stack.cache.allocate(sequences.pages.numel())
@@ -85,7 +90,7 @@ def passes(shape, num_layers):
         if count > 1024:
             rows = segment_rows(sequences, [Segment(1, 0, count)])
         else:
-            rows = chain_rows(sequences, slots, torch.full_like(slots, 1024), min(count, 32))
+            rows = chain_rows(sequences, slots, torch.full_like(slots, sized(1024, 8)), min(count, 32))
         return lambda: model.forward(rows)[0]
 
     return pass_of
@@ -93,6 +98,8 @@ def passes(shape, num_layers):
 
 def microseconds(run):
     """Under graph replay. Also returns the result."""
+    if DEVICE.type == "cpu":
+        return 1e6 * timeit.timeit(run, number=1), run()
     torch.cuda.empty_cache()
     run()
     graph, times = torch.cuda.CUDAGraph(), []
@@ -156,13 +163,19 @@ def tune(pass_of, counts):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("shape", choices=CONFIGS)
     parser.add_argument("rows", type=int, nargs="+")
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=sized(4, 1))
     arguments = parser.parse_args()
     if any(32 < count <= 1024 and count % 32 for count in arguments.rows):
         parser.error("from 33 to 1,024, rows must be a multiple of 32, since each request has 32")
+    require_gpu()
+    if DEVICE.type == "cpu":
+        if not triton.knobs.runtime.interpret:
+            parser.error("without a GPU, set TRITON_INTERPRET=1")
+        dispatch.uses_triton, library.is_available = lambda tensor: True, lambda: False
+        common.shared_memory = lambda device: 227 * 1024
     with torch.inference_mode():
         tune(passes(arguments.shape, arguments.layers), arguments.rows)
 

@@ -1,16 +1,18 @@
-"""Models, timing and a command line for the CPU benchmarks."""
+"""Models and timing for the CPU benchmarks."""
 
-import argparse
 import copy
 import itertools
 import time
 from unittest import mock
 
+from common import DATA, engine_of, prompts_first, sized
+
 from treedraft import LLM, SamplingParams
 from treedraft.layers.stack import Stack
 from treedraft.models.decoder import Decoder
 
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET = sized("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(DATA / "qwen3"))
+DRAFT = sized("HuggingFaceTB/SmolLM2-135M-Instruct", str(DATA / "llama-small"))
 
 
 def conversations(prompts):
@@ -34,7 +36,7 @@ def start(**options):
         mock.patch("treedraft.engine.startup.Decoder", shared),
         mock.patch("treedraft.drafters.registry.Decoder", shared),
     ):
-        return LLM(TARGET, device="cpu", max_batch_tokens=2048, prefix_cache=False, **options)
+        return prompts_first(LLM(TARGET, device="cpu", max_batch_tokens=2048, prefix_cache=False, **options))
 
 
 def race(llms, prompts, params):
@@ -43,12 +45,12 @@ def race(llms, prompts, params):
     The engine with the fewest tokens takes the next step, so a machine that speeds up or slows down does so for all.
     """
     streams = {name: [llm.stream(each, params) for each in conversations(prompts)] for name, llm in llms.items()}
-    requests = {name: list(llm._engine.scheduler.waiting) for name, llm in llms.items()}
+    requests = {name: list(engine_of(llm).scheduler.waiting) for name, llm in llms.items()}
     seconds = dict.fromkeys(llms, 0.0)
     while running := [name for name in llms if not all(request.finish_reason for request in requests[name])]:
         name = min(running, key=lambda name: sum(request.num_output for request in requests[name]))
         is_decoding, began = all(request.num_output for request in requests[name]), time.perf_counter()
-        llms[name]._engine.step()
+        engine_of(llms[name]).step()
         seconds[name] += is_decoding * (time.perf_counter() - began)
     for stream in itertools.chain(*streams.values()):
         list(stream)
@@ -56,13 +58,4 @@ def race(llms, prompts, params):
 
 
 def greedy(max_tokens, **settings):
-    return SamplingParams(temperature=0, max_tokens=max_tokens, **settings)
-
-
-def run_parts(description, *functions):
-    """Calls those that the command line names."""
-    parts = {function.__name__: function for function in functions}
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for name in parser.parse_args().parts:
-        parts[name]()
+    return SamplingParams(temperature=0, max_tokens=sized(max_tokens, 4), **settings)
