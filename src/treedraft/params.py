@@ -87,6 +87,10 @@ class SamplingParams:
             object.__setattr__(self, name, value)
         self._check_grammar()
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
     def _check_grammar(self) -> None:
         if not isinstance(self.json_schema, Mapping | str | None):
             checks.refuse("json_schema", self.json_schema, "a mapping or a string of JSON")
@@ -94,7 +98,7 @@ class SamplingParams:
             checks.refuse("regex", self.regex, "a non-empty string")
         if self.json_schema is not None and self.regex is not None:
             raise TreedraftError("json_schema and regex are both set. Give one of them.")
-        if self.json_schema is not None or self.regex is not None:
+        if self.has_grammar:
             self.check_beside_grammar("json_schema" if self.regex is None else "regex")
 
     def check_beside_grammar(self, name: str) -> None:

@@ -191,7 +191,9 @@ def test_a_fault_of_the_model_is_not_blamed_on_the_row(batch, monkeypatch):
 
 
 def test_other_fields_are_copied_and_named_once(batch):
-    code, results, err = batch(jsonl(*[{"prompt": "Hi", "label": [1], "temprature": 2, "priority": 1}] * 2))
+    code, results, err = batch(
+        jsonl(*[{"prompt": "Hi", "label": [1], "temprature": 2, "priority": 1, "mirostat": 0}] * 2)
+    )
     assert (code, results[2]["extra"]) == (0, {"label": [1], "temprature": 2, "priority": 1})
     assert (err.count("has label"), err.count("Did you mean temperature?")) == (1, 1)
 
@@ -224,6 +226,9 @@ def test_a_bad_line_is_named_and_loses_no_other(batch, llm):
         (openai_row(messages=HI, response_format={"type": "yaml"}), "response_format.type must be"),
         (openai_row(messages=HI, tools=TOOLS, tool_choice="any"), "tool_choice must be"),
         (openai_row(messages=HI, guided_choice=["a"]), "guided_choice is not supported"),
+        ({"prompt": "Hi", "grammar": 'root ::= "a"'}, "Use json_schema or regex"),
+        ({"prompt": "Hi", "repeat_penalty": 1.1}, "Use repetition_penalty"),
+        (openai_row(messages=HI) | {"n_predict": 5}, "outside the body"),
         ({"prompt": "Hi", "best_of": 2}, "best_of is not supported"),
         ({"prompt": [5], "echo": True}, 'only in a "body"'),
         ({"prompt": "Hi", "json_schema": DEAD_END, "max_tokens": 9}, "grammar failed"),

@@ -78,8 +78,14 @@ def test_a_bad_field_on_either_route(server, fields, cause):
         (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "tools": TOOLS}, "tools"),
         (COMPLETIONS, {"prompt": [7] * 900, "n": 6, "prompt_logprobs": 20}, "--max-held-tokens"),
+        (
+            COMPLETIONS,
+            {"prompt": [[7] * 900] * 6 + [""], "prompt_logprobs": 20},
+            "--max-held-tokens",
+        ),  # before the last
         (COMPLETIONS, ENDLESS | {"n": 6, "logprobs": 20, "stream": True}, "--max-held-tokens"),
         (CHAT, {"messages": [{"role": "user"}] * 16_385}, "16,384 messages"),
+        (CHAT, {"messages": HI, "chat_template_kwargs": dict.fromkeys(range(257), 0)}, "256 variables"),
         (CHAT, {"messages": []}, "conversation"),
         (CHAT, {"messages": HI, "max_tokens": 0}, "max_tokens"),
         (CHAT, {"messages": [{"role": "assistant", "content": None, "function_call": {}}]}, "function_call"),

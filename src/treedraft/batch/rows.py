@@ -18,7 +18,7 @@ from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.protocols.bodies import HARMLESS, SCOPES, Body, ChatBody, CompletionBody, whole
 from treedraft.protocols.errors import ApiError, invalid_field
-from treedraft.protocols.foreign_fields import LACKING, OPENAI_LACKING
+from treedraft.protocols.foreign_fields import LACKING
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +26,11 @@ _URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _KNOWN = {*ChatBody.model_fields, *CompletionBody.model_fields, "system"}
 _CHAT = {*ChatBody.model_fields} - {*CompletionBody.model_fields, "max_completion_tokens", "top_logprobs"}
 _NO_EFFECT = HARMLESS - set(SCOPES) | {"stream_options"}
-# Outside a body, a name such as "documents" or "priority" is more likely a data set's than another engine's.
-_OUTSIDE_BODY = _KNOWN - {"stream_options", "return_token_ids"} | OPENAI_LACKING.keys()
+# Outside a body, these are more likely a data set's columns than another engine's options.
+_COLUMNS = {"documents", "format", "generation_prompt", "image_data", "input_ids", "instructions", "moderation"}
+_COLUMNS |= {"options", "priority", "reasoning", "skew", "think", "thinking", "typical", "watermark"}
+_FOREIGN = LACKING.keys() - _COLUMNS
+_OUTSIDE_BODY = _KNOWN - {"stream_options", "return_token_ids"} | _FOREIGN
 # In a table, these are text even if they look like a number or like JSON.
 _TEXTS = {"prompt", "system", "custom_id", "model", "regex", "prediction", "stop", "cache_salt"}
 _DECIMALS = {name for name, value in vars(SamplingParams()).items() if isinstance(value, float)}
@@ -203,7 +206,7 @@ def _body(fields: dict[str, Any]) -> dict[str, Any]:
     checks.choice("method", fields.pop("method", "POST"), ["POST"])
     if "url" in fields and (needed := _URLS[checks.choice("url", fields.pop("url"), _URLS)]) not in body:
         raise TreedraftError(f'A body for this url needs "{needed}".')
-    if misplaced := _KNOWN & fields.keys():
+    if misplaced := (_KNOWN | _FOREIGN) & fields.keys():
         raise TreedraftError(f"{min(misplaced)} is outside the body. Move it in.")
     for name in sorted(body.keys() - _KNOWN - HARMLESS - LACKING.keys()):
         raise TreedraftError(f"The body has an unknown field, {name}.{_hint(name) or ' Leave it out.'}")

@@ -15,9 +15,7 @@ from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.protocols.errors import ApiError
-from treedraft.protocols.foreign_fields import INSTEAD, LACKING, OPENAI_LACKING
-
-__all__ = ["LACKING", "OPENAI_LACKING"]
+from treedraft.protocols.foreign_fields import INSTEAD, LACKING
 
 SCOPES = ("user", "safety_identifier", "prompt_cache_key")  # of the prefix cache, beside the API key and cache_salt
 # These cannot change the output.
@@ -118,7 +116,12 @@ class Body(BaseModel):
     def _cache_scope(self, salt: str | None) -> str | None:
         """Each part has its own place in a JSON list, so that no value of one can pose as another."""
         parts = [self._key_index, salt, *map((self.model_extra or {}).get, SCOPES)]
-        return None if all(part is None for part in parts) else hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        if all(part is None for part in parts):
+            return None
+        digest = hashlib.sha256()
+        for piece in json.JSONEncoder(ensure_ascii=False).iterencode(parts):  # `dumps` would keep the GIL
+            digest.update(piece.encode(errors="surrogatepass"))
+        return digest.hexdigest()
 
     def _schema(self) -> Any:
         wanted = self.response_format or {"type": "text"}

@@ -25,7 +25,7 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     )
     style, parallel, grammar = _tool_style(model, must_call) if tools else None, body.parallel_tool_calls, None
     prompt.tool_style = style or prompt.tool_style
-    if style is not None and (must_call or params.json_schema is not None or params.regex is not None):
+    if style is not None and (must_call or params.has_grammar):
         params.check_beside_grammar("tool_choice")
         otherwise = None if must_call else params
         grammar = model.processor.grammars.for_tool_calls(

@@ -1,6 +1,8 @@
 """/v1/completions."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from treedraft.errors import TreedraftError
@@ -9,9 +11,11 @@ from treedraft.protocols.bodies import CompletionBody
 from treedraft.protocols.choices import Choice
 from treedraft.protocols.model import ServedModel
 from treedraft.text.processor import Job
+from treedraft.text.style import reasoning_after
 
 
-def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]:
+def completion_choices(model: ServedModel, body: CompletionBody) -> Iterator[Choice]:
+    """Made as they are asked for, so that too large a request can be refused early."""
     own: dict[str, Any] = {}
     if body.echo and body.logprobs is not None:
         if body.prompt_logprobs not in (None, body.logprobs):
@@ -20,17 +24,18 @@ def completion_choices(model: ServedModel, body: CompletionBody) -> list[Choice]
     if body.max_tokens == 0:
         own["max_tokens"] = 1  # the engine always draws a token, which is then dropped
     params = body.params(model.defaults, **own)
+    grammar_for = functools.cache(functools.partial(model.processor.grammars.for_params, params))  # it can take seconds
 
-    choices: list[Choice] = []
+    indices = itertools.count()
     for prompt in body.prompts:
         tokens, echo = model.processor.encoder.prompt(prompt, body.add_special_tokens), ""
         if body.echo and isinstance(prompt, str):
             echo = prompt
         elif body.echo and model.tokenizer is not None:
             echo = model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-        for job in model.processor.samples(tokens, params):
-            choices.append(_TextChoice(len(choices), job, body, model.spellings, echo))
-    return choices
+        grammar = grammar_for(reasoning=reasoning_after(tokens, model.tokenizer)) if params.has_grammar else None
+        for job in model.processor.samples(tokens, params, grammar):
+            yield _TextChoice(next(indices), job, body, model.spellings, echo)
 
 
 class _TextChoice(Choice):

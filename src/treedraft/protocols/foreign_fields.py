@@ -8,7 +8,8 @@ def _table(*rows: tuple[str, Any]) -> dict[str, Any]:
 
 
 # Each with the values that ask for nothing.
-OPENAI_LACKING: dict[str, tuple[Any, ...]] = _table(
+LACKING: dict[str, tuple[Any, ...]] = _table(
+    # OpenAI
     ("audio web_search_options", ()),
     ("best_of", (1,)),
     ("echo", (False,)),  # in a chat
@@ -17,8 +18,6 @@ OPENAI_LACKING: dict[str, tuple[Any, ...]] = _table(
     ("modalities", (["text"],)),
     ("suffix", ("",)),
     ("verbosity", ("medium",)),
-)
-LACKING: dict[str, tuple[Any, ...]] = OPENAI_LACKING | _table(
     ("moderation max_output_tokens reasoning instructions previous_response_id", ()),  # OpenAI's other routes
     # vLLM and SGLang
     ("chat_template documents truncate_prompt_tokens prompt_embeds lora_path custom_logit_processor", ()),

@@ -24,12 +24,11 @@ from treedraft.server.engine_client import EngineClient
 from treedraft.server.limits import check_limits
 from treedraft.server.metrics import Metrics
 from treedraft.server.middleware import AuthAndLimits, as_api_error, error_response
-from treedraft.server.reading import read_body
+from treedraft.server.reading import LARGE_BODY, read_body
 from treedraft.server.response import GenerationResponse
 from treedraft.server.settings import ServerSettings
 
 _B = TypeVar("_B", bound=Body)
-_LARGE_BODY = 2**18  # bytes
 
 
 def make_app(
@@ -62,7 +61,7 @@ def make_app(
                 model.spellings.learn(token for choice in choices[:: body.n] for token in choice.job.request.tokens)
             return body, choices
 
-        async with large_bodies if len(content) > _LARGE_BODY else contextlib.nullcontext():
+        async with large_bodies if len(content) > LARGE_BODY else contextlib.nullcontext():
             body, choices = await asyncio.to_thread(prepare)  # a long text or a large schema would stall streams
         client = request.auth if has_several_keys else object()  # with one key, all clients look alike
         return GenerationResponse(engine, admission, client, model.name, body, choices, arrived_at)

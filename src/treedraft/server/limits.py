@@ -15,6 +15,7 @@ _MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
 _MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 _MAX_TOOLS = 512
 _MAX_MESSAGES = 16_384
+_MAX_VARIABLES = 256
 
 
 def check_limits(model: ServedModel, body: Body) -> None:
@@ -28,6 +29,7 @@ def check_limits(model: ServedModel, body: Body) -> None:
     if isinstance(body, ChatBody):
         _at_most("messages", len(body.messages), _MAX_MESSAGES, "messages")
         _at_most("tools", len(body.tools), _MAX_TOOLS, "tools")
+        _at_most("chat_template_kwargs", len(body.chat_template_kwargs), _MAX_VARIABLES, "variables")
         for message in body.messages:
             checks.choice("A message's role", message.get("role"), ROLES)
         _check_variables(model, body)

@@ -1,6 +1,7 @@
 """From a request's bytes to its body, at a cost that their number bounds."""
 
 import json
+import json.scanner
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -12,6 +13,7 @@ _B = TypeVar("_B", bound=Body)
 _MAX_VALUES, _BYTES_PER_VALUE = 2**20, 16  # the limit grows with that on bytes
 _MEAN_DEPTH = 8  # at the most values
 _MAX_FIELDS = 256
+LARGE_BODY = 2**18  # bytes
 _TOO_DEEP = "The body is nested too deeply for its size. Flatten it."
 
 
@@ -37,9 +39,17 @@ def read_body(kind: type[_B], content: bytes, content_type: str, max_body_bytes:
         raise ApiError(400, invalid_field(problems), param=str(problems[0]["loc"][0])[:200]) from None
 
 
+class _YieldingDecoder(json.JSONDecoder):
+    """The library's parser in Python. It is several times slower than the one in C, but lets other threads run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+
 def _parse(content: bytes) -> Any:
-    try:  # the parser lets other threads run only while it calls a Python function
-        return json.loads(content, parse_int=lambda text: int(text), parse_float=lambda text: float(text))
+    try:
+        return json.loads(content, cls=_YieldingDecoder if len(content) > LARGE_BODY else None)
     except UnicodeDecodeError as error:
         raise ApiError(400, f"The body is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:

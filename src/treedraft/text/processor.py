@@ -86,7 +86,7 @@ class Processor:
         seed = secrets.randbits(53) if params.seed is None else params.seed  # exact as a JSON number
         prediction = self.encoder.prediction(params.prediction or ())
         chat = prompt if isinstance(prompt, ChatPrompt) else None
-        if grammar is None and (params.json_schema is not None or params.regex is not None):
+        if grammar is None and params.has_grammar:
             reasoning = reasoning_after(prompt, self._tokenizer) if chat is None else chat.reasoning
             grammar = self.grammars.for_params(params, reasoning=reasoning)
         if chat is not None:

@@ -65,7 +65,7 @@ class Quoter:
 
     def encode(self, text: str) -> list[int]:
         unmarking, own_ids = self._unmarking
-        encoding = unmarking.encode(text, add_special_tokens=False)
+        [encoding] = unmarking.encode_batch([text], add_special_tokens=False)  # `encode` would keep the GIL
         tokens = [own_ids.get(token, token) for token in encoding.ids]
         for token, (start, end) in zip(tokens, encoding.offsets, strict=True):
             if token in self._special and _MARK in text[start:end]:
