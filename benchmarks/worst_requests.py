@@ -23,6 +23,7 @@ FLAGS = ("--chat-template", DATA / "templates" / "hermes.jinja", "--kv-cache-tok
 FLAGS += ("--config-overrides", json.dumps({"max_position_embeddings": CONTEXT}))
 PATIENCE = 180  # seconds without a byte of the reply, after which its client leaves
 MOST_MEMORY = 6 * 2**30
+PERIOD = 0.02  # seconds between polls, and between samples of memory
 STREAM = {"prompt": "The cat", "max_tokens": 200, "ignore_eos": True, "stream": True}
 HI = {"role": "user", "content": "Hi"}
 
@@ -101,19 +102,21 @@ def requests(scale):
         chat(tools=[tool(f"f{index}", {"title": text[:30_000]}) for index in range(most(512))]),
     )
     keys = [f"k{index}" for index in range(most(5000))]
-    patterns = {key: {"type": "string", "pattern": f"^{key}[a-z]+$"} for key in keys[: most(600)]}
-    grammars = {
-        "schema: characters": {"json_schema": {"enum": [f"{index:é>90}" for index in range(most(5000))]}},
-        "schema: properties": {"json_schema": record({key: {"type": "string"} for key in keys})},
-        "schema: optional": {"json_schema": record({key: {} for key in keys[: most(500)]}, required=False)},
-        "schema: depth": {"json_schema": nested({}, 99, lambda each: {"type": "array", "items": each})},
-        "schema: patterns": {"json_schema": record(patterns)},
-        "regex: characters": {"regex": "|".join(rf"\pL{index:04}" for index in range(most(2500)))},
-        "regex: states": {"regex": f"[a-z ]*e[a-z ]{{{most(2000)}}}", "max_tokens": most(200)},
+    patterns = {key: {"type": "string", "pattern": f"^{key}[a-z]+$"} for key in keys[: most(400)]}
+    schemas = {  # each with about as many samples as --max-held-tokens allows, up to the largest n or a minute of compiling
+        "characters": (13, {"enum": [f"{index:é>90}" for index in range(most(500))]}),
+        "properties": (29, record({key: {"type": "string"} for key in keys})),
+        "optional": (128, record({key: {} for key in keys[: most(500)]}, required=False)),
+        "depth": (128, nested({}, 99, lambda each: {"type": "array", "items": each})),
+        "patterns": (128, record(patterns)),
+        "multiples": (64, {"type": "integer", "multipleOf": most(99_991)}),
     }
-    for name, fields in grammars.items():
-        yield name, 200, complete(**fields)
-        yield f"{name}, samples", None, complete(prompt=["The cat"] * 8, n=n, **fields)
+    for name, (count, schema) in schemas.items():
+        yield f"schema: {name}", 200, complete(json_schema=schema, n=most(count))
+    described = {"allOf": [{"description": "a"}] * most(20_000)}  # slow to read, and a short grammar
+    yield "schema: prompts", 200, complete(json_schema=described, prompt=["The cat"] * most(1024), max_tokens=1)
+    yield "regex: characters", 200, complete(regex="|".join(rf"\pL{index:04}" for index in range(most(2500))), n=n)
+    yield "regex: states", 200, complete(regex=f"[a-z ]*e[a-z ]{{{most(2000)}}}", max_tokens=most(200), n=n)
 
 
 def send(server, path, content):
@@ -131,7 +134,7 @@ def send(server, path, content):
 def polls(server):
     while True:
         yield server.http.get("/health").raise_for_status()
-        time.sleep(0.005)
+        time.sleep(PERIOD)
 
 
 def chunks(server):
@@ -147,7 +150,7 @@ def sizes(server):
         if sum(resident) > MOST_MEMORY:
             server.process.kill()
             raise MemoryError("The server was ended, since it took too much memory.")
-        time.sleep(0.005)
+        time.sleep(PERIOD)
 
 
 def measure(server, path, body):

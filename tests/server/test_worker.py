@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import socket
 import threading
+import time
 
 from http_support import TEXT
 
@@ -11,6 +12,7 @@ from support import engine_of, jobs_of
 from treedraft import SamplingParams
 from treedraft.engine.grammar import Vocabulary
 from treedraft.server import wire
+from treedraft.server.compiler import Compiler
 from treedraft.server.worker import _Worker
 
 
@@ -58,3 +60,18 @@ def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
         may_compile.set()
         ours.close()
         worker.join()
+
+
+def test_few_of_a_groups_grammars_wait_compiled(llm):
+    params = SamplingParams(regex="[a-z]+", seed=0, max_tokens=3, n=100)
+    jobs, engine = jobs_of(llm, [TEXT], [params]), engine_of(llm)
+    requests, compiler, counts = [job.request for job in jobs], Compiler(engine.vocabulary), []
+    compiler.add(requests)
+    while not all(request.finish_reason for request in requests):
+        time.sleep(0.02)  # lets the compiler get ahead
+        for request in compiler.take():
+            engine.add(request)
+        counts.append(sum(bool(each.grammar_state and not each.allocation) for each in requests))
+        engine.step()
+    assert 0 < max(counts) <= 16
+    assert [job.completion().token_ids for job in jobs] == [each.token_ids for each in llm.generate(TEXT, params)]

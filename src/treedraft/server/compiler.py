@@ -8,6 +8,7 @@ from treedraft.engine.request import Request
 from treedraft.models.vocabulary import Vocabulary
 
 _THREADS = 8
+_PORTION = 16  # samples of a group that may wait compiled, since a short grammar can grow to megabytes
 
 
 class Compiler:
@@ -16,15 +17,24 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._threads = vocabulary, ThreadPoolExecutor(_THREADS)
         self._compiled: deque[Request] = deque()
+        self._held_back: dict[Request, list[Request]] = {}  # until the key, the last of a portion, has started
 
     def add(self, group: Iterable[Request]) -> None:
-        if requests := deque(group):
-            self._threads.submit(self._compile_first, requests)
+        requests = [request for request in group if request.finish_reason is None]
+        if rest := requests[_PORTION:]:
+            self._held_back[requests[_PORTION - 1]] = rest
+        self._queue(deque(requests[:_PORTION]))
 
     def take(self) -> list[Request]:
         """The requests that have become ready, less any that were aborted meanwhile."""
+        for last in [each for each in self._held_back if each.allocation or each.finish_reason]:
+            self.add(self._held_back.pop(last))
         requests = [self._compiled.popleft() for _ in range(len(self._compiled))]
         return [request for request in requests if request.finish_reason is None]
+
+    def _queue(self, requests: deque[Request]) -> None:
+        if requests:
+            self._threads.submit(self._compile_first, requests)
 
     def _compile_first(self, requests: deque[Request]) -> None:
         request = requests.popleft()
@@ -33,4 +43,4 @@ class Compiler:
                 request.compile_grammar(self._vocabulary)
         finally:  # after a failure the engine tries for itself, and raises where it is seen
             self._compiled.append(request)
-            self.add(requests)
+            self._queue(requests)
