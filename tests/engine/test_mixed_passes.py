@@ -72,6 +72,15 @@ def test_trees_that_could_fill_a_pass_leave_half_of_it_to_a_prompt():
     assert_same([running.completion, *arrival], plain(prompts, params, SMALL))
 
 
+def test_idle_slots_take_no_rows_from_the_drafts_beside_a_prompt():
+    with make_llm(SMALL, draft=SMALL, tree="chain:3", max_requests=32, max_batch_tokens=64) as llm:
+        running = llm.stream(STORY, greedy(100))
+        next(running)
+        steps = watch_steps(llm)
+        llm.generate([prompt_of(170)], greedy(1))
+        assert [step.output.requests()[0].num_drafts for step in steps if step.chunks] == [3, 3, 3]
+
+
 H100 = PrefillCosts(
     LatencyTable({1: 5.5, 128: 6.9, 256: 8.4, 384: 11.3, 512: 12.7, 640: 21, 1024: 24}),
     *(1.3e-6, np.arange(128, 4097, 128), 4),

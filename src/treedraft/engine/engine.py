@@ -169,7 +169,8 @@ class Engine:
         if backlog := self.scheduler.backlog:
             costs = self.prefill_costs if size else None
             most = min(costs.most_rows(size) if costs else self.max_batch_tokens, self.max_batch_tokens)
-            spare = min((most - size) // 2, buckets.max_mixed_rows - buckets.max_requests)
+            most_roots = min(len(self.scheduler.running) + self.scheduler.num_waiting, buckets.max_requests)
+            spare = min((most - size) // 2, buckets.max_mixed_rows - most_roots)
             num_rows = buckets.most_rows(plan)
             max_nodes = plan.nodes if num_rows <= size + spare else 1 + spare // size
             num_rows = min(num_rows, size * max_nodes)
