@@ -142,3 +142,19 @@ def test_padding_and_graphs_are_wired_as_on_a_gpu(drafters, tree, monkeypatch):
         assert_idle(llm)
     assert_same(completions, plain(prompts, params))
     assert_speculated(completions)
+
+
+def test_chunks_after_a_long_context_replay_graphs_of_their_own(monkeypatch):
+    monkeypatch.setattr("treedraft.runner.mixed.LONG_CONTEXT", 100)
+    if not ON_GPU:
+        monkeypatch.setattr("treedraft.engine.startup._is_padded", lambda device: True)
+        monkeypatch.setattr("treedraft.runner.warm_up.Graphs", RecordedGraphs)
+    prompts, params, replayed = [STORY, prompt_of(400)], [greedy(20, logprobs=1), greedy(4, logprobs=1)], []
+    with make_llm(draft=DRAFTERS["eagle3"], tree="chain:2", max_requests=2, max_batch_tokens=128) as llm:
+        graphs = engine_of(llm).runner.graphs
+        replay = graphs.replay
+        monkeypatch.setattr(graphs, "replay", lambda *call: replayed.append(call[-1]) or replay(*call))
+        completions = arrive_one_a_step(llm, prompts, params)
+        monkeypatch.undo()
+    assert sum(getattr(size, "by_page", False) for size in replayed) == 4
+    assert_same(completions, plain(prompts, params))
