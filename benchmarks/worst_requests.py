@@ -103,7 +103,7 @@ def requests(scale):
     )
     keys = [f"k{index}" for index in range(most(5000))]
     patterns = {key: {"type": "string", "pattern": f"^{key}[a-z]+$"} for key in keys[: most(400)]}
-    schemas = {  # each with about as many samples as --max-held-tokens allows, up to the largest n or a minute of compiling
+    schemas = {  # with as many samples as n and --max-held-tokens allow, or as compile in a minute
         "characters": (13, {"enum": [f"{index:é>90}" for index in range(most(500))]}),
         "properties": (29, record({key: {"type": "string"} for key in keys})),
         "optional": (128, record({key: {} for key in keys[: most(500)]}, required=False)),

@@ -38,30 +38,10 @@ class SamplingFlags:
 
 _GROUPS = (SamplingFlags, Options, ServerSettings)
 _FROM_MODEL = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-_HELP = {  # for fields with none in their metadata
-    "max_tokens": "Most tokens to generate.",
-    "min_tokens": "Do not stop within this many tokens.",
-    "temperature": "0 is greedy.",
-    "top_k": "Keep this many likeliest tokens; 0 keeps all.",
-    "top_p": "Keep the likeliest tokens that add up to this probability.",
-    "min_p": "Drop tokens below this share of the likeliest one's probability.",
-    "seed": "Default, or -1: a random one, which is reported.",
-    "presence_penalty": "Subtracted from the logit of a token already in the output.",
-    "frequency_penalty": "Subtracted once for each time the token is in the output.",
-    "repetition_penalty": "Above 1, discourages tokens in the prompt or the output.",
-    "logit_bias": 'Added to logits, by token id: {"42": -5}.',
-    "stop": "End the text before this string.",
-    "stop_token_ids": "End the text at this token.",
-    "ignore_eos": "Go on past the end-of-sequence token.",
-    "logprobs": "Report each token's logprob, and this many likeliest tokens'. Implies --json.",
-    "prompt_logprobs": "The same for the prompt's tokens. Implies --json.",
-    "n": "Samples to draw; sample i uses seed + i.",
-    "json_schema": "A JSON schema that the output must fit: its text, not a file's name.",
-    "regex": "A regular expression that the whole output must match.",
-    "prediction": "Text that the output is expected to resemble. It changes only the speed.",
-    "speculate": "Verify drafts. It changes only the speed.",
-    "cache_salt": "Requests share cached prefixes only if their salts are equal.",
+_MORE_HELP = {  # that holds only for a flag
+    "logprobs": " Implies --json.",
+    "prompt_logprobs": " Implies --json.",
+    "json_schema": " Give its text, not a file's name.",
 }
 
 
@@ -100,7 +80,7 @@ class _Flag:
 
     def parameter(self, is_hidden: bool) -> inspect.Parameter:
         name, default = self.name, self.field.default
-        description = self.field.metadata.get("help") or _HELP.get(self.field.name, "")
+        description = self.field.metadata.get("help", "") + _MORE_HELP.get(self.field.name, "")
         settings: dict[str, Any] = {}
         kind: Any = self.scalar
         if self.field.name in _FROM_MODEL:

@@ -104,7 +104,7 @@ class Body(BaseModel):
 
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         """`own` holds what the two routes spell differently."""
-        given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(SamplingParams)}
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(SamplingParams)}
         given |= {"json_schema": self._schema(), "prediction": self._prediction(), **own}
         given["cache_salt"] = self._cache_scope(self.cache_salt or defaults.get("cache_salt"))
         if self.stop is not None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from treedraft.completion import Logprobs
 from treedraft.protocols.writing import Lazy
+from treedraft.weights.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in: JSON has no infinity
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -24,7 +25,7 @@ class Spelling(NamedTuple):
 class Spellings(dict[int, Spelling]):
     """Each token by itself, worked out on first use."""
 
-    def __init__(self, tokenizer: Any | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         # Some decoders drop the leading space of a text's first token.
         self._anchor = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)

@@ -12,6 +12,7 @@ from treedraft.protocols.errors import ApiError
 from treedraft.protocols.logprobs import Spellings
 from treedraft.text.processor import Processor
 from treedraft.text.style import ToolStyle, detect_style
+from treedraft.weights.tokenizer import Tokenizer
 
 
 class ServedModel:
@@ -75,7 +76,7 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _check_syntax(tokenizer: Any) -> None:
+def _check_syntax(tokenizer: Tokenizer) -> None:
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
     except TemplateSyntaxError as error:

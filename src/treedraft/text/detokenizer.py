@@ -1,9 +1,10 @@
 """Turning output tokens into text as they arrive."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from treedraft.text.style import END_THINK, THINK, ReasoningMode
+from treedraft.weights.tokenizer import Tokenizer
 
 _CONTEXT = 4  # prompt tokens decoded with the first output token, whose leading space can depend on them
 _MOST_PENDING = 32  # bounds the tokens decoded again while each ends inside a character
@@ -45,7 +46,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         prompt: Sequence[int],
         stops: Sequence[str],
         min_tokens: int,

@@ -10,6 +10,7 @@ from treedraft.errors import ContextLengthError, TreedraftError
 from treedraft.text.quoting import Quoter
 from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after
 from treedraft.text.template import Rendering
+from treedraft.weights.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -27,13 +28,13 @@ class ChatPrompt(list[int]):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any | None, name: str, vocab_size: int, max_model_len: int) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, name: str, vocab_size: int, max_model_len: int) -> None:
         self._tokenizer, self._name, self._vocab_size, self._max_model_len = tokenizer, name, vocab_size, max_model_len
         # No token is longer than this, which lets a huge text be refused without tokenising it.
         self._longest_token = max(map(len, tokenizer.get_vocab())) if tokenizer is not None else 0
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise TreedraftError(
                 f"{self._name} has no tokenizer, so it works with token ids only. Add its tokenizer.json."

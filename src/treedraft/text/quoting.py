@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+import tokenizers
+from tokenizers import AddedToken, normalizers
 
 from treedraft.errors import TreedraftError
+from treedraft.weights.tokenizer import Tokenizer
 
 # Digits outlast tojson, repr and upper, and no client can guess these.
 _MARK = str(10**17 + secrets.randbelow(9 * 10**17))
@@ -43,7 +45,7 @@ def nodes(value: Any) -> Iterator[Any]:
 class Quoter:
     """Special tokens are those that the tokenizer flags, and added tokens of the form <|name|>."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._added = tokenizer, tokenizer.added_tokens_decoder
         self._special = {
             token: each.content
@@ -76,10 +78,10 @@ class Quoter:
         return tokens
 
     @cached_property
-    def _unmarking(self) -> tuple[Tokenizer, dict[int | None, int]]:
+    def _unmarking(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A tokenizer that shares the model's vocabulary, and the model's ids for the tokens that are added to it."""
         own = self._tokenizer.backend_tokenizer
-        unmarking = Tokenizer(own.model)
+        unmarking = tokenizers.Tokenizer(own.model)
         steps = normalizers.Replace(_MARK, ""), own.normalizer
         unmarking.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         unmarking.pre_tokenizer = own.pre_tokenizer

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from treedraft.common import checks
+from treedraft.weights.tokenizer import Tokenizer
 
 ToolStyle = Literal["hermes", "llama3"]
 ReasoningMode = Literal["none", "optional", "open"]
@@ -33,7 +34,7 @@ def detect_style(chat_template: Template) -> Style:
     return Style(tools, THINK in source or END_THINK in source)
 
 
-def reasoning_after(prompt: Sequence[int], tokenizer: Any | None) -> ReasoningMode:
+def reasoning_after(prompt: Sequence[int], tokenizer: Tokenizer | None) -> ReasoningMode:
     """By how the prompt ends, and else by whether the chat template knows of think blocks."""
     if tokenizer is None:
         return "none"
@@ -44,7 +45,7 @@ def reasoning_after(prompt: Sequence[int], tokenizer: Any | None) -> ReasoningMo
     return "optional" if may_think else "none"
 
 
-def special_tokens(tokenizer: Any | None) -> dict[int, str]:
+def special_tokens(tokenizer: Tokenizer | None) -> dict[int, str]:
     """Those that decoding drops, by token id."""
     added = {} if tokenizer is None else tokenizer.added_tokens_decoder
     return {token: each.content for token, each in added.items() if each.special}

@@ -12,6 +12,7 @@ from treedraft.text.fitting import fitted
 from treedraft.text.history import Messages, is_result, normalised
 from treedraft.text.quoting import Quoter, nodes
 from treedraft.text.style import END_THINK, THINK, detect_style
+from treedraft.weights.tokenizer import Tokenizer
 
 _EMPTY_THOUGHT = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
 _STAND_IN = "\u2026"
@@ -22,7 +23,7 @@ class Rendering:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         name: str,
         messages: Any,
         tools: Sequence[Any] | None,

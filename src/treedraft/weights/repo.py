@@ -8,7 +8,7 @@ from typing import Any
 from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.weights.hub import Pinned, Snapshot, pin
-from treedraft.weights.tokenizer import load_tokenizer
+from treedraft.weights.tokenizer import Tokenizer, load_tokenizer
 
 
 class ModelRepo:
@@ -54,6 +54,6 @@ class ModelRepo:
             raise TreedraftError(f"{self.name} has no config.json. Give a model in the Hugging Face layout.")
         return config
 
-    def load_tokenizer(self) -> Any | None:
+    def load_tokenizer(self) -> Tokenizer | None:
         """The model's transformers tokenizer, or None if it has none."""
         return load_tokenizer(self)

@@ -6,9 +6,9 @@ with each release and with the packages that are installed.
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from treedraft.errors import TreedraftError
 
@@ -25,7 +25,26 @@ _ASSUMED = {
 }
 
 
-def load_tokenizer(repo: "ModelRepo") -> Any | None:
+class Tokenizer(Protocol):
+    """What is used of transformers' class."""
+
+    chat_template: str | Mapping[str, str] | None
+    eos_token_id: int | None
+    all_special_ids: list[int]
+    added_tokens_decoder: Mapping[int, Any]  # to `tokenizers.AddedToken`
+    backend_tokenizer: Any  # a `tokenizers.Tokenizer`
+
+    def __call__(self, text: str, **options: bool) -> Mapping[str, list[int]]: ...
+    def encode(self, text: str, **options: bool) -> list[int]: ...
+    def decode(self, tokens: Sequence[int], /, **options: bool) -> str: ...
+    def convert_ids_to_tokens(self, token: int, /) -> str | None: ...
+    def get_vocab(self) -> dict[str, int]: ...
+    def get_added_vocab(self) -> dict[str, int]: ...
+    def get_chat_template(self, chat_template: str | None, tools: list[Any] | None) -> str: ...
+    def apply_chat_template(self, conversation: list[dict[str, Any]], **options: Any) -> str: ...
+
+
+def load_tokenizer(repo: "ModelRepo") -> Tokenizer | None:
     vocabulary = next(filter(None, map(repo.find, _VOCABULARIES)), None)
     if vocabulary is None:
         return None
