@@ -55,6 +55,13 @@ def test_a_reported_seed_repeats_the_reply(client):
     assert chat(client, temperature=2, max_tokens=12, seed=first.seed).choices[0].message == first.message
 
 
+@pytest.mark.parametrize(("seed", "reported"), [(-2, [-2, 2**64 - 1]), (2**64 - 1, [2**64 - 1, 0])])
+def test_seeds_at_the_ends_of_the_range_can_be_sent_back(client, seed, reported):
+    choices = complete(client, seed=seed, n=2, temperature=5).choices
+    assert [choice.seed for choice in choices] == reported
+    assert complete(client, seed=reported[1], temperature=5).choices[0].text == choices[1].text != choices[0].text
+
+
 def test_seed_minus_one_draws_a_seed(client):
     assert len({chat(client, seed=-1, max_tokens=1).choices[0].seed for _ in range(3)} - {-1}) == 3
 

@@ -104,7 +104,9 @@ class Processor:
                 )
             )
             on_token = detokenizer.add if detokenizer else None
-            request = Request(list(prompt), len(prompt), end, params, seed + index, stop_ids, on_token, prediction)
+            # The sampler reads 64 bits. The seed that is reported must be one that can be sent back.
+            own_seed = seed + index if seed + index < -1 else (seed + index) % 2**64
+            request = Request(list(prompt), len(prompt), end, params, own_seed, stop_ids, on_token, prediction)
             request.grammar = grammar
             jobs.append(Job(request, detokenizer))
         return jobs
