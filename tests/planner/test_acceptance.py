@@ -30,11 +30,12 @@ def test_a_little_bad_luck_changes_no_plan():
     assert depths_of_a_drafter(lambda number: number % 5 > 2, 20) == depths_of_a_drafter(lambda number: True, 20)
 
 
-def test_one_good_probe_clears_a_bad_record():
+def test_one_good_probe_brings_back_a_drafter_with_a_bad_record():
     depths = depths_of_a_drafter(lambda number: not 60 <= number < 260, 320)
     probe = next(number for number in range(260, 320) if depths[number])
     assert np.count_nonzero(depths[230:260]) <= 2
-    assert min(depths[probe + 2 :]) == depths_of_a_drafter(lambda number: True, 20)[-1]
+    assert all(depths[probe:])
+    assert min(depths[probe + 8 :]) == depths_of_a_drafter(lambda number: True, 20)[-1]
 
 
 def test_a_depth_that_proved_too_dear_is_seldom_tried_again():

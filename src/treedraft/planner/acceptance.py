@@ -14,7 +14,7 @@ class AcceptanceModel:
     """Histograms of one request's survivals, by level: the neural depth that it takes to find a node.
 
     Level 0 is what the other drafters find. Levels below the deepest that was drafted drift from what was last seen of
-    them to an extrapolation. That runs high, so in time they are drafted again.
+    them to an extrapolation. That runs high, so they are drafted again in time, but not in every other round.
     """
 
     def __init__(self, max_depth: int, neural_drafters: int) -> None:
@@ -25,6 +25,7 @@ class AcceptanceModel:
         self._record = np.zeros(2)  # of the neural drafters' first guesses: the sum of their chances, and the hits
 
     def is_settled(self, neural: bool) -> bool:
+        """Until then it is probed in every round, so that a bad start does not shelve a good drafter."""
         return self._samples[neural] >= _ENOUGH
 
     def learn(self, feedback: DraftFeedback, depth: int, now: int) -> None:
@@ -42,8 +43,8 @@ class AcceptanceModel:
                 continue
             last, self._last_rounds[neural] = self._last_rounds[neural], now
             self._samples[neural] += sample
-            # The past counts for less after a pause, or when the requests are new; a small sample never rules alone.
-            staleness = max((now - last) * sample**0.5 / _MEMORY, feedback.novelty)
+            # The past counts for less after a pause. A small sample never rules alone, or one probe would set the plan.
+            staleness = (now - last) * sample**0.5 / _MEMORY
             weight = max(min(staleness, 1 - 0.6 / sample**0.5), sample / self._samples[neural])
             self._cells[:, rows] += weight * (seen[:, rows] / sample - self._cells[:, rows])
             if neural:
@@ -51,12 +52,11 @@ class AcceptanceModel:
                 reach = np.bincount(feedback.depths[found], survivals[found], depth + 1)[rows]
                 before = max(self._reach[depth], 1e-30)
                 self._reach[rows] += weight * (reach / sample - self._reach[rows])
-                drift = max((now - last) / (_MEMORY * sample**0.5), feedback.novelty, sample / self._samples[neural])
+                drift = max((now - last) / (_MEMORY * sample**0.5), sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
                 first = found & feedback.reached & (feedback.depths == 1)
                 promised, hits = survivals[first].sum(), feedback.accepted[first].sum()
-                age = max(sample, now - last) if hits >= promised else sample  # a pause forgives only if it ends well
-                self._record = self._record * (1 - 1 / _RECORD) ** age + (promised, hits)
+                self._record = self._record * (1 - 1 / _RECORD) ** sample + (promised, hits)
 
     def expected(self, levels: list[range], drafts: np.ndarray) -> np.ndarray:
         """For each range of levels, the worth of what is accepted when a request verifies its best `drafts`."""

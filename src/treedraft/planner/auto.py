@@ -14,8 +14,10 @@ from treedraft.planner.plan import BatchStats, Buckets, DrafterTraits, Plan, Pla
 from treedraft.planner.probes import Probes
 from treedraft.planner.search_space import DraftConfig, SearchSpace
 
-_MARGIN = 0.005  # by which another choice must beat the present one, and drafting must beat plain decoding
-_MOST_READING = 0.5  # of plain decoding's time; a draft model that needs more to catch up is not even probed
+# By which another choice must beat the present one, and drafting must beat plain decoding. Noise decides closer calls.
+_MARGIN = 0.005
+# Of plain decoding's time. A draft model that needs more to catch up is not even probed, since a probe reads it all.
+_MOST_READING = 0.5
 
 
 def best_budget(tokens: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -52,8 +54,8 @@ class AutoPlanner(Planner):
         self._calibration.learn(feedback)
         if plan.is_probe:
             catch_up = timing.catch_up_seconds / timing.verify_seconds
-            probed = feedback.reached & (feedback.drafters & ~self._neural == 0) if depth else feedback.reached
-            self._probes[depth > 0].note_result(feedback.chances[probed], feedback.accepted[probed], catch_up)
+            reached = feedback.reached
+            self._probes[depth > 0].note_result(feedback.chances[reached], feedback.accepted[reached], catch_up)
 
     def possible_plans(self, stats: BatchStats) -> list[Plan]:
         drafting = [choice.shapes for choice in self.space.choices(stats) if choice.levels]
@@ -116,8 +118,8 @@ class AutoPlanner(Planner):
         for is_neural, probes in self._probes.items():
             using = [index for index, each in enumerate(choices) if (each.depth if is_neural else each.matches_text)]
             if best in using:
-                probes.note_use(stats.num_requests)
-            elif using and probes.is_due(costs[using[0]], acceptance.is_settled(is_neural), stats.num_requests):
+                probes.note_use()
+            elif using and probes.is_due(costs[using[0]], acceptance.is_settled(is_neural)):
                 return using[0]
         return best
 

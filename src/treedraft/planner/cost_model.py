@@ -10,7 +10,7 @@ import numpy as np
 from treedraft.planner.plan import BatchStats, Plan, Shapes, Timing
 
 _PACE_RATE, _CURVE_RATE = 0.25, 0.1
-_PROBE_RATE = 0.5  # of a plain round that was run only to be timed
+_PROBE_RATE = 0.5  # of a plain round that was run only to be timed; they are too rare to learn from slowly
 _LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
 _LONG_TEXT = 1024
 _FAR = 1e9  # times a table's last size: one more point there carries the proportion

@@ -32,7 +32,8 @@ class StepwisePlanner(AutoPlanner):
         # Only a draft model's levels are dear enough to be worth choosing one by one.
         self._stops_early = [drafter.lazy_prefill for drafter in drafters if drafter.is_neural] == [True]
         self._stops_early &= buckets.rule.min_len <= 1 and not buckets.has_ranks
-        self._trust = np.ones(2)  # sums of calibrated and of raw chances; a tree is not calibrated until it has grown
+        # Sums of calibrated and of raw chances. By raw ones alone, a poor drafter's tree would grow too deep.
+        self._trust = np.ones(2)
         self._plain_probes = Probes()
         # What `plan` leaves for `revise`: the round's time for each budget, and a draft model's depth.
         self._seconds: np.ndarray | None = None
@@ -42,16 +43,16 @@ class StepwisePlanner(AutoPlanner):
         choices, size = self._choices(stats), stats.num_requests
         if not choices[-1].levels:
             return self.plain(stats)
-        if not (stats.match_chance or choices[-1].depth or choices[0].levels):  # nobody has a guess
+        if not (stats.match_chance or choices[-1].depth or choices[0].levels):  # nobody has a guess: spare the search
             self._probes[False].note_wait()
-            self._plain_probes.note_use(size)
+            self._plain_probes.note_use()
             return self.plain(stats)
         plan, verifying, speed_up = self._search(stats, choices)
         if not plan.depth:
-            self._plain_probes.note_use(size)
+            self._plain_probes.note_use()
             return plan
         # A CPU's times drift, and while drafting goes on, nothing else would time what it has to beat.
-        if speed_up <= _DOUBTFUL and self._plain_probes.is_due(1 - 1 / speed_up, True, size):
+        if speed_up <= _DOUBTFUL and self._plain_probes.is_due(1 - 1 / speed_up):
             return replace(self.plain(stats), is_probe=True)
         if self.buckets.budget is not None:
             return plan
