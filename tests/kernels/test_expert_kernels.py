@@ -13,7 +13,7 @@ DEEPSEEK = Routing(9, 3, normalised=True, softmax=False, shared=1, groups=3, kep
 def random_experts(routing, size, inner, dtype, block=None, device=CPU):
     total = routing.routed + routing.shared
     return Experts(
-        random_weight(routing.routed, size, dtype, None, device)[0].matrix,
+        random_weight(routing.routed + routing.gates, size, dtype, None, device)[0].matrix,
         None if routing.softmax else torch.randn(routing.routed, device=device) / 5,
         random_weight(total * 2 * inner, size, dtype, block, device)[0],
         random_weight(total * size, inner, dtype, block, device)[0],
@@ -26,6 +26,7 @@ def random_experts(routing, size, inner, dtype, block=None, device=CPU):
     [
         (QWEN, 1, 1024, torch.float32, None),
         (QWEN, 70, 80, HALF, None),
+        (Routing(16, 2, normalised=True, shared=2, gates=1), 3, 1024, torch.float32, None),
         (DEEPSEEK, 21, 80, torch.float32, (16, 32)),
         (DEEPSEEK, 3, 80, HALF, (32, 64)),
     ],
@@ -53,7 +54,10 @@ def test_only_chosen_experts_are_read_and_a_nan_harms_no_other_row():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", [None, (128, 128)])
-@pytest.mark.parametrize("routing", [Routing(128, 8, True), Routing(64, 8, True, False, 1, 8, 4, 2.5)])
+@pytest.mark.parametrize(
+    "routing",
+    [Routing(128, 8, True), Routing(64, 8, True, shared=1, gates=1), Routing(64, 8, True, False, 1, 8, 4, 2.5)],
+)
 def test_a_row_has_the_same_bits_in_every_batch(routing, block):
     x, experts = (
         torch.randn(1100, 2048, device=DEVICE, dtype=HALF),

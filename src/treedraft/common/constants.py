@@ -15,6 +15,9 @@ SAMPLE = 32  # most requests of a round whose drafts the planner hears about
 
 SCALE_GRAIN = 16  # FP8 matrices can be cut and stacked at multiples of this many rows and columns
 
+CONV_TAPS = 4  # of a recurrent layer's convolution
+SNAPSHOT_AT = PAGE_SIZE - 2  # the last place in a page that a snapshot has read, since a hit runs the next one again
+
 # Padding rows and discarded writes land here; no request is given either.
 SCRATCH_SLOT = 0
 SCRATCH_PAGE = 0

@@ -5,6 +5,8 @@ from treedraft.kernels.reference.budget import split_budget
 from treedraft.kernels.reference.commit import accept, commit, compact_kv
 from treedraft.kernels.reference.drafting import add_children, next_frontier
 from treedraft.kernels.reference.experts import mix_experts
+from treedraft.kernels.reference.gate import gate
+from treedraft.kernels.reference.gated_delta import commit_states, gated_delta
 from treedraft.kernels.reference.linear import linear, linear_by_head
 from treedraft.kernels.reference.logprobs import top_logprobs
 from treedraft.kernels.reference.lossy import lossy_accept
@@ -21,8 +23,11 @@ __all__ = [
     "add_children",
     "add_parts",
     "commit",
+    "commit_states",
     "compact_kv",
     "flatten_trees",
+    "gate",
+    "gated_delta",
     "linear",
     "linear_by_head",
     "lossy_accept",

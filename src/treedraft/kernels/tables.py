@@ -213,12 +213,13 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1  # those with the highest sums of their best two scores
     scale: float = 1.0
+    gates: int = 0  # if 1, the router's last row gives the shared experts' weight, through a sigmoid
 
 
 class Experts(NamedTuple):
     """Each kind of matrix is stacked expert after expert, or is given for each expert if it is packed."""
 
-    router: Tensor  # [routed, size]
+    router: Tensor  # [routed + gates, size]
     router_bias: Tensor | None  # [routed] float32, added to the scores for choosing but not for weighing
     gate_up: Weight | list[Weight]
     down: Weight | list[Weight]
@@ -261,3 +262,45 @@ class AttentionSpec:
     @property
     def width(self) -> int:
         return max(self.key_size, self.value_offset + self.value_size)
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    """A Gated DeltaNet layer's geometry. Its *channels* are the heads of queries, then of keys, then of values."""
+
+    key_heads: int
+    value_heads: int  # a multiple
+    size: int  # of every head
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.size
+
+    @property
+    def record_size(self) -> int:
+        """The channels, then each value head's decay, then its beta; in whole cache lines."""
+        return self.channels + -(-self.value_heads // 16) * 32
+
+
+class DeltaWeights(NamedTuple):
+    """In float32."""
+
+    taps: Tensor  # [CONV_TAPS, channels]; the first is for the token itself
+    rates: Tensor  # [value heads] -exp(A_log)
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [size]
+    eps: float
+
+
+class States(NamedTuple):
+    """A recurrent layer's P states: those of slots, and the prefix cache's snapshots. State 0 is scratch.
+
+    For all layers at once, each of the first four has one more dimension in front.
+    """
+
+    matrices: Tensor  # [P, value heads, size of values, size of keys] float32
+    tails: Tensor  # [P, CONV_TAPS, channels] the convolution's latest inputs, each at its position % CONV_TAPS
+    inputs: Tensor  # [N, channels] likewise, of this round's nodes
+    records: Tensor  # [N, record size] float32, of this round's nodes; a value is replaced by its update
+    indices: Tensor  # [S] each slot's state
+    snapshots: Tensor  # [S, pages] the state that is to be a copy of the slot's after SNAPSHOT_AT in that page, or 0

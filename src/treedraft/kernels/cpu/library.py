@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from treedraft.common.constants import MAX_PATH, PAGE_SIZE
+from treedraft.common.constants import CONV_TAPS, MAX_PATH, PAGE_SIZE, SNAPSHOT_AT
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
     "rotate_and_store": "pppppppiiiiif",
     "attend": "ppppiii",
     "run_layers": "ppppppiiif",
+    "gated_delta": "p",
+    "commit_states": "pppi",
 }
 
 
@@ -52,7 +54,8 @@ def library() -> ctypes.CDLL:
     # x86 reorders instructions by itself, and GCC 13 would spend over 20 s on that for Intel's.
     target = [] if platform.machine() in ("aarch64", "arm64") else ["-march=native", "-fno-schedule-insns2"]
     command = [*shlex.split(os.environ.get("CC") or "cc"), *target, "-O2", "-ffp-contract=off", "-fPIC"]
-    command += [f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}", "-x", "c", "-"]
+    command += [f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}", f"-DCONV_TAPS={CONV_TAPS}"]
+    command += [f"-DSNAPSHOT_AT={SNAPSHOT_AT}", "-x", "c", "-"]
     # A compiler's own macros tell its version and the CPU's features, so machines can share a home folder.
     identity = [*command, _run([*command, "-dM", "-E"], ""), *map(Path.read_text, sorted(_FOLDER.glob("*.[ch]")))]
     name = f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"

@@ -46,11 +46,11 @@ def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tenso
     """Each expert's count of pairs, its list of them [experts, N], and each pair's weight."""
     routing, (num_rows, size) = experts.routing, x.shape
     total, splits = routing.routed + routing.shared, size // _ROUTER_SPLIT if size % _ROUTER_SPLIT == 0 else 1
-    logits = x.new_empty(num_rows, splits, routing.routed, dtype=torch.float32)
+    logits = x.new_empty(num_rows, splits, len(experts.router), dtype=torch.float32)
     counts, lists = x.new_empty(total, dtype=torch.int32), x.new_empty(total, num_rows, dtype=torch.int32)
     weights = logits.new_empty(num_rows * (routing.chosen + routing.shared))
     arguments = launch_arguments(x, Weight(experts.router), _ROUTER_TILING, size // splits)
-    grid = triton.cdiv(routing.routed, arguments["L"].columns), splits, triton.cdiv(num_rows, arguments["L"].rows)
+    grid = triton.cdiv(len(experts.router), arguments["L"].columns), splits, triton.cdiv(num_rows, arguments["L"].rows)
     ahead = size // splits * x.itemsize
     _router_logits[grid](
         x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments
@@ -104,7 +104,8 @@ def _router_logits(
     """One split's share of the router's logits. It also empties the lists."""
     let_next_start()
     tile, split, rows = tl.program_id(0), tl.program_id(1), tl.program_id(2) * L.rows + tl.arange(0, L.rows)
-    columns, live = tile_columns(tile, R.routed, False, L.columns), rows < num_rows
+    OUTPUTS: tl.constexpr = R.routed + R.gates
+    columns, live = tile_columns(tile, OUTPUTS, False, L.columns), rows < num_rows
     if tl.program_id(2) == 0:
         prefetch(matrix + split * depth, columns, size, ahead)
     await_inputs()
@@ -112,7 +113,7 @@ def _router_logits(
         tl.store(counts + tl.arange(0, EXPERTS), 0, tl.arange(0, EXPERTS) < R.routed + R.shared)
     x += rows.to(tl.int64) * size + split * depth
     y = multiply(x, live, matrix + split * depth, scales, columns, size, depth, L)
-    tl.store(logits + (rows[:, None] * tl.num_programs(1) + split) * R.routed + columns[None, :], y, live[:, None])
+    tl.store(logits + (rows[:, None] * tl.num_programs(1) + split) * OUTPUTS + columns[None, :], y, live[:, None])
 
 
 @Kernel
@@ -137,9 +138,12 @@ def _choose(
     is_live = row < tl.load(num_live)
     liking = 0.0 if router_bias is None else tl.load(router_bias + experts, inside, 0.0)
     await_inputs()
-    scores = tl.zeros((GROUPS, MEMBERS), tl.float32)
+    scores, gate = tl.zeros((GROUPS, MEMBERS), tl.float32), 0.0
     for split in tl.static_range(SPLITS):
-        scores += tl.load(logits + (row * SPLITS + split) * R.routed + experts, inside, -float("inf"))
+        part = logits + (row * SPLITS + split) * (R.routed + R.gates)
+        scores += tl.load(part + experts, inside, -float("inf"))
+        if R.gates:
+            gate += tl.load(part + R.routed)
     if R.softmax:
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
@@ -159,7 +163,7 @@ def _choose(
     if R.normalised:
         shares /= tl.sum(shares) + 1e-20
     pairs, used = row * (R.chosen + R.shared) + turns, turns < tl.where(is_live, R.chosen + R.shared, 0)
-    tl.store(weights + pairs, tl.where(turns < R.chosen, shares * R.scale, 1.0), used)
+    tl.store(weights + pairs, tl.where(turns < R.chosen, shares * R.scale, tl.sigmoid(gate) if R.gates else 1.0), used)
     places = tl.atomic_add(counts + chosen, 1, used, sem="relaxed")
     tl.store(lists + chosen * tl.num_programs(0) + places, pairs, used)
 

@@ -27,7 +27,8 @@ def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | 
 
 def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first and then the shared ones, and their weights. Ties go to the lowest index."""
-    routing, logits = experts.routing, product(x, experts.router)
+    routing = experts.routing
+    logits, gates = product(x, experts.router).split([routing.routed, routing.gates], 1)
     scores = logits.softmax(1) if routing.softmax else sigmoid(logits)
     ranked = scores if experts.router_bias is None else scores + experts.router_bias
     if routing.kept_groups < routing.groups:
@@ -39,7 +40,8 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     if routing.normalised:
         weights = weights / (total(weights) + 1e-20)
     shared = torch.arange(routing.routed, routing.routed + routing.shared, device=x.device).expand(len(x), -1)
-    return torch.cat([chosen, shared], 1), torch.cat([weights * routing.scale, torch.ones_like(shared)], 1)
+    shares = sigmoid(gates).expand_as(shared) if routing.gates else torch.ones_like(shared)
+    return torch.cat([chosen, shared], 1), torch.cat([weights * routing.scale, shares], 1)
 
 
 def _through(x: Tensor, weights: Weight | list[Weight], expert: int, count: int, gated: bool) -> Tensor:
