@@ -1,6 +1,8 @@
 """Tiny models with random weights, saved as transformers saves them, and transformers as the judge of their logits."""
 
+import copy
 import json
+import re
 import shutil
 
 import torch
@@ -23,7 +25,12 @@ SIZES = {
     "head_dim": 32,
     "max_position_embeddings": 256,
 }
-MODEL_TYPES = {"Qwen3Moe": "qwen3_moe", "DeepseekV3": "deepseek_v3"}
+MODEL_TYPES = {
+    "Qwen3Moe": "qwen3_moe",
+    "DeepseekV3": "deepseek_v3",
+    "Qwen3_5": "qwen3_5_text",
+    "Qwen3_5Moe": "qwen3_5_moe_text",
+}
 QWEN_MOE = {"family": "Qwen3Moe", "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 DEEPSEEK = {
     **{"family": "DeepseekV3", "num_key_value_heads": 4, "head_dim": 16, "num_nextn_predict_layers": 0},
@@ -31,6 +38,12 @@ DEEPSEEK = {
     **{"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 32},
     "first_k_dense_replace": 1,
 }
+HYBRID = {
+    **{"family": "Qwen3_5", "num_hidden_layers": 3, "head_dim": 64, "max_position_embeddings": 1024},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+HYBRID_MOE = QWEN_MOE | HYBRID | {"family": "Qwen3_5Moe", "shared_expert_intermediate_size": 64}
 SCORED = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=20, prompt_logprobs=20)
 
 
@@ -50,11 +63,48 @@ def save_random_model(folder, family="Llama", stored=torch.float32, shard_size="
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim >= 2:
             parameter.data = noise * 1.3 / parameter.shape[-1] ** 0.5
+        elif name.endswith("A_log"):  # slow decay too, or a wrong state would be forgotten within a token or two
+            parameter.data = torch.linspace(-7, 1, len(noise))
         else:
-            parameter.data = 0.3 * noise + ("norm" in name)
+            is_offset = family.startswith("Qwen3_5") and "linear_attn" not in name
+            parameter.data = 0.3 * noise + ("norm" in name and not is_offset)
     model.to(stored).save_pretrained(folder, max_shard_size=shard_size)
     # transformers has respelt the config and filled in its defaults.
     return write_config(folder, family, torch_dtype=str(stored).removeprefix("torch."), **settings)
+
+
+class QwenMtp(torch.nn.Module):
+    """Qwen3.5's MTP layer from transformers' own parts, under the names that checkpoints give them."""
+
+    def __init__(self, target):
+        super().__init__()
+        config, norm = target.config, type(target.model.norm)
+        self.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        self.layers = torch.nn.ModuleList(
+            [copy.deepcopy(target.model.layers[config.layer_types.index("full_attention")])]
+        )
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (norm(config.hidden_size) for _ in range(3))
+
+    def forward(self, target, tokens, states):
+        """Each token [B, T] stands beside the state [B, T, size] of the one before it."""
+        x = self.fc(
+            torch.cat(
+                [self.pre_fc_norm_embedding(target.model.embed_tokens(tokens)), self.pre_fc_norm_hidden(states)], -1
+            )
+        )
+        count = tokens.shape[1]
+        turns = target.model.rotary_emb(x, torch.arange(count).expand(3, len(x), count))
+        mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        return self.norm(self.layers[0](x, position_embeddings=turns, attention_mask=mask))
+
+
+def add_mtp_layer(folder, target):
+    torch.manual_seed(0)
+    mtp = QwenMtp(target)
+    for parameter in mtp.parameters():
+        parameter.data.normal_(0, 0.3 if parameter.ndim == 1 else 1.3 / parameter.shape[-1] ** 0.5)
+    edit_tensors(folder, lambda tensors: tensors.update(mtp.state_dict(prefix="mtp.")))
+    return mtp
 
 
 def copy_model(folder, source=SMALL, **settings):
@@ -83,19 +133,19 @@ def quantise(folder, block, keeps=lambda name: False):
     def change(tensors):
         for name, tensor in list(tensors.items()):
             widened[name] = tensor.float()
-            if ("_proj" in name and "eh_proj" not in name) and tensor.ndim == 2 and not keeps(name):
+            if re.search(r"(?<!eh)_proj(?!_[ab]\.)", name) and tensor.ndim == 2 and not keeps(name):
                 peaks = torch.nn.functional.max_pool2d(tensor.float().abs()[None], block, ceil_mode=True)[0]
                 scales = peaks / 448 * (1 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(len(name))))
                 factors = torch.kron(scales, torch.ones(rows, columns))[: tensor.shape[0], : tensor.shape[1]]
                 tensors[name], tensors[f"{name}_scale_inv"] = (tensor / factors).to(torch.float8_e4m3fn), scales
                 widened[name] = tensors[name].float() * factors
 
-    copy = copy_model(folder.with_name(f"{folder.name}-widened"), folder, torch_dtype="float32")
+    wide = copy_model(folder.with_name(f"{folder.name}-widened"), folder, torch_dtype="float32")
     edit_tensors(folder, change)
-    save_file(widened, copy / "model.safetensors")
+    save_file(widened, wide / "model.safetensors")
     settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
     edit_json(folder / "config.json", quantization_config=settings)
-    return copy
+    return wide
 
 
 def remove_tokenizer(folder):

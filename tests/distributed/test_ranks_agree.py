@@ -23,7 +23,7 @@ from harness import (
     sampled,
     with_overlap,
 )
-from random_models import QWEN_MOE, quantise, save_random_model
+from random_models import HYBRID_MOE, QWEN_MOE, add_mtp_layer, load_oracle, quantise, save_random_model
 from support import DATA, TARGET, engine_of, with_costs
 from treedraft import SamplingParams, TreedraftError, kernels
 
@@ -62,6 +62,19 @@ def test_two_ranks_give_one_ranks_tokens_and_drafts(name, draft, tmp_path):
     assert token_ids(actual) == token_ids(expected)
     assert acceptance(actual) == acceptance(expected)
     assert_speculated(actual)
+
+
+def test_two_ranks_share_a_hybrids_heads_and_snapshots(tmp_path):
+    model = save_random_model(tmp_path / "model", **HYBRID_MOE | {"moe_intermediate_size": 64})
+    add_mtp_layer(model, load_oracle(model))
+    quantise(model, (32, 32))
+    with cpu_llm(model, 1, draft="none") as llm:
+        [expected] = llm.generate([STORY], greedy(80))
+    with cpu_llm(model, 2, draft="mtp", tree="dynamic:3,2,6") as llm:
+        [first] = llm.generate([STORY], greedy(70, prediction=expected.token_ids))
+        [second] = llm.generate([STORY + first.token_ids], greedy(10))
+    assert (first.token_ids + second.token_ids, second.cached_tokens) == (expected.token_ids, 64)
+    assert_speculated([first])
 
 
 def test_a_planned_draft_model_goes_as_deep_on_every_rank():

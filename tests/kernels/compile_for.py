@@ -56,6 +56,11 @@ LATENT = CONFIGS["deepseek-v3-7-layers"] | {
     },
     **{"num_hidden_layers": 1, "first_k_dense_replace": 0, "quantization_config": None},
 }
+# And Qwen3.5-35B-A3B's heads and routing
+HYBRID = CONFIGS["qwen3.5-35b-a3b"] | {
+    **{"vocab_size": 128256, "hidden_size": 128, "num_hidden_layers": 2, "full_attention_interval": 2},
+    **{"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+}
 
 
 def compile_instead_of_launching(target, limit):
@@ -110,6 +115,7 @@ def main(name, dtype="bfloat16", sample=1):
     with tempfile.TemporaryDirectory() as folder:
         for config, options in (
             (LATENT, {"draft": "mtp", "tree": "chain:2"}),
+            (HYBRID, {"draft": "ngram", "tree": "chain:2", "max_requests": 1}),
             (CONFIG, {"draft": "ngram", "tree": "dynamic:16,16,256"}),
             (CONFIG, {"draft": [folder, "ngram"], "tree": "dynamic:2,8,16", "accept_threshold_acc": 0.5}),
             (CONFIG, {"draft": "ngram", "tree": "auto", "verify_budget": 4, "max_requests": 1}),

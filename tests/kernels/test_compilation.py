@@ -33,7 +33,7 @@ def test_every_kernel_compiles_for_a_consumer_gpu():
     )
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout.splitlines()[-1])
-    assert {"_split_budget", "_match_ngrams", "_merge_trees", "_relax", "_expert_linear"} <= compiled.keys()
+    assert {"_split_budget", "_match_ngrams", "_merge_trees", "_relax", "_expert_linear", "_recur"} <= compiled.keys()
 
 
 def test_a_dry_run_launches_nothing_and_its_results_are_zeros():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from random_models import DEEPSEEK, QWEN_MOE, eager_llm, quantise, random_prompt, save_random_model
+from random_models import DEEPSEEK, HYBRID_MOE, QWEN_MOE, eager_llm, quantise, random_prompt, save_random_model
 from support import assert_same, engine_of, tokens_per_round
 from treedraft import SamplingParams, kernels
 from treedraft.kernels.cpu import library
@@ -22,6 +22,7 @@ MODELS = {
     "experts": QWEN_MOE | ODD | {"head_dim": 18},
     "latent": DEEPSEEK | ODD | {"qk_nope_head_dim": 32, "v_head_dim": 16},
     "fp8": DEEPSEEK,
+    "hybrid": HYBRID_MOE | ODD | {"shared_expert_intermediate_size": 21},
 }
 PROMPTS = [random_prompt(length, 333) for length in (61, 63, 3)]
 SCORED = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3)
@@ -52,6 +53,7 @@ def folders(tmp_path_factory):
         *(("dense", "bfloat16", True), ("dense", "float16", True), ("dense", "float32", False)),
         *(("experts", "float32", True), ("experts", "bfloat16", True), ("experts", "float32", False)),
         *(("latent", "float32", True), ("latent", "float16", True), ("latent", "float32", False)),
+        *(("hybrid", "bfloat16", True), ("hybrid", "float32", False)),
         *(("fp8", "bfloat16", True), ("fp8", "bfloat16", False)),
     ],
 )
@@ -66,9 +68,15 @@ def test_only_the_speed_changes(folders, monkeypatch, threads, model, dtype, in_
     assert cached[0].cached_tokens == 64
 
     threads(3)
-    with start(draft=folders[model], tree="dynamic:3,2,6", max_batch_tokens=23, kv_cache_tokens=192) as llm:
+    draft, params = folders[model], PARAMS
+    if model == "hybrid":  # which cannot draft for itself
+        draft, params = (
+            "ngram",
+            [replace(one, prediction=each.token_ids) for one, each in zip(PARAMS, alone, strict=True)],
+        )
+    with start(draft=draft, tree="dynamic:3,2,6", max_batch_tokens=23, kv_cache_tokens=192) as llm:
         assert_same(llm.generate(follow_up, SCORED), cached)
-        together = llm.generate(PROMPTS, PARAMS)
+        together = llm.generate(PROMPTS, params)
         assert engine_of(llm).scheduler.num_preemptions > 0
     assert_same(together, alone)
     assert tokens_per_round(together) > 1.5

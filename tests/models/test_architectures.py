@@ -9,6 +9,8 @@ import torch
 from random_models import (
     DEEPSEEK,
     EMBEDDING,
+    HYBRID,
+    HYBRID_MOE,
     QWEN_MOE,
     SCORED,
     SMALL,
@@ -44,6 +46,14 @@ MODELS = {
     "qwen3-moe": QWEN_MOE | {"norm_topk_prob": True, "stored": torch.bfloat16},
     "qwen3-moe-unnormalised-some-dense": QWEN_MOE
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
+    "head-256": {"family": "Qwen3", "head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "qwen3.5": HYBRID | {"rms_norm_eps": 0.01},
+    "qwen3.5-published-heads-tied": HYBRID
+    | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 6}
+    | {"tie_word_embeddings": True, "stored": torch.bfloat16},
+    "qwen3.5-interval-yarn": HYBRID
+    | {"layer_types": None, "full_attention_interval": 2, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+    "qwen3.5-moe": HYBRID_MOE,
     "deepseek-yarn": DEEPSEEK | {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "rms_norm_eps": 0.01},
     "deepseek-direct-queries-two-shared": DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2, "topk_group": 3},
     "deepseek-biases-halves": DEEPSEEK | {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False},

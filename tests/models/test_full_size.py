@@ -41,7 +41,7 @@ def test_the_target_drafting_for_itself(plain, options):
             completions = llm.generate(PROMPTS, PARAMS)
             assert_same(completions, plain)
             assert tokens_per_round(completions) > 2
-    assert completions[0].cached_tokens == 1024
+    assert completions[0].cached_tokens == 960
 
 
 def test_a_deep_chain_under_preemption(plain):
@@ -61,9 +61,10 @@ def test_other_drafters(plain, draft, tree):
 
 
 @pytest.mark.parametrize(
-    ("shape", "draft"), [("deepseek-v3-7-layers", "mtp"), ("qwen-30b-a3b", "ngram"), ("qwen-8b-fp8", "ngram")]
+    ("shape", "draft"),
+    [("deepseek-v3-7-layers", "mtp"), ("qwen-30b-a3b", "ngram"), ("qwen-8b-fp8", "ngram"), ("qwen3.5-27b", "mtp")],
 )
-def test_experts_latent_attention_and_fp8(shape, draft):
+def test_experts_latent_attention_fp8_and_recurrence(shape, draft):
     """A random MTP layer is hardly ever right, so two requests bring their own reply as a prediction."""
     expected = alone(shape)
     params = [

@@ -53,12 +53,15 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
-    """What the target's pass must read on one rank, on average: its weights, and every request's keys and values."""
+    """What the target's pass must move on one rank, on average: weights, keys and values, and states in and out."""
     config, stack = engine.runner.target.config, engine.runner.target.stack
     itemsizes = weight_itemsizes(stack.cache.device, stack.cache.dtype, config.stored_dtype)
     weights = cache(lambda num_rows: config.bytes_per_step(*itemsizes, num_rows) / engine.runner.target.ranks.count)
+    state_bytes = 2 * stack.states.bytes_per_state if stack.states else 0
     sizes = [
-        weights(trace.timing.num_rows) + trace.plan.stats.context * stack.cache.bytes_per_page / PAGE_SIZE
+        weights(trace.timing.num_rows)
+        + trace.plan.stats.num_requests * state_bytes
+        + trace.plan.stats.context * stack.cache.bytes_per_page / PAGE_SIZE
         for wave in waves
         for trace in wave.rounds
     ]
@@ -76,7 +79,7 @@ class Memory:
         device = engine.runner.device
         if device.type == "cpu":
             return Memory(_peak_resident_bytes())
-        pages = sum(stack.cache.nbytes for stack in engine.runner.stacks)
+        pages = sum(each.nbytes for stack in engine.runner.stacks for each in (stack.cache, stack.states) if each)
         return Memory(torch.cuda.max_memory_reserved(device), pages, torch.cuda.memory_allocated(device) - pages)
 
 

@@ -86,11 +86,40 @@ _DEEPSEEK = _FP8 | {
         "mscale_all_dim": 1.0,
     },
 }
+_HYBRID: dict[str, Any] = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "max_position_embeddings": 262144,
+    "rope_theta": 10000000.0,
+}
+_HYBRID_MOE = _HYBRID | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen-8b": _QWEN,
     "qwen-8b-dspark": _QWEN | _DSPARK,
     "qwen-8b-fp8": _QWEN | _FP8,
     "qwen-30b-a3b": _QWEN_MOE,
+    "qwen3.5-27b": _HYBRID,
+    "qwen3.5-35b-a3b": _HYBRID_MOE,
     "deepseek-v3-7-layers": _DEEPSEEK,
     "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
     "llama-8b-eagle3": _LLAMA

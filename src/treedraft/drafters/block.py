@@ -127,7 +127,7 @@ class BlockDrafter(Drafter):
         x = kernels.rms_norm(self._fc(features), self._context_norm, self._config.layers.eps)
         batch = ForwardBatch(rows, self._context.sequences.pages)
         for layer, cache in zip(self._layers, self._stack.cache.by_layer, strict=True):
-            layer.attention.store(x, batch, cache)
+            layer.store(x, batch, cache)
 
     def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         candidates, confidences = self.draft(slots, shape)

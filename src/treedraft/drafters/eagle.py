@@ -45,7 +45,8 @@ class Eagle(Drafter):
         self._layer = LlamaLayer(checkpoint, prefix, spec, input_norm=False)
         self._stack = Stack([self._layer], context.sequences.pages, context.dtype)
         self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size, *names)
-        self._states = self._layer.mlp_norm.new_zeros(len(context.sequences.lengths), size)  # of slots' last tokens
+        num_slots = len(context.sequences.lengths)
+        self._states = torch.zeros(num_slots, size, dtype=context.dtype, device=context.device)  # of their last tokens
         self.taps, self.stacks = config.taps or (target.config.num_layers,), [self._stack]
 
     def _states_of(self, features: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class Eagle(Drafter):
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
         states = self._states_of(features if self._config.taps else self._context.target.normalise(features))
         before = torch.where(rows.parents[:, None] < 0, self._states[rows.slots], states[rows.parents])
-        self._layer.attention.store(self._inputs(rows.tokens, before)[1], *self._batch_and_cache(rows))
+        self._layer.store(self._inputs(rows.tokens, before)[1], *self._batch_and_cache(rows))
         self._states[slots] = states[last_rows]
 
     def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:

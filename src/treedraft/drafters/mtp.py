@@ -11,7 +11,6 @@ from treedraft.drafters.eagle import Eagle, EagleConfig
 from treedraft.errors import TreedraftError
 from treedraft.layers.linear import Projection
 from treedraft.models.config import ModelConfig
-from treedraft.models.decoder import layer_name
 from treedraft.models.files import ModelFiles
 from treedraft.weights.checkpoint import Checkpoint
 
@@ -20,22 +19,28 @@ logger = logging.getLogger(__name__)
 _INSTEAD = 'use draft="ngram" or a separate drafter'
 
 
-def mtp_name(target: ModelConfig) -> str:
-    return layer_name(target.num_layers)
+def mtp_prefix(target: ModelConfig) -> str:
+    assert target.mtp_names
+    return f"{target.mtp_names.prefix}."
+
+
+def why_no_mtp(target: ModelFiles) -> str | None:
+    config = target.config
+    if not (config.num_mtp_layers and config.mtp_names):
+        return f'draft="mtp" needs a model with an MTP layer, and {target.name} has none: {_INSTEAD}.'
+    names = target.tensor_names()
+    if names is not None and f"{mtp_prefix(config)}{config.mtp_names.fc}.weight" not in names:
+        return (
+            f"The config of {target.name} promises an MTP layer, but its files lack {mtp_prefix(config)}*, as "
+            f"fine-tunes and quantised copies often do. Get a copy that has it, or {_INSTEAD}."
+        )
+    return None
 
 
 def mtp_config(target: ModelFiles) -> EagleConfig:
     config = target.config
-    if not config.num_mtp_layers:
-        raise TreedraftError(
-            f'draft="mtp" needs a DeepSeek-V3 model with an MTP layer, and {target.name} has none: {_INSTEAD}.'
-        )
-    names = target.tensor_names()
-    if names is not None and f"{mtp_name(config)}.eh_proj.weight" not in names:
-        raise TreedraftError(
-            f"The config of {target.name} promises an MTP layer, but its files lack {mtp_name(config)}.*, as "
-            f"fine-tunes and quantised copies often do. Get a copy that has it, or {_INSTEAD}."
-        )
+    if reason := why_no_mtp(target):
+        raise TreedraftError(reason)
     if config.num_mtp_layers > 1:
         logger.info("%s has %d MTP layers. The first drafts at every depth.", target.name, config.num_mtp_layers)
     return EagleConfig(replace(config, specs=config.mtp_specs[:1]), config.vocab_size)
@@ -44,13 +49,15 @@ def mtp_config(target: ModelFiles) -> EagleConfig:
 class Mtp(Eagle):
     def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig) -> None:
         target = context.target.config
-        size, prefix = target.hidden_size, mtp_name(target)
-        self._fc = Projection.load(checkpoint, f"{prefix}.eh_proj", size, 2 * size)
-        self._token_norm, self._state_norm, self._input_norm, self._output_norm = (
-            checkpoint.norm(f"{prefix}.{name}", size)
-            for name in ("enorm", "hnorm", "input_layernorm", "shared_head.norm")
+        size, prefix, names = target.hidden_size, mtp_prefix(target), target.mtp_names
+        assert names
+        layer = f"{prefix}{names.layer}".rstrip(".")
+        self._fc = Projection.load(checkpoint, prefix + names.fc, size, 2 * size)
+        self._token_norm, self._state_norm, self._output_norm, self._input_norm = (
+            checkpoint.norm(module, size, target.norm_offset)
+            for module in (*(prefix + name for name in names[3:]), f"{layer}.input_layernorm")
         )
-        super().__init__(context, checkpoint, config, prefix, f"{prefix}.embed_tokens", f"{prefix}.shared_head.head")
+        super().__init__(context, checkpoint, config, layer, f"{prefix}embed_tokens", f"{prefix}shared_head.head")
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         token = self._norm(self._vocabulary.embed(tokens), self._token_norm)

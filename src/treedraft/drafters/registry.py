@@ -14,7 +14,7 @@ from treedraft.drafters.eagle import Eagle1, Eagle3, EagleConfig
 from treedraft.drafters.formats import block, detection, eagle
 from treedraft.drafters.formats.common import section
 from treedraft.drafters.formats.keys import check_keys
-from treedraft.drafters.mtp import Mtp, mtp_config, mtp_name
+from treedraft.drafters.mtp import Mtp, mtp_config, mtp_prefix
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.shape import TreeShape
 from treedraft.errors import TreedraftError
@@ -117,8 +117,8 @@ def _naming_the_kinds() -> Iterator[None]:
 
 
 def _own_layer(target: ModelFiles, options: Options) -> DrafterSpec:
-    prefix = f"{mtp_name(target.config)}."
-    return _trained_on_features(Mtp, mtp_config(target), target, options, lambda name: not name.startswith(prefix))
+    config, prefix = mtp_config(target), mtp_prefix(target.config)
+    return _trained_on_features(Mtp, config, target, options, lambda name: not name.startswith(prefix))
 
 
 def _trained_on_features(
@@ -141,6 +141,11 @@ def _trained_on_features(
 
 
 def _draft_model(files: ModelFiles, options: Options) -> DrafterSpec:
+    if any(spec.is_recurrent for spec in files.config.specs):
+        raise TreedraftError(
+            f"{files.name} has recurrent layers, so it cannot be a draft model, which reads text again. "
+            'Use draft="mtp", or an EAGLE-3, DFlash or DSpark drafter.'
+        )
     config = files.config.with_window(options.draft_window)
     _check_divides(files, config, options)
 

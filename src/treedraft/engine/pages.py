@@ -59,6 +59,12 @@ class PagePool:
         if key not in self._pages:
             self._pages[key], self._keys[page] = page, key
 
+    def forget(self, key: bytes | None) -> None:
+        """Frees a published page now, if nobody holds it."""
+        if key and (page := self._pages.get(key, 0)) in self._idle:
+            del self._idle[page], self._keys[page], self._pages[key]
+            heapq.heappush(self._blank, page)
+
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a text's end is evicted before its start, without which it cannot be found
             self._holders[page] -= 1

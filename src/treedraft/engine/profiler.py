@@ -47,6 +47,8 @@ class Profiler:
         self._num_pages = min(num_pages, 1100 if self._on_gpu else 8)
         for stack in runner.stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
             stack.cache.clear(1 + self._num_pages)
+        if states := runner.target.stack.states:
+            states.clear(1 + slots.max_requests)
         self._text = random.Random(0).choices(range(min(slots.sampling.vocab_size, 500)), k=4096)
         # Equal tokens would go to the same experts, and make a large tree look as cheap as a small one.
         cells, seeded = runner.drafting.trees.tokens.shape, torch.Generator().manual_seed(0)
@@ -164,7 +166,9 @@ class Profiler:
         new, edits, decodes = [], [], [PADDING] * padded_count
         for index in range(count):
             text = (self._text * (1 + (index + context) // len(self._text)))[index : index + context + 1]
-            new.append(NewRequest(1 + index, text, len(text), len(text), params, prediction=text[1:_LONG]))
+            new.append(
+                NewRequest(1 + index, text, len(text), len(text), params, prediction=text[1:_LONG], state=1 + index)
+            )
             edits.append(PageEdit(1 + index, 0, [1 + (index * each + page) % self._num_pages for page in range(each)]))
             decodes[index] = Decode(1 + index, drafter_bits, 0, min(each * PAGE_SIZE, self._max_model_len), max_nodes)
         self._runner.update_slots(new, edits, decodes, self._buckets.max_rows)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from treedraft.completion import FinishReason, Logprobs, Speculation
 from treedraft.engine.grammar import GrammarState, Vocabulary
+from treedraft.engine.snapshots import HeldStates
 from treedraft.params import SamplingParams
 
 _NO_TOKEN = "No token could be drawn: the model's logits are NaN. If dtype is float16, try bfloat16 or float32."
@@ -31,6 +32,7 @@ class Allocation:
     draft_kv_len: int = 0  # tokens that a draft model has certainly read
     is_drafting: bool = False  # whether a draft model proposed in its latest round
     grammar_state: GrammarState | None = None  # the request's
+    states: HeldStates | None = None  # if the model has recurrent layers
 
     @property
     def longest(self) -> int:

@@ -7,12 +7,14 @@ scheduled, and handed on while a step that still writes to it is in flight.
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 from treedraft.common.constants import PAGE_SIZE, SCRATCH_SLOT, pages_for
 from treedraft.engine.pages import PagePool, page_key, root_key
 from treedraft.engine.request import Allocation, Request
+from treedraft.engine.snapshots import StatePool, likely_ends
 
 
 class ScheduledRequest(NamedTuple):
@@ -35,12 +37,21 @@ class Chunk(NamedTuple):
     is_last: bool  # then the token at `stop` is a root in the same pass, and draws the next one
 
 
+class _Hit(NamedTuple):
+    """What the prefix cache has of a request's text."""
+
+    pages: list[int]
+    num_skipped: int  # of those, the ones that need not run; the others lack a snapshot, and run without writing
+    key: bytes | None  # of the last that is skipped
+
+
 class Scheduler:
     """The group with the fewest running requests is served next; within a group, and among equals, the oldest."""
 
-    def __init__(self, num_pages: int, max_requests: int, prefix_cache: bool) -> None:
+    def __init__(self, num_pages: int, max_requests: int, prefix_cache: bool, num_states: int = 0) -> None:
         self._max_requests, self._prefix_cache = max_requests, prefix_cache
         self.pool = PagePool(num_pages)
+        self.states = StatePool(num_states, max_requests) if num_states else None
         self.running: list[ScheduledRequest] = []  # oldest first
         self.num_waiting = self.num_preemptions = 0
         self._prefilling: list[ScheduledRequest] = []
@@ -64,6 +75,8 @@ class Scheduler:
 
     def schedule_decodes(self) -> list[ScheduledRequest]:
         """The requests that have tokens left to draw, each with a page for its root."""
+        if self.states:
+            self.states.next_step()
         self._share_fairly()
         decodes = []
         for each in list(self.running):
@@ -73,6 +86,8 @@ class Scheduler:
             while each.is_current and not self.reserve(each, 1):
                 if not self._take_back_spare_pages(1):
                     self.preempt(self._victim())
+            if self.states and self._prefix_cache and allocation.states and each.is_current:
+                self.states.plan_reply(allocation.states, allocation.longest)
             decodes.append(each)
         return [each for each in decodes if each.is_current]
 
@@ -81,7 +96,7 @@ class Scheduler:
         chunks, used = [], 0
         # Other groups' short prompts need not wait for a long one. They take at most half of the pass.
         while self._prefilling and (request := self._next_waiting()):
-            (first, held), start = self._prefilling[0], max(len(self._cached_pages(request)) * PAGE_SIZE - 1, 0)
+            (first, held), start = self._prefilling[0], max(self._hit(request).num_skipped * PAGE_SIZE - 1, 0)
             count = len(request.tokens) - start
             if request.group == first.group or used + count > room(max(start, held.length)) // 2:
                 break
@@ -115,6 +130,9 @@ class Scheduler:
         ):
             self.pool.publish(allocation.pages[allocation.num_published], _key(request, allocation.num_published))
             allocation.num_published += 1
+        if self.states and allocation.states:
+            count = min(allocation.length, len(request.tokens)) // PAGE_SIZE
+            self.states.publish(allocation.states, partial(_key, request), count, request.num_prompt)
 
     def preempt(self, request: Request) -> None:
         """It gives back its slot and pages, and is first in line to start again."""
@@ -134,6 +152,8 @@ class Scheduler:
             if not self._shares[request.group]:
                 del self._shares[request.group]
             self.pool.release(allocation.pages)
+            if self.states and allocation.states:
+                self.states.release(allocation.states)
             self._free_slots.append(allocation.slot)
             request.allocation = None
         elif request in (queue := self._queues.get(request.group, deque())):
@@ -144,7 +164,8 @@ class Scheduler:
 
     def emptied(self) -> "Scheduler":
         """A scheduler of the same size that holds and remembers nothing."""
-        return Scheduler(self.pool.size, self._max_requests, self._prefix_cache)
+        num_states = self.states.pool.size if self.states else 0
+        return Scheduler(self.pool.size, self._max_requests, self._prefix_cache, num_states)
 
     def _next_waiting(self) -> Request | None:
         # One more group than can be running: if there are so many, one of them has no share.
@@ -158,10 +179,7 @@ class Scheduler:
     def _share_fairly(self) -> None:
         """If the next request has no room, makes some at the cost of a group that would still have no less than its."""
         while (request := self._next_waiting()) and self.running:
-            if (
-                max(self._shares.values()) < self._shares[request.group] + 2
-                or self._pages_to_start(request) is not None
-            ):
+            if max(self._shares.values()) < self._shares[request.group] + 2 or self._hit_to_start(request):
                 return
             self.preempt(self._victim())
 
@@ -171,6 +189,8 @@ class Scheduler:
         allocation.length, allocation.is_decoding = min(start + count, last), start + count > last
         if allocation.is_decoding:
             self._prefilling.remove(scheduled)
+        if self.states and allocation.states:
+            self.states.started(allocation.states)
         self.publish(scheduled)
         return Chunk(scheduled, start, allocation.length, allocation.is_decoding)
 
@@ -188,46 +208,53 @@ class Scheduler:
             allocation.num_unchanged = min(allocation.num_unchanged, count)
         return True
 
-    def _pages_to_start(self, request: Request) -> list[int] | None:
-        """Its cached pages, or None if a slot or the other pages are lacking."""
+    def _hit_to_start(self, request: Request) -> _Hit | None:
+        """None if a slot, a state or the other pages are lacking."""
         if not self._free_slots:
             return None
-        pages = self._cached_pages(request)
+        hit = self._hit(request)
+        if self.states and not self.states.can_start(hit.key):
+            return None
         # A spare page for each running request, or the newcomer would be preempted at once.
-        needed = pages_for(len(request.tokens)) - sum(map(self.pool.is_held, pages)) + len(self.running)
+        needed = pages_for(len(request.tokens)) - sum(map(self.pool.is_held, hit.pages)) + len(self.running)
         lacking = needed - self.pool.num_free
-        return pages if lacking <= 0 or self._take_back_spare_pages(lacking) else None
+        return hit if lacking <= 0 or self._take_back_spare_pages(lacking) else None
 
     def _admit(self, request: Request) -> ScheduledRequest | None:
-        if (pages := self._pages_to_start(request)) is None:
+        if (hit := self._hit_to_start(request)) is None:
             return None
         self.remove(request)
+        pages, num_skipped = hit.pages, hit.num_skipped * PAGE_SIZE
         for page in pages:
             self.pool.share(page)
-        num_cached = len(pages) * PAGE_SIZE
         if request.num_output == 0:
-            request.cached_tokens, request.queue_seconds = num_cached, time.monotonic() - request.created_at
-        request.allocation = Allocation(
+            request.cached_tokens, request.queue_seconds = num_skipped, time.monotonic() - request.created_at
+        request.allocation = allocation = Allocation(
             slot=self._free_slots.pop(),
             pages=pages + [self.pool.allocate() for _ in range(pages_for(len(request.tokens)) - len(pages))],
-            num_cached=num_cached,
-            length=max(num_cached - 1, 0),  # the last cached token runs again, for the features that drafters need
+            num_cached=len(pages) * PAGE_SIZE,
+            length=max(num_skipped - 1, 0),  # the last cached token runs again, for the features that drafters need
             num_published=len(pages),
+            states=self.states.start(hit.key) if self.states else None,
         )
+        if self.states and allocation.states and self._prefix_cache:
+            ends = likely_ends(request.tokens, request.stop_ids, allocation.num_cached)
+            self.states.plan_prompt(allocation.states, partial(_key, request), ends, hit.num_skipped)
         self._shares[request.group] += 1
-        self.running.append(each := ScheduledRequest(request, request.allocation))
+        self.running.append(each := ScheduledRequest(request, allocation))
         self._prefilling.append(each)
         return each
 
-    def _cached_pages(self, request: Request) -> list[int]:
-        """They end before the last token, whose page the request goes on to write."""
+    def _hit(self, request: Request) -> _Hit:
+        """It ends before the last token, whose page the request goes on to write."""
         needs_every_row = request.params.prompt_logprobs is not None and request.num_output == 0
         pages: list[int] = []
         while self._prefix_cache and not needs_every_row and (len(pages) + 1) * PAGE_SIZE < len(request.tokens):
             if (page := self.pool.find(_key(request, len(pages)))) is None:
                 break
             pages.append(page)
-        return pages
+        count = self.states.resumable(partial(_key, request), len(pages)) if self.states else len(pages)
+        return _Hit(pages, count, _key(request, count - 1) if count else None)
 
 
 def _key(request: Request, index: int) -> bytes:

@@ -30,7 +30,7 @@ from treedraft.options import Options
 from treedraft.planner.auto import AutoPlanner, PlanAheadPlanner
 from treedraft.planner.plan import Buckets, PinnedPlanner, Planner
 from treedraft.planner.stepwise import StepwisePlanner
-from treedraft.runner.memory import MemoryUse, check_weights_fit, free_memory, size_cache
+from treedraft.runner.memory import MemoryUse, check_weights_fit, count_states, free_memory, share_states, size_cache
 from treedraft.runner.runner import Runner
 from treedraft.runner.slots import Slots
 from treedraft.runner.warm_up import WarmUp, capture_graphs, compiler_threads
@@ -156,7 +156,11 @@ def _assemble(
 
     free_at_start = free_memory(device)
     sharing = member.local_count if member and not on_gpu else 1  # ranks that use this device's memory
-    check_weights_fit(files.name, config, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
+    weights = check_weights_fit(files.name, config, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
+    num_states = 0
+    if state_bytes := config.state_bytes(dtype.itemsize if on_gpu else 4) * sharing // ranks.count:
+        count = count_states(options, device, free_at_start, weights, state_bytes)
+        max_requests, num_states = share_states(options, max_requests, member.all_min(count) if member else count)
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
@@ -195,6 +199,9 @@ def _assemble(
     if member:
         member.all_min(0)  # loading may take one rank far longer than a collective would wait
     taken = max(free_at_start - free_memory(device), 0)  # other processes may have freed some
+    if states := target.stack.states:
+        states.allocate(1 + num_states, buckets.max_rows)
+        taken += sharing * states.nbytes  # a CPU gives it only as it is written
     if on_gpu:
         for stack in stacks:
             stack.cache.allocate(1)
@@ -226,7 +233,8 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | N
     if isinstance(planner, AutoPlanner):
         planner.costs = profiler.measure_rounds(planner)
     prefill_costs = profiler.measure_prefill(max_batch_tokens) if runner.slots.max_requests > 1 else None
-    scheduler = Scheduler(num_pages, runner.slots.max_requests, options.prefix_cache)
+    num_states = states.num_states - 1 if (states := runner.target.stack.states) else 0
+    scheduler = Scheduler(num_pages, runner.slots.max_requests, options.prefix_cache, num_states)
     overlap = planner.buckets.is_padded
     engine = Engine(runner, scheduler, planner, prefill_costs, files.vocabulary, max_len, max_batch_tokens, overlap)
     if driver:

@@ -76,6 +76,7 @@ def _new_request(scheduled: ScheduledRequest) -> NewRequest:
     return NewRequest(
         *(allocation.slot, request.tokens, request.num_prompt, request.end, request.params, request.seed),
         *(request.stop_ids, request.prediction, request.grammar is not None),
+        *((allocation.states.own, allocation.states.source) if allocation.states else ()),
     )
 
 
@@ -84,4 +85,7 @@ def _page_edit(scheduled: ScheduledRequest) -> PageEdit | None:
     first, count = allocation.num_unchanged, len(allocation.pages)
     changed = allocation.pages[first:] + [SCRATCH_PAGE] * (allocation.num_listed - count)
     allocation.num_listed = allocation.num_unchanged = count
-    return PageEdit(allocation.slot, first, changed) if changed else None
+    snapshots: dict[int, int] = {}
+    if allocation.states:
+        snapshots, allocation.states.unlisted = allocation.states.unlisted, snapshots
+    return PageEdit(allocation.slot, first, changed, snapshots) if changed or snapshots else None

@@ -10,7 +10,7 @@ from treedraft.kernels.tables import AttentionSpec, QKNorm, Rope, Weight
 from treedraft.layers.base import ForwardBatch
 from treedraft.layers.cache import KVSpec
 from treedraft.layers.rope import RopeSpec
-from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.checkpoint import Checkpoint, Shard
 from treedraft.weights.matrix import Matrix, stack
 
 
@@ -58,14 +58,13 @@ class GQA(Attention):
         heads = keys.length // size, queries.length // keys.length
         kernel_spec = AttentionSpec(*heads, size, size, size, size**-0.5, spec.window, spec.first_key)
         super().__init__(checkpoint, spec.rope, kernel_spec)
-        outputs = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
-        matrix, bias = checkpoint.stacked(outputs, spec.input_size or hidden, spec.qkv_bias)
+        matrix, bias = self._projection(checkpoint, module, queries, keys, spec.input_size or hidden)
         if spec.separate_kv:
             self._kv = last_rows(checkpoint, matrix, bias, queries.length)
         self.qkv = checkpoint.weight(matrix, bias)
         self.qk_norm = None
         if spec.qk_norm:
-            query_norm, key_norm = (checkpoint.norm(f"{module}.{name}", size) for name in ("q_norm", "k_norm"))
+            query_norm, key_norm = (self._head_norm(checkpoint, f"{module}.{name}") for name in ("q_norm", "k_norm"))
             self.qk_norm = QKNorm(query_norm, key_norm, eps)
         self.output = checkpoint.linear({f"{module}.o_proj": hidden}, queries, spec.output_bias)
 
@@ -73,11 +72,23 @@ class GQA(Attention):
         return batch.once(self._spec.rope, lambda: kernels.prepare_rope(batch.rows, self._rope))
 
     def __call__(self, x: Tensor, batch: ForwardBatch, cache: Tensor, residual: Tensor | None) -> Tensor:
-        queries = self.rotation(batch)(kernels.linear(x, self.qkv), cache, self.qk_norm)
-        return kernels.linear(batch.attention(self.kernel_spec)(queries, cache), self.output, residual=residual)
+        return kernels.linear(self._attend(x, batch, cache), self.output, residual=residual)
 
     def store(self, x: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
         self.rotation(batch)(kernels.linear(x, self._kv), cache, self.qk_norm)
+
+    def _projection(
+        self, checkpoint: Checkpoint, module: str, queries: Shard, keys: Shard, inputs: int
+    ) -> tuple[Matrix, Tensor | None]:
+        outputs = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
+        return checkpoint.stacked(outputs, inputs, self._spec.qkv_bias)
+
+    def _head_norm(self, checkpoint: Checkpoint, module: str) -> Tensor:
+        return checkpoint.norm(module, self._spec.head_size)
+
+    def _attend(self, x: Tensor, batch: ForwardBatch, cache: Tensor) -> Tensor:
+        queries = self.rotation(batch)(kernels.linear(x, self.qkv), cache, self.qk_norm)
+        return batch.attention(self.kernel_spec)(queries, cache)
 
 
 def last_rows(checkpoint: Checkpoint, matrix: Matrix, bias: Tensor | None, first: int) -> Weight:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.reference.attention import Attend
-from treedraft.kernels.tables import AttentionSpec, Rows
+from treedraft.kernels.tables import AttentionSpec, DeltaSpec, Rows
 from treedraft.layers.cache import KVSpec
 
 T = TypeVar("T")
@@ -37,7 +37,10 @@ class Layer(Protocol):
         """Layers with equal specs launch the same kernels."""
 
     @property
-    def cache_spec(self) -> KVSpec: ...
+    def cache_spec(self) -> KVSpec | DeltaSpec: ...
 
-    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Tensor) -> Tensor:
-        """The residual stream [N, size] after this layer, on every rank. `cache` is [kv_heads, addresses, width]."""
+    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any) -> Tensor:
+        """The residual stream [N, size] after this layer, on every rank.
+
+        As its `cache_spec` says, `cache` is a tensor [kv_heads, addresses, width] or its `States`.
+        """

@@ -36,7 +36,7 @@ def c_loop(layers: Sequence[Layer]) -> Loop | None:
     if len(known) < len(layers) or len(shapes) > 1:
         return None
     run = DenseLayers([weights for _, weights in known], shapes.pop().eps)
-    attentions = [layer.attention for layer, _ in known]
+    attentions = [layer.attention for layer, _ in known if isinstance(layer.attention, GQA)]
 
     def loop(hidden: Tensor, batches: Sequence[ForwardBatch], cache: PagedKV, keep: Sequence[int]) -> dict[int, Tensor]:
         passes = [batch.attention(each.kernel_spec) for each, batch in zip(attentions, batches, strict=True)]

@@ -8,6 +8,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.layers.attention import GQASpec
 from treedraft.layers.base import ForwardBatch
+from treedraft.layers.gated_delta import GatedDelta, GatedDeltaSpec
 from treedraft.layers.mla import MLASpec
 from treedraft.layers.mlp import MLPSpec
 from treedraft.layers.moe import MoESpec
@@ -18,8 +19,13 @@ from treedraft.weights.checkpoint import Checkpoint
 class LayerSpec:
     hidden_size: int
     eps: float
-    attention: GQASpec | MLASpec
+    attention: GQASpec | MLASpec | GatedDeltaSpec
     mlp: MLPSpec | MoESpec
+    norm_offset: float = 0  # added to its norms' stored weights
+
+    @property
+    def is_recurrent(self) -> bool:
+        return isinstance(self.attention, GatedDeltaSpec)
 
     def with_attention(self, **changes: Any) -> Self:
         return replace(self, attention=replace(self.attention, **changes))
@@ -28,13 +34,14 @@ class LayerSpec:
 class LlamaLayer:
     def __init__(self, checkpoint: Checkpoint, prefix: str, spec: LayerSpec, *, input_norm: bool = True) -> None:
         self.spec, self.ranks, hidden = spec, checkpoint.ranks, spec.hidden_size
-        self.attention = spec.attention.load(checkpoint, f"{prefix}.self_attn", hidden, spec.eps)
-        self.input_norm = checkpoint.norm(f"{prefix}.input_layernorm", hidden) if input_norm else None
-        self.mlp_norm = checkpoint.norm(f"{prefix}.post_attention_layernorm", hidden)
+        module = f"{prefix}.linear_attn" if spec.is_recurrent else f"{prefix}.self_attn"
+        self.attention = spec.attention.load(checkpoint, module, hidden, spec.eps)
+        self.input_norm = checkpoint.norm(f"{prefix}.input_layernorm", hidden, spec.norm_offset) if input_norm else None
+        self.mlp_norm = checkpoint.norm(f"{prefix}.post_attention_layernorm", hidden, spec.norm_offset)
         self.mlp = spec.mlp.load(checkpoint, f"{prefix}.mlp", hidden)
         self.cache_spec = self.attention.cache_spec
 
-    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Tensor, x: Tensor | None = None) -> Tensor:
+    def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any, x: Tensor | None = None) -> Tensor:
         """Without an `input_norm`, as in EAGLE, the caller gives attention's input `x`."""
         total, is_first = self.ranks.all_reduce, self.ranks.index == 0  # one rank adds the residual
         if x is None:
@@ -43,3 +50,8 @@ class LlamaLayer:
         hidden = total(self.attention(x, batch, cache, hidden if is_first else None))
         x = kernels.rms_norm(hidden, self.mlp_norm, self.spec.eps)
         return total(self.mlp(x, batch, hidden if is_first else None))
+
+    def store(self, x: Tensor, batch: ForwardBatch, cache: Tensor) -> None:
+        """For a drafter: fills the cache from attention's input, without attending."""
+        assert not isinstance(self.attention, GatedDelta)
+        self.attention.store(x, batch, cache)

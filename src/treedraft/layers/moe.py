@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from treedraft import kernels
@@ -18,6 +19,7 @@ from treedraft.weights.matrix import Matrix, stack_alike
 class MoESpec:
     routing: Routing
     inner_size: int
+    shared_name: str = "shared_experts"
 
     def load(self, checkpoint: Checkpoint, module: str, hidden: int) -> "MoE":
         return MoE(checkpoint, module, self, hidden)
@@ -38,10 +40,13 @@ class MoE:
         experts = [(f"{module}.experts.{index}", Shard(size, start, stop)) for index in range(routing.routed)]
         # The shared experts are stored as one wide MLP, which is the sum of its slices.
         experts += [
-            (f"{module}.shared_experts", Shard(routing.shared * size, index * size + start, index * size + stop))
+            (f"{module}.{spec.shared_name}", Shard(routing.shared * size, index * size + start, index * size + stop))
             for index in range(routing.shared)
         ]
-        router = checkpoint.take(f"{module}.gate.weight", routing.routed, hidden).to(checkpoint.dtype, copy=True)
+        gates = [checkpoint.take(f"{module}.{spec.shared_name}_gate.weight", 1, hidden) for _ in range(routing.gates)]
+        router = torch.cat([checkpoint.take(f"{module}.gate.weight", routing.routed, hidden), *gates]).to(
+            checkpoint.dtype
+        )
 
         def weights(matrices: Iterable[Matrix]) -> Weight | list[Weight]:
             if dispatch.uses_triton(router):

@@ -12,7 +12,8 @@ from treedraft.common import checks
 from treedraft.errors import TreedraftError
 
 ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
-_COMMON_SETTINGS = ("rope_type", "type", "rope_theta", "partial_rotary_factor")
+_FOR_IMAGES = ("mrope_section", "mrope_interleaved")  # they change nothing for text
+_COMMON_SETTINGS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", *_FOR_IMAGES)
 _SETTINGS = {
     "default": (),
     "linear": ("factor",),

@@ -4,14 +4,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from treedraft.kernels.tables import Rows
+from treedraft.kernels.tables import Accepted, DeltaSpec, Rows
 from treedraft.layers.base import ForwardBatch, Layer
 from treedraft.layers.c_loop import c_loop
-from treedraft.layers.cache import PagedKV
+from treedraft.layers.cache import KVSpec, PagedKV
+from treedraft.layers.states import RecurrentStates
 
 
 class Stack:
-    """A loop over layers, and their KV cache."""
+    """A loop over layers, their KV cache, and the states of any that are recurrent."""
 
     def __init__(
         self,
@@ -22,7 +23,11 @@ class Stack:
     ) -> None:
         """`views` has a function for each layer, if they attend as though the rows were otherwise."""
         self.layers, self._page_table, self._views = layers, page_table, views or [None] * len(layers)
-        self.cache = PagedKV([layer.cache_spec for layer in layers], dtype, page_table.device)
+        specs = [layer.cache_spec for layer in layers]
+        self.cache = PagedKV([spec for spec in specs if isinstance(spec, KVSpec)], dtype, page_table.device)
+        recurrent = [spec for spec in specs if isinstance(spec, DeltaSpec)]
+        assert len(set(recurrent)) <= 1
+        self.states = RecurrentStates(recurrent[0], len(recurrent), dtype, page_table) if recurrent else None
         self._skipped: set[int] = set()
         self._in_c = c_loop(layers)
 
@@ -48,9 +53,17 @@ class Stack:
         batches, streams = [by_view[view] for view in self._views], {}
         if self._in_c:
             return self._in_c(hidden, batches, self.cache, keep)
-        for index, (layer, batch, cache) in enumerate(zip(self.layers, batches, self.cache.by_layer, strict=True)):
+        keys, states = iter(self.cache.by_layer), iter(self.states.by_layer if self.states else ())
+        for index, (layer, batch) in enumerate(zip(self.layers, batches, strict=True)):
+            cache = next(keys) if isinstance(layer.cache_spec, KVSpec) else next(states)
             if index in keep:
                 streams[index] = hidden
             if index not in self._skipped:
                 hidden = layer(hidden, batch, cache)
         return streams | {len(self.layers): hidden}
+
+    def commit(self, rows: Rows, accepted: Accepted) -> None:
+        """Makes each accepted path its request's text."""
+        self.cache.commit(rows, accepted)
+        if self.states:
+            self.states.commit(rows, accepted)

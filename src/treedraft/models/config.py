@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from treedraft.common.constants import SCALE_GRAIN
+from treedraft.layers.attention import HeadsSpec
 from treedraft.layers.base import Layer
+from treedraft.layers.gated_delta import GatedDeltaSpec
 from treedraft.layers.llama import LayerSpec
 from treedraft.layers.moe import MoESpec
 from treedraft.weights.checkpoint import Checkpoint, check_shared
@@ -24,6 +26,17 @@ class Architecture(Protocol):
     def layer(self, checkpoint: Checkpoint, prefix: str, spec: LayerSpec) -> Layer: ...
 
 
+class MtpNames(NamedTuple):
+    """The modules of the first MTP layer, of which all the others are under `prefix`."""
+
+    prefix: str
+    layer: str  # may be empty
+    fc: str
+    token_norm: str
+    state_norm: str
+    output_norm: str
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     architecture: Architecture
@@ -34,7 +47,8 @@ class ModelConfig:
     tied_head: bool
     stored_dtype: torch.dtype
     is_fp8: bool  # the layers' matrices
-    mtp_specs: tuple[LayerSpec, ...] = ()  # of layers that are stored after the others
+    mtp_specs: tuple[LayerSpec, ...] = ()
+    mtp_names: MtpNames | None = None
 
     @property
     def num_layers(self) -> int:
@@ -46,7 +60,11 @@ class ModelConfig:
 
     @property
     def max_positions(self) -> int:
-        return min(spec.attention.rope.max_positions for spec in self.specs)
+        return min(spec.attention.rope.max_positions for spec in self.specs if isinstance(spec.attention, HeadsSpec))
+
+    @property
+    def norm_offset(self) -> float:
+        return self.specs[0].norm_offset
 
     @property
     def has_experts(self) -> bool:
@@ -73,6 +91,11 @@ class ModelConfig:
         count, unquantised = spec.mlp.num_weights(spec.hidden_size, num_rows)
         count += spec.attention.num_weights(spec.hidden_size)
         return count * (fp8_size if self.is_fp8 else itemsize) + unquantised * itemsize
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Of a request's recurrent layers; 0 if there are none."""
+        parts = (spec.attention for spec in self.specs)
+        return sum(part.state_bytes(itemsize) for part in parts if isinstance(part, GatedDeltaSpec))
 
     def bytes_per_step(self, itemsize: int, fp8_size: int = 1, num_rows: int = 1) -> float:
         """Of the weights that a pass must read."""

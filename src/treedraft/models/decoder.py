@@ -14,8 +14,8 @@ from treedraft.weights.matrix import Matrix
 from treedraft.weights.tensor_files import RUNNABLE
 
 _DECODER_TENSOR = re.compile(
-    r"(lm_head|model\.(embed_tokens|norm|rotary_emb|layers\.(?P<layer>\d+)\..+))"
-    r"\.(weight|bias|e_score_correction_bias|inv_freq|gate_up_proj|down_proj)(_scale_inv)?"
+    r"(lm_head|mtp\..+|model\.(embed_tokens|norm|rotary_emb|layers\.(?P<layer>\d+)\..+))"
+    r"\.(weight|bias|e_score_correction_bias|inv_freq|A_log|dt_bias|gate_up_proj|down_proj)(_scale_inv)?"
 )
 
 
@@ -35,14 +35,14 @@ class Decoder:
         load = config.architecture.layer
         layers = [load(checkpoint, layer_name(index), spec) for index, spec in enumerate(config.specs)]
         self.stack = Stack(layers, page_table, checkpoint.dtype)
-        self._norm = checkpoint.norm("model.norm", config.hidden_size)
+        self._norm = checkpoint.norm("model.norm", config.hidden_size, config.norm_offset)
         head = self.embed.table
         if not config.tied_head or checkpoint.has("lm_head.weight", usually=False):
             stored = checkpoint.take("lm_head.weight", checkpoint.shard(config.vocab_size), config.hidden_size)
             head = head if torch.equal(stored, head) else stored.clone()
         self.head = Projection(checkpoint.weight(Matrix(head)), self.ranks)
         mtp_layers = tuple(f"{layer_name(config.num_layers + index)}." for index in range(config.num_mtp_layers))
-        checkpoint.finish(lambda name: name.startswith(mtp_layers))
+        checkpoint.finish(lambda name: name.startswith((*mtp_layers, "mtp.")))
 
     def forward(self, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """The last residual stream [N, size], and the streams after each count of layers in `taps`."""

@@ -9,7 +9,8 @@ from treedraft.layers.mla import MLASpec
 from treedraft.layers.mlp import MLPSpec
 from treedraft.layers.moe import MoESpec
 from treedraft.layers.rope import latent_gain, rope_settings
-from treedraft.models.config import ModelConfig
+from treedraft.models.config import ModelConfig, MtpNames
+from treedraft.models.decoder import layer_name
 from treedraft.models.keys import MAX_LAYERS, Raw, is_on, size_of
 from treedraft.models.llama import Llama, rope_of
 
@@ -27,16 +28,19 @@ class DeepseekV3(Llama):
         count = raw.get("num_nextn_predict_layers", raw.get("num_mtp_layers", 1)) or 0
         layers = range(checks.integer("num_nextn_predict_layers", count, 0, MAX_LAYERS))
         specs = (replace(config.specs[0], mlp=self.mlp(raw, config.num_layers + layer)) for layer in layers)
-        return replace(config, mtp_specs=tuple(specs))
+        names = MtpNames(layer_name(config.num_layers), "", "eh_proj", "enorm", "hnorm", "shared_head.norm")
+        return replace(config, mtp_specs=tuple(specs), mtp_names=names)
 
     def attention(self, raw: Raw) -> MLASpec:
         rank, rope_dim = size_of(raw, "kv_lora_rank"), size_of(raw, "qk_rope_head_dim")
         nope_dim = size_of(raw, "qk_nope_head_dim")
         if rank > 128 and rank % 128:
             checks.refuse("kv_lora_rank", rank, "at most 128, or a multiple of that")
+        if rope_dim % 2 or rope_dim > 128:
+            checks.refuse("qk_rope_head_dim", rope_dim, "even and at most 128")
         return MLASpec(
             num_heads=size_of(raw, "num_attention_heads"),
-            rope=rope_of(raw, "qk_rope_head_dim", rope_dim),
+            rope=rope_of(raw, rope_dim),
             qkv_bias=is_on(raw, "attention_bias"),
             output_bias=is_on(raw, "attention_bias"),
             query_rank=None if raw["q_lora_rank"] is None else size_of(raw, "q_lora_rank"),

@@ -17,13 +17,13 @@ _OPTIONAL_KEYS = {
     *("attention_bias", "dtype", "eos_token_id", "head_dim", "layer_types", "max_position_embeddings"),
     *("max_window_layers", "mlp_bias", "num_key_value_heads", "rms_norm_eps", "sliding_window"),
     *("architectures", "model_type", "tie_word_embeddings", "torch_dtype", "use_sliding_window", *ROPE_KEYS),
-    *("num_nextn_predict_layers", "quantization_config", "rope_interleave"),
+    *("num_nextn_predict_layers", "mtp_num_hidden_layers", "quantization_config", "rope_interleave"),
 }
 
 
 def with_overrides(raw: Raw, overrides: Raw | None, option: str, optional: Collection[str] = ()) -> dict[str, Any]:
     """The config with overrides applied, whichever way each of the two spells RoPE."""
-    overrides = overrides or {}
+    raw, overrides = _of_text(raw), _of_text(overrides or {})
     for key in overrides.keys() - raw.keys() - _OPTIONAL_KEYS - set(optional):
         raise TreedraftError(f"{option} sets {key!r}, which this model does not use. Check the spelling.")
     merged = {key: value for key, value in {**raw, **overrides}.items() if key not in ROPE_KEYS}
@@ -32,6 +32,15 @@ def with_overrides(raw: Raw, overrides: Raw | None, option: str, optional: Colle
     rope = rope_settings(overrides, rope_settings(raw))
     check_rope_overrides(overrides, rope, option)
     return merged | {"rope_parameters": rope}
+
+
+def _of_text(raw: Raw) -> Raw:
+    """A vision wrapper's config, with its language model's keys on top."""
+    if not isinstance(text := raw.get("text_config"), Mapping):
+        return raw
+    outer = {key: value for key, value in raw.items() if key not in ("text_config", "vision_config")}
+    wrappers = {key: raw[key] for key in ("architectures", "tie_word_embeddings") if raw.get(key)}
+    return outer | {key: value for key, value in text.items() if value is not None or key not in outer} | wrappers
 
 
 def check_switched_on(config: ModelConfig, overrides: Raw, name: str) -> None:

@@ -84,17 +84,23 @@ class Qwen3(Qwen2):
 
 
 def gqa(raw: Raw) -> GQASpec:
-    heads, bias = size_of(raw, "num_attention_heads"), is_on(raw, "attention_bias")
-    kv_heads, size = size_of(raw, "num_key_value_heads", heads), size_of(raw, "head_dim", raw["hidden_size"] // heads)
-    if heads % kv_heads:
-        checks.refuse("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads ({heads})")
-    rope = rope_of(raw, "head_dim", size)
+    (heads, kv_heads, size), bias = head_counts(raw), is_on(raw, "attention_bias")
+    rope = rope_of(raw, size)
     return GQASpec(num_heads=heads, num_kv_heads=kv_heads, head_size=size, rope=rope, qkv_bias=bias, output_bias=bias)
 
 
-def rope_of(raw: Raw, key: str, size: int) -> RopeSpec:
-    if size % 2 or size > 128:
-        checks.refuse(key, size, "even and at most 128")
+def head_counts(raw: Raw) -> tuple[int, int, int]:
+    """Heads, KV heads, and the size of each."""
+    heads = size_of(raw, "num_attention_heads")
+    kv_heads, size = size_of(raw, "num_key_value_heads", heads), size_of(raw, "head_dim", raw["hidden_size"] // heads)
+    if heads % kv_heads:
+        checks.refuse("num_key_value_heads", kv_heads, f"a divisor of num_attention_heads ({heads})")
+    if size % 2 or (size > 128 and size != 256):
+        checks.refuse("head_dim", size, "256, or even and at most 128")
+    return heads, kv_heads, size
+
+
+def rope_of(raw: Raw, size: int) -> RopeSpec:
     return make_rope(rope_settings(raw), size, size_of(raw, "max_position_embeddings"))
 
 

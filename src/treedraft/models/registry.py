@@ -1,7 +1,7 @@
 """The architectures, under the names that config.json gives them."""
 
 from treedraft.errors import TreedraftError
-from treedraft.models import deepseek_v3, llama, qwen3_moe
+from treedraft.models import deepseek_v3, llama, qwen3_5, qwen3_moe
 from treedraft.models.config import Architecture, ModelConfig
 from treedraft.models.keys import Raw, architecture_of, check_not_next_n
 
@@ -11,6 +11,8 @@ ARCHITECTURES: dict[str, Architecture] = {
     "Qwen2ForCausalLM": llama.Qwen2(),
     "Qwen3ForCausalLM": llama.Qwen3(),
     "Qwen3MoeForCausalLM": qwen3_moe.Qwen3Moe(),
+    **dict.fromkeys(["Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"], qwen3_5.Qwen3_5()),
+    **dict.fromkeys(["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"], qwen3_5.Qwen3_5Moe()),
     "DeepseekV3ForCausalLM": deepseek_v3.DeepseekV3(),
 }
 

@@ -1,4 +1,4 @@
-"""How large the KV cache can be."""
+"""How large the KV cache can be, and how many recurrent states fit."""
 
 import logging
 import sys
@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _GPU_FRACTION = 0.9
 _CPU_CACHE_BYTES = 4 * 2**30
+_STATES_FRACTION = 0.4  # of the memory that the weights leave
+_SLOTS_FRACTION = 0.75  # of the states; the others are snapshots even under full load
 
 
 def free_memory(device: torch.device) -> int:
@@ -47,8 +49,11 @@ def check_weights_fit(
     num_ranks: int,
     sharing: int,
     with_mtp: bool = False,
-) -> None:
-    """For a whole language model, of whose ranks `sharing` use this memory. On a CPU, running out would be fatal."""
+) -> float:
+    """For a whole language model, of whose ranks `sharing` use this memory. On a CPU, running out would be fatal.
+
+    Returns the bytes that they need.
+    """
     itemsize, fp8_size = weight_itemsizes(device, dtype, config.stored_dtype)
     num_tables = 1 if config.tied_head and not is_packing(device, dtype) else 2
     tables = num_tables * config.vocab_size * config.hidden_size * itemsize
@@ -63,6 +68,24 @@ def check_weights_fit(
             f"and {gigabytes(free)} of memory is free. "
             "Free some, raise tensor_parallel, or use a smaller model or a 16-bit dtype."
         )
+    return size
+
+
+def count_states(options: Options, device: torch.device, free: int, weights: float, state_bytes: int) -> int:
+    """So many recurrent states are worth their memory."""
+    share = _STATES_FRACTION * (_fraction(options, device) * free - weights)
+    if device.type == "cpu" and options.memory_fraction is None:
+        share = min(share, _CPU_CACHE_BYTES)
+    return max(int(share // state_bytes), 0)
+
+
+def share_states(options: Options, max_requests: int, count: int) -> tuple[int, int]:
+    """The most requests, lowered to fit so many states unless the user has set it, and the states to allocate."""
+    if not options.max_requests:
+        max_requests = min(max_requests, max(int(_SLOTS_FRACTION * count), 1))
+    if not options.prefix_cache:
+        return max_requests, max_requests
+    return max_requests, min(max(count, max_requests + 2), 2 * max_requests + 32)
 
 
 @dataclass(frozen=True)
@@ -76,7 +99,7 @@ def size_cache(
     options: Options, device: torch.device, use: MemoryUse, max_requests: int, max_len: int
 ) -> tuple[int, int]:
     """The number of pages, and the longest request that they can hold."""
-    fraction = options.memory_fraction or (1.0 if options.kv_cache_tokens or device.type == "cpu" else _GPU_FRACTION)
+    fraction = _fraction(options, device)
     available = fraction * use.free_at_start - use.taken
     fitting = int(available // use.page_bytes) - 1  # less the scratch page
     least = pages_for(options.kv_cache_tokens or options.max_model_len or 1)
@@ -103,3 +126,7 @@ def size_cache(
             )
         logger.info("The KV cache holds %d tokens, so requests are limited to that instead of %d.", capacity, max_len)
     return num_pages, min(capacity, max_len)
+
+
+def _fraction(options: Options, device: torch.device) -> float:
+    return options.memory_fraction or (1.0 if options.kv_cache_tokens or device.type == "cpu" else _GPU_FRACTION)

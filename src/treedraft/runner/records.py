@@ -1,6 +1,6 @@
 """What the host tells the runner, as plain data that can be sent to every rank, and what a step sends back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,6 +22,8 @@ class NewRequest(NamedTuple):
     stop_ids: Collection[int] = ()
     prediction: Sequence[int] = ()
     has_grammar: bool = False
+    state: int = 0  # of the recurrent layers
+    snapshot: int = 0  # that the state starts from, if any
 
 
 class PageEdit(NamedTuple):
@@ -30,6 +32,7 @@ class PageEdit(NamedTuple):
     slot: int
     first: int
     pages: Sequence[int]
+    snapshots: Mapping[int, int] = {}  # newly planned, by page
 
 
 class Decode(NamedTuple):

@@ -79,10 +79,15 @@ class Runner:
     def update_slots(
         self, new: Sequence[NewRequest], edits: Sequence[PageEdit], decodes: Sequence[Decode], budget: int
     ) -> None:
+        states = self.target.stack.states
         for request in new:
             self.slots.admit(request)
+            if states:
+                states.admit(request.slot, request.state, request.snapshot)
         for edit in edits:
             self.slots.list_pages(edit)
+            if states:
+                states.plan_snapshots(edit.slot, edit.snapshots)
         self.inputs.write(decodes, budget)
 
     @_on_every_rank
@@ -191,7 +196,7 @@ class Runner:
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, sampled)
         committed = kernels.commit(sampled, accepted, rows, sequences, sampling)
         scores = Scores(*kernels.top_logprobs(logits, sampled, committed.logprobs_wanted))
-        self.target.stack.cache.commit(rows, accepted)
+        self.target.stack.commit(rows, accepted)
         slots = self.inputs.slots[: len(accepted.counts)]
         self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
         return StepOutput(committed.report, scores)

@@ -71,7 +71,8 @@ class Slots:
                     row[upload(list(entries), device)] = upload(list(entries.values()), device, table.dtype)
 
     def list_pages(self, edit: PageEdit) -> None:
-        self.sequences.pages[edit.slot, edit.first : edit.first + len(edit.pages)] = upload(edit.pages, self.device)
+        if edit.pages:
+            self.sequences.pages[edit.slot, edit.first :][: len(edit.pages)] = upload(edit.pages, self.device)
 
     def constrain(self, masks: Mapping[int, np.ndarray]) -> None:
         """Writes grammars' masks, by the row of the coming pass."""

@@ -1,6 +1,7 @@
 """A model's tensors. Loading is strict: each must be present, have the expected shape, and be used."""
 
 import logging
+import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -24,6 +25,7 @@ progress = logging.getLogger("treedraft.progress")
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _FLOATS, _INTEGERS, _FP8 = tuple(DTYPES.values()), (torch.int32, torch.int64, torch.bool), torch.float8_e4m3fn
 _SCALES = "weight_scale_inv"  # despite its name, a factor
+_QUANTISED = re.compile(r"\.(self_attn|mlp|linear_attn)\.(?!in_proj_[ab]\.)")  # as in published checkpoints
 
 
 class Shard(NamedTuple):
@@ -81,8 +83,10 @@ class Checkpoint(ABC):
         """The tensor in its stored type."""
         return self._take(name, sides, _FLOATS if floating else _INTEGERS)
 
-    def norm(self, module: str, size: int) -> Tensor:
-        return self.take(f"{module}.weight", size).to(self.dtype, copy=True)
+    def norm(self, module: str, size: int, offset: float = 0) -> Tensor:
+        """With an offset it is in float32, since 16 bits would lose most of a small weight beside it."""
+        weight = self.take(f"{module}.weight", size)
+        return weight.float() + offset if offset else weight.to(self.dtype, copy=True)
 
     def matrix(self, module: str, outputs: Shard | int, inputs: Shard | int) -> Matrix:
         values = self._take(f"{module}.weight", (outputs, inputs), (*_FLOATS, _FP8) if self._fp8_block else _FLOATS)
@@ -193,8 +197,8 @@ class RandomCheckpoint(Checkpoint):
     def finish(self, is_spare: Callable[[str], bool] = lambda name: False) -> None:
         """Nothing can be left over."""
 
-    def norm(self, module: str, size: int) -> Tensor:
-        return torch.ones(size, dtype=self.dtype, device=self.device)
+    def norm(self, module: str, size: int, offset: float = 0) -> Tensor:
+        return torch.ones(size, dtype=torch.float32 if offset else self.dtype, device=self.device)
 
     def _read(self, name: str, shape: tuple[int, ...], part: Part, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         if dtypes == _INTEGERS:
@@ -203,7 +207,7 @@ class RandomCheckpoint(Checkpoint):
         tensor = torch.empty(shape, dtype=self._stored_dtype, device=self.device)
         if name.endswith(_SCALES):
             return tensor.uniform_(0.018, 0.022, generator=generator)[part] / self._FP8_SPREAD
-        if _FP8 in dtypes and (".self_attn." in name or ".mlp." in name):  # as in published checkpoints
+        if _FP8 in dtypes and _QUANTISED.search(name):
             return tensor.normal_(0, self._FP8_SPREAD, generator=generator)[part].to(_FP8)
         tensor.normal_(0, 0.02, generator=generator)
         return tensor[part].clone() if part else tensor

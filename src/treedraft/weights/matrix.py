@@ -29,6 +29,14 @@ class Matrix(NamedTuple):
             return Matrix(self.values[start:stop])
         return Matrix(self.values[start:stop], self.scales[start // SCALE_GRAIN : stop and stop // SCALE_GRAIN])
 
+    def gathered(self, rows: Tensor) -> "Matrix":
+        """These rows. FP8 stays so if they come in the runs that share a scale."""
+        firsts = rows[::SCALE_GRAIN] // SCALE_GRAIN
+        runs = (firsts[:, None] * SCALE_GRAIN + torch.arange(SCALE_GRAIN, device=rows.device)).flatten()
+        if self.scales is None or not rows.equal(runs):
+            return Matrix(self.widened().values[rows])
+        return Matrix(self.values.view(torch.uint8)[rows].view(self.values.dtype), self.scales[firsts])
+
     def transposed(self) -> "Matrix":
         return Matrix(self.values.T, None if self.scales is None else self.scales.T)
 

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import safetensors
 import torch
@@ -25,7 +25,9 @@ _DTYPES = {
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
 }
 _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<scales>_scale_inv)?")
+_WRAPPED, _VISION = re.compile(r"^model\.language_model\."), "model.visual."
 
+T = TypeVar("T")
 Part = tuple[slice, ...]  # of a tensor; () is all of it
 
 
@@ -35,14 +37,14 @@ class StoredTensor(NamedTuple):
 
 
 def stored_tensors(repo: ModelRepo) -> dict[str, StoredTensor]:
-    stored = (pair for path in _paths(repo) for pair in _open(path).items())
+    stored = (pair for path in _paths(repo) for pair in _of_text(_open(path)).items())
     return {name: tensor for pair in stored for name, tensor in _each_expert(*pair).items()}
 
 
 def stored_names(repo: ModelRepo) -> list[str]:
     """From the index if there is one, so that no shard is downloaded for a model that is then refused."""
     layout = _layout(repo)
-    return list(_open(layout) if isinstance(layout, Path) else layout)
+    return list(_of_text(_open(layout) if isinstance(layout, Path) else layout))
 
 
 def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | None]) -> None:
@@ -51,9 +53,14 @@ def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | Non
         if (repo.folder / filename).is_file():  # which is read instead of any shards
             return
         if names := _index(repo, filename):
-            if (problem := mismatch(names)) and not repo.find(filename):
+            if (problem := mismatch(_of_text(names))) and not repo.find(filename):
                 raise TreedraftError(f"{repo.name} {problem}")
             return
+
+
+def _of_text(by_name: Mapping[str, T]) -> dict[str, T]:
+    """Without a vision wrapper's own tensors, and with the others under the names that a text-only copy gives them."""
+    return {_WRAPPED.sub("model.", name): each for name, each in by_name.items() if not name.startswith(_VISION)}
 
 
 def _paths(repo: ModelRepo) -> list[Path]:
