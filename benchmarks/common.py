@@ -14,8 +14,28 @@ TINY = "--tiny" in sys.argv  # read here, since modules size their constants by 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 _TINY_CONFIG = {
-    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank"], 128),
-    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_hidden_layers", "num_experts_per_tok"], 4),
+    **dict.fromkeys(
+        [
+            "hidden_size",
+            "intermediate_size",
+            "moe_intermediate_size",
+            "shared_expert_intermediate_size",
+            "q_lora_rank",
+            "kv_lora_rank",
+        ],
+        128,
+    ),
+    **dict.fromkeys(
+        [
+            "num_attention_heads",
+            "num_key_value_heads",
+            "num_hidden_layers",
+            "num_experts_per_tok",
+            "linear_num_key_heads",
+            "linear_num_value_heads",
+        ],
+        4,
+    ),
     **dict.fromkeys(["num_experts", "n_routed_experts", "markov_rank"], 32),
     **dict.fromkeys(["vocab_size", "draft_vocab_size", "mask_token_id"], 1024),
 }

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from common import DEVICE, command_line, folder, random_prompt, require_gpu, sized
@@ -91,6 +92,27 @@ class Bench:
         ours, theirs = (statistics.median(run.prefill_seconds for run in runs) for runs in zip(*pairs, strict=True))
         print(f"  prefill of 4,096 tokens: {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} ms in transformers")
 
+    def with_states(self, engines):
+        phases, over_floor, _ = self.measure(engines, engines.plain, tasks(32, max_tokens=24), 1)
+        print(
+            f"  32 requests: a plain step takes {phases.round_seconds * 1e3:.2f} ms, {over_floor:.2f} times the floor"
+        )
+        states = engines.plain.runner.target.stack.states
+        each_row = (states.nbytes - states.num_states * states.bytes_per_state) / engines.plain.runner.max_rows
+        print(f"  a request's state and 32 nodes' records take {(states.bytes_per_state + 32 * each_row) / 1e6:.0f} MB")
+
+        def prefill():
+            wave = tasks(context=4096, max_tokens=1)
+            return statistics.median(engines.run(engines.plain, wave).prefill_seconds for _ in range(3))
+
+        def only_z(projected, logits, weights, states, rows, spec):
+            return projected[:, spec.channels :].contiguous()
+
+        seconds = prefill()
+        with mock.patch("treedraft.kernels.gated_delta", only_z):
+            share = 1 - prefill() / seconds
+        print(f"  prefill of 4,096 tokens: {seconds * 1e3:.0f} ms, and {share:.0%} less without the recurrent kernels")
+
 
 def print_profile(llm, engines):
     """Kernels overlap, so each is charged the time from the end of the one before."""
@@ -121,7 +143,7 @@ def start_up():
 
 
 def main():
-    parts = ["dense", "large", "start"]
+    parts = ["dense", "large", "hybrid", "start"]
     parser = command_line(__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
@@ -143,6 +165,10 @@ def main():
     if "large" in parts:
         bench.rounds("qwen-30b-a3b")
         bench.rounds("deepseek-v3-7-layers", "mtp", "chain:2")
+    if "hybrid" in parts:
+        load = {"max_requests": 32, "kv_cache_tokens": 40000, "max_batch_tokens": 4096, "prefix_cache": False}
+        bench.rounds("qwen3.5-27b", "mtp", "dynamic:5,8,32", bench.with_states, **load)
+        bench.rounds("qwen3.5-35b-a3b")
     print(f"took {time.perf_counter() - began:.0f} s")
 
 
