@@ -57,8 +57,8 @@ def requests(scale):
     def most(limit):
         return max(limit // scale, 2)
 
-    size, values, held, n = most(2**24 - 2**12), most(2**20 - 2**8), most(2**23), most(128)
-    context, too_long = most(CONTEXT) - 16, 400 if scale == 1 else None  # a smaller one may fit
+    size, values, each_prompt, n = most(2**24 - 2**12), most(2**20 - 2**8), most(2**23 // 1024 - 16), most(128)
+    context, too_long = most(CONTEXT - 16), 400 if scale == 1 else None  # a smaller one may fit
     text, names = "cat " * (size // 4), [f"k{index}" for index in range(values // 2)]
     yield "nothing costly", 200, complete()
 
@@ -81,10 +81,10 @@ def requests(scale):
     yield "messages", too_long, chat(*[{"role": "tool", "content": ["<|im_end|>", *[0] * 5]}] * most(16_384))
 
     yield "samples: n", 200, complete(prompt=[70] * context, n=n)
-    yield "samples: prompts", 200, complete(prompt=["x" * (held // 1024 - 16)] * most(1024))
+    yield "samples: prompts", 200, complete(prompt=["x" * each_prompt] * most(1024))
     yield "samples: too many tokens", too_long, complete(prompt=[[70] * context] * 8, n=n)
     echo = {"echo": True, "return_token_ids": True}
-    yield "samples: echo", 200, complete(prompt=[[70] * (held // 1024 - 16)] * 8, n=n, **echo)
+    yield "samples: echo", 200, complete(prompt=[[70] * each_prompt] * 8, n=n, **echo)
     yield "samples: prediction", 200, complete(prediction=[index % 500 for index in range(context)], n=n)
     length = most(2**23 // 128 // 85 - 8)  # with 20 alternatives, a token counts as 85
     yield "logprobs: prompt", 200, complete(prompt=[70] * context, n=3, max_tokens=1, logprobs=20, **echo)
@@ -99,7 +99,7 @@ def requests(scale):
     yield (
         "tools: most",
         too_long,
-        chat(tools=[tool(f"f{index}", {"title": text[:30_000]}) for index in range(most(512))]),
+        chat(tools=[tool(f"f{index}", {"title": text[: most(30_000)]}) for index in range(most(512))]),
     )
     keys = [f"k{index}" for index in range(most(5000))]
     patterns = {key: {"type": "string", "pattern": f"^{key}[a-z]+$"} for key in keys[: most(400)]}
@@ -184,7 +184,7 @@ def main():
     parser.add_argument("--only", default="", help="run the requests whose names hold this")
     parser.add_argument("--tiny", action="store_true", help="try the script: small requests, all to one server")
     arguments = parser.parse_args()
-    chosen = [each for each in requests(256 if arguments.tiny else 1) if arguments.only in each[0]]
+    chosen = [each for each in requests(2048 if arguments.tiny else 1) if arguments.only in each[0]]
     print(f"{'':28} status seconds  longest wait, ms  growth, MiB\n{'':46}health  stream   HTTP engine")
     has_failed = False
     for group in [chosen] if arguments.tiny else [[each] for each in chosen]:

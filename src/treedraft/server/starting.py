@@ -21,8 +21,8 @@ _EXIT_SECONDS = 5
 def run(model: str, options: Options, settings: ServerSettings) -> int:
     log_to_stderr()
     settings.api_keys()  # an empty one in the environment is refused before anything loads
-    model = pin(model)  # for both processes
-    with _bind(settings) as listener, contextlib.closing(EngineProcess(model, options)) as engine:
+    # Both processes read the one commit that is pinned here.
+    with _bind(settings) as listener, contextlib.closing(EngineProcess(model := pin(model), options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.
         from treedraft.protocols.model import ServedModel
