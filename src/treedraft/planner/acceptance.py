@@ -43,8 +43,9 @@ class AcceptanceModel:
                 continue
             last, self._last_rounds[neural] = self._last_rounds[neural], now
             self._samples[neural] += sample
-            # The past counts for less after a pause. A small sample never rules alone, or one probe would set the plan.
-            staleness = (now - last) * sample**0.5 / _MEMORY
+            # The past counts for less after a pause, and for new requests, which the last batch's stragglers would hold
+            # to shallow trees. A small sample never rules alone, or one probe would set the plan.
+            staleness = max((now - last) * sample**0.5 / _MEMORY, feedback.novelty)
             weight = max(min(staleness, 1 - 0.6 / sample**0.5), sample / self._samples[neural])
             self._cells[:, rows] += weight * (seen[:, rows] / sample - self._cells[:, rows])
             if neural:
@@ -52,7 +53,7 @@ class AcceptanceModel:
                 reach = np.bincount(feedback.depths[found], survivals[found], depth + 1)[rows]
                 before = max(self._reach[depth], 1e-30)
                 self._reach[rows] += weight * (reach / sample - self._reach[rows])
-                drift = max((now - last) / (_MEMORY * sample**0.5), sample / self._samples[neural])
+                drift = max((now - last) / (_MEMORY * sample**0.5), feedback.novelty, sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
                 first = found & feedback.reached & (feedback.depths == 1)
                 promised, hits = survivals[first].sum(), feedback.accepted[first].sum()

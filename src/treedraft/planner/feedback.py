@@ -30,6 +30,7 @@ class DraftFeedback:
     reached: np.ndarray  # its parent was accepted, so the right token for its place is known
     accepted: np.ndarray  # it was reached, and holds that token
     worths: np.ndarray | float = 1.0  # of a token of its request, beside the sample's mean of 1
+    novelty: float = 0.0  # the share of those requests for which this was the first round
 
     def of(self, drafters: int) -> "DraftFeedback":
         """As if only the drafters with these bits had drafted."""
@@ -70,6 +71,7 @@ class DraftFeedback:
         for _ in range(int(depths.max(initial=0)).bit_length()):
             survivals, hit, ancestors = survivals * survivals[ancestors], hit & hit[ancestors], ancestors[ancestors]
         reached = hit[above] & (right >= 0)
+        novelty = sum(len(history) <= 1 for history in histories) / len(histories)
         bins = np.array([temperature_bin(each) for each in temperatures])
         return DraftFeedback(
             drafter_bits,
@@ -82,6 +84,7 @@ class DraftFeedback:
             reached,
             hit[:-1],
             _worths(histories)[owners],
+            novelty,
         )
 
 
