@@ -74,7 +74,7 @@ def test_requests_that_do_not_speculate(llm, overlap):
 
 
 @both_modes
-@pytest.mark.parametrize(("length", "cached"), [(65, 64), (128, 64), (129, 128), (127, 64)])
+@pytest.mark.parametrize(("length", "cached"), [(64, 64), (128, 128), (129, 128), (127, 64)])
 def test_cache_hit(llm, overlap, length, cached):
     prompt, params = prompt_of(length, variant=2 * length + overlap), sampled(12, seed=3, temperature=0.5, logprobs=2)
     runs = [with_overlap(llm, overlap).generate([prompt], params)[0] for _ in range(2)]

@@ -85,7 +85,7 @@ def test_after_a_hit_on_pages_that_rounds_filled(name):
     llm, proposals, cases = chain_of(name, 4, NEARLY_A_PAGE)
     generate(llm, cases)
     proposals.clear()
-    cases = [resumed(case, PAGE_SIZE + 1) for case in reversed(cases)]  # a hit ends before the last token
+    cases = [resumed(case, PAGE_SIZE + 1) for case in reversed(cases)]
     completions = generate(llm, cases)
     assert [completion.cached_tokens for completion in completions] == [PAGE_SIZE] * 2
     assert_reproduces(cases, completions, proposals)

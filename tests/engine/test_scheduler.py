@@ -151,14 +151,14 @@ def prefilled(scheduler, request):
     ("prompt", "cached"),
     [
         ([1] * 64 + [2] * 64 + [3], 128),
-        ([1] * 64 + [2] * 64, 64),
+        ([1] * 64 + [2] * 64, 128),
         ([1] * 64 + [2] * 63, 64),
         ([1] * 64 + [2] * 63 + [3], 64),
         ([1] * 128, 64),
         ([2] * 65, 0),
     ],
 )
-def test_a_hit_covers_the_whole_pages_of_a_common_prefix_before_the_last_token(prompt, cached):
+def test_a_hit_covers_the_whole_pages_of_a_common_prefix(prompt, cached):
     scheduler = Scheduler(8, 2, prefix_cache=True)
     scheduler.remove(prefilled(scheduler, make_request([1] * 64 + [2] * 70)))
     assert prefilled(scheduler, make_request(prompt)).cached_tokens == cached

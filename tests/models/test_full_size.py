@@ -41,11 +41,11 @@ def test_the_target_drafting_for_itself(plain, options):
             completions = llm.generate(PROMPTS, PARAMS)
             assert_same(completions, plain)
             assert tokens_per_round(completions) > 2
-    assert completions[0].cached_tokens == 960
+    assert completions[0].cached_tokens == 1024
 
 
 def test_a_deep_chain_under_preemption(plain):
-    with full_size(draft=folder("llama-8b"), tree="chain:16", kv_cache_tokens=3200) as llm:
+    with full_size(draft=folder("llama-8b"), tree="chain:16", kv_cache_tokens=3200, max_batch_tokens=4096) as llm:
         completions = llm.generate(PROMPTS, PARAMS)
         assert engine_of(llm).scheduler.num_preemptions > 0
     assert_same(completions, plain)

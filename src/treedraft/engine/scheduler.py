@@ -43,6 +43,7 @@ class _Hit(NamedTuple):
     pages: list[int]
     num_skipped: int  # of those, the ones that need not run; the others lack a snapshot, and run without writing
     key: bytes | None  # of the last that is skipped
+    start: int  # the first position to run: one early, for the features that drafters need of the token before
 
 
 class Scheduler:
@@ -96,7 +97,7 @@ class Scheduler:
         chunks, used = [], 0
         # Other groups' short prompts need not wait for a long one. They take at most half of the pass.
         while self._prefilling and (request := self._next_waiting()):
-            (first, held), start = self._prefilling[0], max(self._hit(request).num_skipped * PAGE_SIZE - 1, 0)
+            (first, held), start = self._prefilling[0], self._hit(request).start
             count = len(request.tokens) - start
             if request.group == first.group or used + count > room(max(start, held.length)) // 2:
                 break
@@ -233,7 +234,7 @@ class Scheduler:
             slot=self._free_slots.pop(),
             pages=pages + [self.pool.allocate() for _ in range(pages_for(len(request.tokens)) - len(pages))],
             num_cached=len(pages) * PAGE_SIZE,
-            length=max(num_skipped - 1, 0),  # the last cached token runs again, for the features that drafters need
+            length=hit.start,
             num_published=len(pages),
             states=self.states.start(hit.key) if self.states else None,
         )
@@ -246,15 +247,17 @@ class Scheduler:
         return each
 
     def _hit(self, request: Request) -> _Hit:
-        """It ends before the last token, whose page the request goes on to write."""
+        """It may hold the last token, whose root then writes the same keys again. A snapshot must come earlier."""
         needs_every_row = request.params.prompt_logprobs is not None and request.num_output == 0
         pages: list[int] = []
-        while self._prefix_cache and not needs_every_row and (len(pages) + 1) * PAGE_SIZE < len(request.tokens):
+        most = (len(request.tokens) - bool(self.states)) // PAGE_SIZE
+        while self._prefix_cache and not needs_every_row and len(pages) < most:
             if (page := self.pool.find(_key(request, len(pages)))) is None:
                 break
             pages.append(page)
         count = self.states.resumable(partial(_key, request), len(pages)) if self.states else len(pages)
-        return _Hit(pages, count, _key(request, count - 1) if count else None)
+        start = max(min(count * PAGE_SIZE, len(request.tokens) - 1) - 1, 0)
+        return _Hit(pages, count, _key(request, count - 1) if count else None, start)
 
 
 def _key(request: Request, index: int) -> bytes:
