@@ -36,7 +36,9 @@ from treedraft.engine.grammar import GrammarState, with_fallback
 from treedraft.models.vocabulary import Vocabulary
 from treedraft.text.grammars import Grammars
 from treedraft.text.style import reasoning_after
+from treedraft.text.tool_formats.registry import FORMATS
 
+HERMES, LLAMA3 = FORMATS["hermes"], FORMATS["llama3"]
 EOS_IDS = (508, 510)
 PETS = "cat-[0-9]{3}|dog-[a-z]{3}"
 PERSON = {
@@ -366,7 +368,7 @@ def test_tool_calls(markers):
         ({"parallel": False}, {add, none}),
         ({"name": "add"}, {add}),
         ({"name": "add", "reasoning": "optional"}, {add, thoughtful}),
-        ({"style": "llama3"}, {bare}),
+        ({"style": LLAMA3}, {bare}),
     ]:
         grammar = grammars.for_tool_calls(TOOLS, **settings)
         assert {text for text in texts if accepts(grammars, grammar, text)} == expected
@@ -389,9 +391,9 @@ def test_free_text_holds_only_valid_calls_to_strict_tools(markers):
     llama3 = prose | {bare, f"<|python_tag|>{bare}", f"Sure. <|python_tag|>{bare}"}
     several = {f"{add}\n{loose}", f"{add} And {add} Done."}
     for style, parallel, allowed, refused in [
-        ("hermes", True, hermes | several, {wrong, unknown, f"Sure.{wrong}", f"{add}\n{wrong}", "So <tool_call>"}),
-        ("hermes", False, hermes, several),
-        ("llama3", True, llama3, {bare_wrong, f"\n {bare_wrong}", f"So <|python_tag|>{bare_wrong}", ANN}),
+        (HERMES, True, hermes | several, {wrong, unknown, f"Sure.{wrong}", f"{add}\n{wrong}", "So <tool_call>"}),
+        (HERMES, False, hermes, several),
+        (LLAMA3, True, llama3, {bare_wrong, f"\n {bare_wrong}", f"So <|python_tag|>{bare_wrong}", ANN}),
     ]:
         for reasoning, start in ("none", ""), ("optional", ""), ("optional", thought), ("open", thought[7:]):
             grammar = grammars.for_strict_tools(tools, style, parallel, reasoning)
@@ -402,7 +404,7 @@ def test_free_text_holds_only_valid_calls_to_strict_tools(markers):
 def test_a_call_may_end_a_thought(markers):
     grammars, tools = grammars_with(markers), [{"name": "add", "parameters": PERSON, "strict": True}]
     hermes = '<tool_call>\n{"name": "add", "arguments": %s}\n</tool_call>'
-    for style, call in ("hermes", hermes), ("llama3", '<|python_tag|>{"name": "add", "parameters": %s}'):
+    for style, call in (HERMES, hermes), (LLAMA3, '<|python_tag|>{"name": "add", "parameters": %s}'):
         for reasoning, thought in ("optional", "<think>Hm. "), ("open", "Hm.\n"), ("open", ""):
             for grammar in (
                 grammars.for_tool_calls(tools, style=style, reasoning=reasoning),
@@ -430,7 +432,7 @@ def test_a_grammar_carries_on_from_anywhere_in_a_reply(markers):
 
 def test_a_call_cannot_avoid_its_schema_by_spelling_out_its_marker():
     grammars = grammars_with("added")
-    grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], "hermes", True, "none")
+    grammar = grammars.for_strict_tools([{"name": "f", "strict": True}], HERMES, True, "none")
     state = GrammarState(grammars._vocabulary, grammar, [], frozenset(EOS_IDS))
     taken = [state.take(token) for token in grammars._vocabulary.tokenizer.convert_tokens_to_ids(list("<tool_call>"))]
     assert taken == [True] * 10 + [False]
@@ -502,14 +504,14 @@ def test_bad_tools_are_refused(tools, message):
 def test_a_tool_that_is_not_strict_never_fails(parameters, arguments):
     grammars, tools = grammars_with(), [{"name": "f", "parameters": parameters}]
     call = f'{{"name": "f", "parameters": {arguments}}}'
-    assert accepts(grammars, grammars.for_tool_calls(tools, style="llama3"), call)
+    assert accepts(grammars, grammars.for_tool_calls(tools, style=LLAMA3), call)
 
 
 def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced():
     tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
     tools = [{"name": "bad", "parameters": []}, {"name": "f", "parameters": {"properties": {"tags": tags}}}]
     grammars = grammars_with()
-    grammar, call = grammars.for_tool_calls(tools, style="llama3"), '{"name": "f", "parameters": {"tags": %s}}'
+    grammar, call = grammars.for_tool_calls(tools, style=LLAMA3), '{"name": "f", "parameters": {"tags": %s}}'
     assert [accepts(grammars, grammar, call % each) for each in ('["a", "a"]', "[1]")] == [True, False]
 
 

@@ -11,6 +11,7 @@ from treedraft.text.deltas import Content, Message, Reasoning, ToolCall, join
 from treedraft.text.message import MessageParser
 from treedraft.text.scanner import Scanner
 from treedraft.text.style import Style, detect_style
+from treedraft.text.tool_formats.registry import FORMATS
 
 TEMPLATES = DATA / "templates"
 AWKWARD = json.dumps({"a": {"b": ['}"\\', "</tool_call>; <think>"]}, "森": "Zoë 🙂"}, ensure_ascii=False)
@@ -28,8 +29,8 @@ def message(content="", *, reasoning="", **calls):
     return Message(reasoning, content, tuple(ToolCall(index, *call) for index, call in enumerate(calls.items())))
 
 
-def parse(pieces, *settings):
-    parser = MessageParser(*settings)
+def parse(pieces, tools, *settings):
+    parser = MessageParser(tools and FORMATS[tools], *settings)
     deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
     assert all(delta.arguments if isinstance(delta, ToolCall) else delta.text for delta in deltas)
     return join(deltas)
@@ -155,7 +156,7 @@ def test_a_continued_message_gives_new_text_and_whole_calls(mode, begun, rest, e
 
 
 def test_deltas_come_as_soon_as_they_are_certain():
-    parser = MessageParser("hermes", "optional")
+    parser = MessageParser(FORMATS["hermes"], "optional")
     assert parser.feed("<think>Hm </") == [Reasoning("Hm")]
     assert parser.feed("think>On it.\n<tool") == [Content("On it.")]
     assert parser.feed('_call>{"name": "f", "arguments": {"a') == [ToolCall(0, "f", '{"a')]
@@ -200,9 +201,9 @@ def test_text_is_not_kept_to_be_read_again(monkeypatch, start, piece):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ((TEMPLATES / "hermes.jinja").read_text(), Style("hermes", True)),
-        ((TEMPLATES / "llama3.jinja").read_text(), Style("llama3", False)),
-        ({"default": "{{ messages }}", "tool_use": "<tool_call>"}, Style("hermes", False)),
+        ((TEMPLATES / "hermes.jinja").read_text(), Style(FORMATS["hermes"], True)),
+        ((TEMPLATES / "llama3.jinja").read_text(), Style(FORMATS["llama3"], False)),
+        ({"default": "{{ messages }}", "tool_use": "<tool_call>"}, Style(FORMATS["hermes"], False)),
         ("<tool_call>\n<function={{ name }}>", Style(None, False)),
         ("{{ content.split('</think>')[-1] }}", Style(None, True)),
         (None, Style(None, False)),

@@ -13,6 +13,7 @@ from treedraft.protocols.chat import chat_choices
 from treedraft.protocols.choices import whole_reply
 from treedraft.protocols.completions import completion_choices
 from treedraft.protocols.model import ServedModel
+from treedraft.text.tool_formats.registry import NO_KNOWN_CALLS
 
 Json = dict[str, Any]
 
@@ -33,7 +34,7 @@ class Results:
         assert isinstance(body, ChatBody)
         choices = chat_choices(self._model if row.is_openai else self._lenient, body)
         if body.tools and body.tool_choice == "auto" and self._model.tool_style is None:
-            checks.warn_once("The chat template has neither Hermes nor Llama 3 tool calls, so calls stay in the text.")
+            checks.warn_once(f"The chat template has {NO_KNOWN_CALLS}, so calls stay in the text.")
         return RowTask(row, body, choices)
 
     def success(self, task: RowTask) -> Json:

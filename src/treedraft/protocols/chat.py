@@ -12,7 +12,9 @@ from treedraft.protocols.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
 from treedraft.text.message import MessageParser, markers_for
 from treedraft.text.processor import Job
-from treedraft.text.style import ToolStyle, function_name, template_source
+from treedraft.text.style import function_name, template_source
+from treedraft.text.tool_formats.base import ToolFormat
+from treedraft.text.tool_formats.registry import DEFAULT_FORMAT, NO_KNOWN_CALLS
 
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
@@ -63,12 +65,12 @@ def _allowed_tools(allowed: Any, tools: dict[str, dict[str, Any]]) -> tuple[list
     return [tool for name, tool in tools.items() if name in names], mode == "required"
 
 
-def _tool_style(model: ServedModel, must_call: bool) -> ToolStyle | None:
+def _tool_style(model: ServedModel, must_call: bool) -> ToolFormat | None:
     if must_call:
-        return model.tool_style or "hermes"  # under a grammar, any model can write it
+        return model.tool_style or DEFAULT_FORMAT
     if model.tool_style is None and model.parses_tools:
         raise TreedraftError(
-            f"The chat template of {model.name} has neither Hermes nor Llama 3 tool calls. "
+            f"The chat template of {model.name} has {NO_KNOWN_CALLS}. "
             'Set tool_choice to "required" or to a function, or give the server a --tool-call-parser.'
         )
     return model.tool_style

@@ -11,7 +11,8 @@ from treedraft.models.files import ModelFiles
 from treedraft.protocols.errors import ApiError
 from treedraft.protocols.logprobs import Spellings
 from treedraft.text.processor import Processor
-from treedraft.text.style import ToolStyle, detect_style
+from treedraft.text.style import detect_style
+from treedraft.text.tool_formats.registry import FORMATS
 from treedraft.weights.tokenizer import Tokenizer
 
 
@@ -39,8 +40,7 @@ class ServedModel:
         self.chat_template = None if self.tokenizer is None else self.tokenizer.chat_template
 
         self.style = style = detect_style(self.chat_template)
-        styles: dict[str, ToolStyle | None] = {"auto": style.tools, "hermes": "hermes", "llama3": "llama3"}
-        self.tool_style = styles.get(tool_call_parser)
+        self.tool_style = style.tools if tool_call_parser == "auto" else FORMATS.get(tool_call_parser)
         self.parses_tools = tool_call_parser != "none"
         self.reasons = style.reasoning if reasoning_parser == "auto" else reasoning_parser == "think"
 

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from treedraft.common import checks
 from treedraft.errors import TreedraftError
 from treedraft.options import described
+from treedraft.text.tool_formats.registry import FORMATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class ServerSettings:
         None, "A name that Host and Origin may hold, beside localhost. Default: any, unless on loopback without a key."
     )
     chat_template: str | None = described(None, "A Jinja file, or a template itself, to replace the model's.")
-    tool_call_parser: str = described("auto", "How the model writes tool calls: auto, hermes, llama3 or none.")
+    tool_call_parser: str = described("auto", f"How the model writes tool calls: auto, {', '.join(FORMATS)} or none.")
     reasoning_parser: str = described("auto", "How the model sets its reasoning apart: auto, think or none.")
     max_body_bytes: int = described(16 * 2**20, "Largest request body.")
     max_queue: int = described(4096, "Most samples running or waiting; requests beyond it get a 429.")
@@ -37,7 +38,7 @@ class ServerSettings:
             if not (isinstance(value, str) and value) and (value is not None or name == "host"):
                 checks.refuse(name, value, "a non-empty string")
         checks.integer("port", self.port, 0, 65535)
-        checks.choice("tool_call_parser", self.tool_call_parser, ("auto", "hermes", "llama3", "none"))
+        checks.choice("tool_call_parser", self.tool_call_parser, ("auto", *FORMATS, "none"))
         checks.choice("reasoning_parser", self.reasoning_parser, ("auto", "think", "none"))
         checks.integer("max_body_bytes", self.max_body_bytes, 1)
         checks.integer("max_queue", self.max_queue, 1)

@@ -15,7 +15,9 @@ from typing import Any
 
 from treedraft.text.history import Messages, is_result
 from treedraft.text.quoting import with_leaves
-from treedraft.text.style import CALL, END_CALL, ToolStyle, function_of
+from treedraft.text.style import function_of
+from treedraft.text.tool_formats.base import ToolFormat
+from treedraft.text.tool_formats.registry import DEFAULT_FORMAT
 
 Render = Callable[[Messages], str]
 _Repair = Callable[[Messages], Messages]
@@ -33,12 +35,12 @@ class _DroppedError(ValueError):
         )
 
 
-def fitted(messages: Messages, render: Render, style: ToolStyle | None) -> Messages:
+def fitted(messages: Messages, render: Render, style: ToolFormat | None) -> Messages:
     """With as few repairs as it takes. If none help, raises what the template did, or what it would drop."""
     if (first_fault := _fault(messages, render)) is None:
         return messages
     repairs: list[_Repair] = [_results_as_text, _short_ids, _no_empty_replies, _one_call_each]
-    repairs += _one_system, _system_as_user, _text_before_calls, partial(_calls_as_text, style=style)
+    repairs += _one_system, _system_as_user, _text_before_calls, partial(_calls_as_text, style=style or DEFAULT_FORMAT)
     used, latest, fault = [], messages, first_fault
     for repair in repairs:
         if repair in (_one_system, _system_as_user) and getattr(fault, "role", None) != "system":
@@ -181,16 +183,11 @@ def _text_before_calls(messages: Messages) -> Messages:
     return split
 
 
-def _calls_as_text(messages: Messages, style: ToolStyle | None) -> Messages:
+def _calls_as_text(messages: Messages, style: ToolFormat) -> Messages:
     """As the model wrote them, for a template that has no place for calls, or none for broken arguments."""
 
     def written(call: dict[str, Any]) -> str:
-        function = function_of(call)
-        name, arguments = _as_json(function["name"]), function["arguments"]
-        arguments = arguments if isinstance(arguments, str) else _as_json(arguments)
-        if style == "llama3":
-            return f'{{"name": {name}, "parameters": {arguments}}}'
-        return f'{CALL}\n{{"name": {name}, "arguments": {arguments}}}\n{END_CALL}'
+        return style.written(function_of(call)["name"], function_of(call)["arguments"])
 
     def without_calls(message: dict[str, Any]) -> dict[str, Any]:
         text = "\n".join(filter(None, [message["content"], *map(written, message["tool_calls"])]))

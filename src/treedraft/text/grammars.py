@@ -10,17 +10,17 @@ from treedraft.engine.grammar import after, alternatives, with_fallback
 from treedraft.errors import TreedraftError
 from treedraft.models.vocabulary import Vocabulary, error_of
 from treedraft.params import SamplingParams
-from treedraft.text.schema.characters import strings
 from treedraft.text.schema.lark import Lark, TooComplex, Unenforceable
 from treedraft.text.schema.limits import MAX_REGEX_CHARS, MAX_SCHEMA_CHARS, check_size, check_unicode, checked_schema
-from treedraft.text.schema.rules import BRACES, COLON, COMMA, Writer
+from treedraft.text.schema.rules import Writer
 from treedraft.text.schema.scalars import Scalars
-from treedraft.text.style import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, ReasoningMode, ToolStyle, function_of
+from treedraft.text.style import END_THINK, THINK, ReasoningMode, function_of
+from treedraft.text.tool_formats.base import ToolFormat
+from treedraft.text.tool_formats.registry import DEFAULT_FORMAT
 
 # Forcing would spell out all the text that must follow, however long, for every mask.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _TEXT = "/(?s:.*)/"
-_OPENING = {"hermes": CALL, "llama3": PYTHON_TAG}
 _QUOTED_TOKENS = 8
 _OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"additionalProperties": False}
@@ -43,7 +43,7 @@ class Grammars:
         self,
         tools: Sequence[Mapping[str, Any]],
         *,
-        style: ToolStyle = "hermes",
+        style: ToolFormat = DEFAULT_FORMAT,
         name: str | None = None,
         parallel: bool = True,
         reasoning: ReasoningMode = "none",
@@ -51,37 +51,36 @@ class Grammars:
     ) -> str:
         """A reply made of calls: one, to the function `name`, or else to any of `tools`, whose form has been checked.
 
-        `parallel` allows more than one where no function is named, except in Llama 3's style, which has only one.
+        `parallel` allows more than one where no function is named, if each call needs a marker.
         The reply may instead fit the schema or regex of `otherwise`.
         The schema of a tool that is not strict is enforced as far as it can be, and never fails.
         """
-        rules, marker = _Rules(), self._marker(_OPENING[style])
+        rules, marker = _Rules(style), self._marker(style.markers[0])
         instead = f" | {answer}" if otherwise and (answer := rules.answer(otherwise)) else ""
-        start = f"{marker}? call" if style == "llama3" else f"{marker} calls"
-        more = rf' ("\n" {marker} block)*' if style == "hermes" and parallel and name is None else ""
-        answer = f"{start}{instead}\ncalls: block{more}\n{self._block(style)}"
+        more = rf' ("\n" {marker} block)*' if style.needs_marker and parallel and name is None else ""
+        answer = f"{marker}{'' if style.needs_marker else '?'} calls{instead}\ncalls: block{more}"
         tools = [tool for tool in tools if name in (None, function_of(tool)["name"])]
         arguments = rules.strict_arguments(tools)
-        loose_call = rules.call(arguments, style)
+        loose_call = self._block(style, arguments)
         grammars = [self._grammar("tools", rules, f"{answer}\n{loose_call}", reasoning, style)]
         with contextlib.suppress(TreedraftError):
-            if (call := rules.call(arguments | rules.loose_arguments(tools), style)) != loose_call:
+            if (call := self._block(style, arguments | rules.loose_arguments(tools))) != loose_call:
                 grammars.insert(0, self._grammar("tools", rules, f"{answer}\n{call}", reasoning, style))
         return with_fallback(grammars)
 
     def for_strict_tools(
-        self, tools: Sequence[Mapping[str, Any]], style: ToolStyle, parallel: bool, reasoning: ReasoningMode
+        self, tools: Sequence[Mapping[str, Any]], style: ToolFormat, parallel: bool, reasoning: ReasoningMode
     ) -> str:
         """Free text, in which any call names one of `tools` and, if that one is strict, fits its schema."""
-        prose = f"PROSE: /(?s:.+)/ & {_without(_OPENING[style])}"
+        prose = f"PROSE: /(?s:.+)/ & {_without(style.markers[0])}"
         answer, calls = "opening calls | PROSE?", "calls: block"
-        if style == "llama3":  # a call may start the answer without a marker, so prose must not look like one
-            start = rf"/\s*(\{{|{THINK})/" if reasoning == "optional" else r"/\s*\{/"  # or hide a thought
-            answer, prose = f"call | {answer}", f"{prose} & ~({start} {_TEXT})"
+        if not style.needs_marker:  # prose must not start like a call, or hide a thought that one could follow
+            starts = " | ".join(map(_literal, [style.call_start, *[THINK] * (reasoning == "optional")]))
+            answer, prose = f"calls | {answer}", rf"{prose} & ~(/\s*/ ({starts}) {_TEXT})"
         elif parallel:
             calls += " (opening block)* PROSE?"
-        rules, opening = _Rules(), self._up_to("opening", "PROSE?", _OPENING[style])
-        lines = answer, calls, self._block(style), opening, prose, rules.call(rules.strict_arguments(tools), style)
+        rules, opening = _Rules(style), self._up_to("opening", "PROSE?", style.markers[0])
+        lines = answer, calls, opening, prose, self._block(style, rules.strict_arguments(tools))
         return self._grammar("tools", rules, "\n".join(lines), reasoning, style)
 
     def continued(self, grammar: str, written: str) -> str:
@@ -101,7 +100,7 @@ class Grammars:
         return with_fallback(fitting)
 
     def _grammar(
-        self, what: str, known: "_Rules", answer: str, reasoning: ReasoningMode, style: ToolStyle | None = None
+        self, what: str, known: "_Rules", answer: str, reasoning: ReasoningMode, style: ToolFormat | None = None
     ) -> str:
         """`answer` is the body of a rule, followed by any rules that it uses.
 
@@ -115,8 +114,8 @@ class Grammars:
             if style is not None:
                 thinking, text = f"{thinking} | cut_short calls", "THOUGHT"
                 rules += (
-                    self._up_to("cut_short", text, _OPENING[style]),
-                    f"{text}: {_TEXT} & {_without(_OPENING[style])}",
+                    self._up_to("cut_short", text, style.markers[0]),
+                    f"{text}: {_TEXT} & {_without(style.markers[0])}",
                 )
             rules += self._up_to("thought", text, END_THINK), f"thinking: {thinking}", f"answer: {answer}"
             grammar = "\n".join([f"start: {start}", *rules])
@@ -125,9 +124,12 @@ class Grammars:
             raise TreedraftError(f"{what} cannot be enforced: {error}")
         return grammar
 
-    def _block(self, style: ToolStyle) -> str:
-        """What follows a call's marker."""
-        return "block: call" if style == "llama3" else rf'block: "\n" call "\n" {self._marker(END_CALL)}'
+    def _block(self, style: ToolFormat, arguments: dict[str, str]) -> str:
+        """What follows a call's marker, given the rule for each tool's arguments."""
+        names: dict[str, list[str]] = {}
+        for name, rule in arguments.items():
+            names.setdefault(rule, []).append(name)
+        return style.grammar(names, self._marker)
 
     def _up_to(self, rule: str, text: str, marker: str) -> str:
         """A rule for `text` and then the marker. If that is text too, the rule must end where it first can."""
@@ -148,14 +150,14 @@ def is_strict(tool: Mapping[str, Any]) -> bool:
 class _Rules:
     """The parts of one grammar that come from its request. They share a bound on the work."""
 
-    def __init__(self) -> None:
-        self.lark = Lark()
+    def __init__(self, style: ToolFormat = DEFAULT_FORMAT) -> None:
+        self.lark, self._style = Lark(), style
         self._scalars = Scalars(self.lark)
         self._size = 0  # of the tools
 
     def answer(self, params: SamplingParams) -> str | None:
         if params.json_schema is not None:
-            return self._value("json_schema", checked_schema("json_schema", params.json_schema), True)
+            return self._value(Writer, "json_schema", checked_schema("json_schema", params.json_schema), True)
         return params.regex and _regex(params.regex)
 
     def strict_arguments(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -164,7 +166,7 @@ class _Rules:
         check_size("The list of the tools' names", sum(map(len, names)))
         check_unicode("A tool's name", "".join(names))
         strict = {name: self._arguments(tool) for name, tool in zip(names, tools, strict=True) if is_strict(tool)}
-        return dict.fromkeys(names, self._value("tools", _OBJECT, True)) | strict
+        return dict.fromkeys(names, self._value(self._style.writer, "tools", _OBJECT, True)) | strict
 
     def loose_arguments(self, tools: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         """For those of the tools that are not strict, and whose schemas can be read within the limits."""
@@ -175,26 +177,17 @@ class _Rules:
                     arguments[name] = self._arguments(tool)
         return arguments
 
-    def call(self, arguments: dict[str, str], style: ToolStyle) -> str:
-        """Made of the same terminals as other JSON: the lexer could not turn back from a longer one."""
-        names: dict[str, list[str]] = {}
-        for name, rule in arguments.items():
-            names.setdefault(rule, []).append(name)
-        key = f'{COMMA} /"{"arguments" if style == "hermes" else "parameters"}"/ {COLON}'
-        tools = " | ".join(f"{strings(each)} {key} {rule}" for rule, each in names.items())
-        return f'call: {BRACES[0]} /"name"/ {COLON} ({tools}) {BRACES[1]}'
-
     def _arguments(self, tool: Mapping[str, Any]) -> str:
         function = function_of(tool)
         what, given = f"The schema of the tool {function['name']!r}", function.get("parameters")
         schema = _NO_ARGUMENTS if given is None else checked_schema(what, given)
         self._size += len(json.dumps(schema, ensure_ascii=False))
         check_size("tools", self._size)
-        return self._value(what, schema, is_strict(tool), _OBJECT)
+        return self._value(self._style.writer, what, schema, is_strict(tool), _OBJECT)
 
-    def _value(self, what: str, schema: dict[str, Any], strict: bool, *more: dict[str, Any]) -> str:
+    def _value(self, writer: type[Writer], what: str, schema: dict[str, Any], strict: bool, *more: Any) -> str:
         try:
-            return Writer(self.lark, self._scalars, schema, strict).write(*more)
+            return writer(self.lark, self._scalars, schema, strict).write(*more)
         except (Unenforceable, TooComplex) as error:
             raise TreedraftError(f"{what} cannot be enforced: {error}") from None
 

@@ -15,6 +15,7 @@ from treedraft.text.detokenizer import Detokenizer
 from treedraft.text.grammars import Grammars, is_strict
 from treedraft.text.prompts import ChatPrompt, Encoder
 from treedraft.text.style import function_name, reasoning_after, special_tokens
+from treedraft.text.tool_formats.registry import NO_KNOWN_CALLS
 from treedraft.weights.repo import ModelRepo
 
 
@@ -116,8 +117,7 @@ class Processor:
             return None
         if prompt.tool_style is None:
             raise TreedraftError(
-                "A strict tool cannot be enforced, since the chat template has neither Hermes nor Llama 3 tool calls. "
-                "Leave strict out."
+                f"A strict tool cannot be enforced, since the chat template has {NO_KNOWN_CALLS}. Leave strict out."
             )
         for tool in prompt.tools:
             function_name("A tool", tool)

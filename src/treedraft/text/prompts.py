@@ -8,8 +8,9 @@ from typing import Any
 from treedraft.common import checks
 from treedraft.errors import ContextLengthError, TreedraftError
 from treedraft.text.quoting import Quoter
-from treedraft.text.style import ReasoningMode, ToolStyle, reasoning_after
+from treedraft.text.style import ReasoningMode, reasoning_after
 from treedraft.text.template import Rendering
+from treedraft.text.tool_formats.base import ToolFormat
 from treedraft.weights.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -24,7 +25,7 @@ class ChatPrompt(list[int]):
     expected_reasoning: ReasoningMode  # as the reply is read: a model may think though its prompt says not to
     begun: str  # what a continued message holds of its open thought, or else of its answer
     tools: Sequence[Any]
-    tool_style: ToolStyle | None  # in which strict tools are enforced
+    tool_style: ToolFormat | None  # in which strict tools are enforced
 
 
 class Encoder:

@@ -4,34 +4,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from treedraft.common import checks
+from treedraft.text.tool_formats.base import ToolFormat
+from treedraft.text.tool_formats.registry import format_of
 from treedraft.weights.tokenizer import Tokenizer
 
-ToolStyle = Literal["hermes", "llama3"]
 ReasoningMode = Literal["none", "optional", "open"]
 """Whether free text in a think block comes first: no, if the reply opens one, or since the prompt has."""
 Template = str | Mapping[str, str] | None  # some tokenizers have several, by name
 
 THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
 
 _TAIL = 16  # tokens at the end of a prompt that are searched for a marker
 
 
 class Style(NamedTuple):
-    tools: ToolStyle | None
+    tools: ToolFormat | None
     reasoning: bool
 
 
 def detect_style(chat_template: Template) -> Style:
     source = template_source(chat_template)
-    tools: ToolStyle | None = None
-    if CALL in source:
-        if "<function=" not in source and "<arg_key>" not in source:  # Qwen3-Coder and GLM put XML between the tags
-            tools = "hermes"
-    elif PYTHON_TAG in source or ("ipython" in source and '"parameters"' in source):  # Llama 3.2 has no tag
-        tools = "llama3"
-    return Style(tools, THINK in source or END_THINK in source)
+    return Style(format_of(source), THINK in source or END_THINK in source)
 
 
 def reasoning_after(prompt: Sequence[int], tokenizer: Tokenizer | None) -> ReasoningMode:

@@ -1,5 +1,7 @@
 """What the flags of SGLang, vLLM and TensorRT-LLM mean here. docs/migration.md lists the same tables."""
 
+from treedraft.text.tool_formats.registry import FORMATS
+
 SPEC = "--speculative-config"  # each of its keys counts as a flag, in vLLM's dotted spelling
 
 
@@ -88,7 +90,7 @@ LACKING = {
 VALUES = {
     "--dtype": _table({"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"}),
     "--load-format": _table({"safetensors pt": "auto"}),
-    "--tool-call-parser": _table({"qwen qwen25": "hermes", "llama3_json": "llama3"}),
+    "--tool-call-parser": {alias: name for name, each in FORMATS.items() for alias in each.aliases},
     "--reasoning-parser": _table({"qwen3 qwen3-thinking deepseek-r1 deepseek_r1 deepseek-v3 deepseek_v3": "think"}),
 }
 

@@ -6,8 +6,6 @@ import sys
 from re import _parser as sre  # type: ignore[attr-defined]  # the standard library's only parser of regexes
 from typing import Any
 
-import numpy as np
-
 from treedraft.text.schema.characters import ALL, Ranges, complement, spellings
 from treedraft.text.schema.lark import Lark, Unenforceable, repeat
 from treedraft.text.schema.limits import MAX_REGEX_CHARS
@@ -226,4 +224,6 @@ def _matching(characters: str) -> Ranges:
 
 @functools.cache
 def _every_character() -> str:
+    import numpy as np  # `--help` imports this module, with the tool formats
+
     return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")

@@ -1,0 +1,35 @@
+"""Hermes' calls, which Qwen2.5 and Qwen3 write too: `<tool_call>{"name": "f", "arguments": {}}</tool_call>`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from treedraft.text.parts import Parts
+from treedraft.text.scanner import Scanner, Step
+from treedraft.text.schema.rules import Writer
+from treedraft.text.tool_formats.base import CALL, END_CALL, ToolFormat
+from treedraft.text.tool_formats.json_calls import CallReader, call_rule, call_text
+
+
+class Hermes(ToolFormat):
+    name, aliases, title = "hermes", ("qwen", "qwen25"), "Hermes"
+    markers, call_start, needs_marker = (CALL, END_CALL), "{", True
+    writer = Writer
+
+    def fits(self, template: str) -> bool:
+        has_xml = "<function=" in template or "<arg_key>" in template  # between the same tags, in Qwen's and GLM's
+        return CALL in template and not has_xml
+
+    def parse(self, scanner: Scanner, parts: Parts) -> Step[None]:
+        while (yield from scanner.until(parts.content, CALL)):
+            yield from scanner.accept(CALL, parts.hold)
+            if (yield from CallReader(scanner, parts).call(needs_arguments=False)):
+                yield from scanner.space(parts.hold)
+                if (yield from scanner.accept(END_CALL, parts.hold)):
+                    parts.drop_markup()
+            parts.release()
+
+    def grammar(self, names: Mapping[str, Sequence[str]], marker: Callable[[str], str]) -> str:
+        return rf'block: "\n" {call_rule(names, "arguments")} "\n" {marker(END_CALL)}'
+
+    def written(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        return f"{CALL}\n{call_text(name, 'arguments', arguments)}\n{END_CALL}"
