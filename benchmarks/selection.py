@@ -22,9 +22,9 @@ def chain_steps(confidence):
     trees = Trees.roots(num_requests, depth + 1, device)
     trees.survivals[:, 1:] = confidence.cumprod(1)
     trees.depths[:] = torch.arange(depth + 1)
-    rooms, budget = trees.depths.new_full((num_requests,), depth + 1), confidence.numel() // 3
+    max_nodes, budget = trees.depths.new_full((num_requests,), depth + 1), confidence.numel() // 3
     return (
-        partial(kernels.split_budget, trees, rooms, rooms.new_tensor([budget]), BudgetRule(min_survival=1e-6)),
+        partial(kernels.split_budget, trees, max_nodes, max_nodes.new_tensor([budget]), BudgetRule(min_survival=1e-6)),
         partial(schedule_verify_lens, confidence, budget),
     )
 
@@ -40,11 +40,11 @@ def tree_step(device):
     chances = torch.rand(1, len(parents), device=device)
     candidates = Candidates((chances * VOCAB).int(), ints([parents]), chances)
     trees, sequences = Trees.roots(1, NODES, device), Slots(1, 1024, VOCAB, device).sequences
-    slots, rooms, budget = ints([1]), ints([NODES]), ints([NODES - 1])
+    slots, max_nodes, budget = ints([1]), ints([NODES]), ints([NODES - 1])
 
     def select():
         kernels.rank_candidates(candidates, trees, DEPTH, NODES, VOCAB)
-        starts = kernels.split_budget(trees, rooms, budget, BudgetRule())
+        starts = kernels.split_budget(trees, max_nodes, budget, BudgetRule())
         return kernels.flatten_trees(trees, starts, slots, sequences, NODES)
 
     return select

@@ -161,9 +161,9 @@ def _allot(trees: Trees, budget: int | Tensor, rule: BudgetRule) -> Tensor:
         budget = _integers("budget", budget, (1,) if budget.ndim else (), device).view(1)
     else:
         budget = trees.tokens.new_full((1,), min(checks.integer("budget", budget, 0), _LARGEST))
-    rooms = budget.new_full((num_requests,), width)
-    with torch.cuda.device_of(rooms):
-        return kernels.split_budget(trees, rooms, budget, rule).diff() if num_requests else rooms
+    max_nodes = budget.new_full((num_requests,), width)
+    with torch.cuda.device_of(max_nodes):
+        return kernels.split_budget(trees, max_nodes, budget, rule).diff() if num_requests else max_nodes
 
 
 def _ancestor_mask(parents: Tensor, index: Tensor) -> Tensor:

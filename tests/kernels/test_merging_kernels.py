@@ -20,13 +20,13 @@ def paths_of(tokens, parents, root):
     return paths
 
 
-def proposals(shortlists, rows):
+def proposals(drafter_trees, rows):
     """For each path, the highest chance that each source gives it. `rows` maps sources to their trees."""
     found = {}
     for source, row in rows.items():
-        for node, path in paths_of(shortlists.tokens[row], shortlists.parents[row], root=0).items():
+        for node, path in paths_of(drafter_trees.tokens[row], drafter_trees.parents[row], root=0).items():
             chances = found.setdefault(path, {})
-            chances[source] = max(chances.get(source, 0), float(shortlists.chances[row, node]))
+            chances[source] = max(chances.get(source, 0), float(drafter_trees.chances[row, node]))
     return found
 
 
@@ -37,39 +37,48 @@ def calibrated(chance, depth, curve):
     return 1 / (1 + math.exp(-sloped - curve[2 + min(depth, CURVE_DEPTHS)]))
 
 
-@pytest.mark.parametrize("num_sources", [1, 2, 3, 4])
+@pytest.mark.parametrize("num_drafters", [1, 2, 3, 4])
 @pytest.mark.parametrize("width", [16, 48])
 @pytest.mark.parametrize("with_curves", [False, True])
-def test_merging_keeps_each_path_once(num_sources, width, with_curves):
-    rng, stride = random.Random(num_sources * width + with_curves), 5
-    shortlists = Trees.roots(num_sources * stride, width, CPU)
-    candidates = random_candidates(rng, num_sources * stride, width + 8, 2)  # two tokens, so that paths often repeat
-    kernels.rank_candidates(candidates, shortlists, 7, width, 2)
-    masks, kinds = [2**num_sources - 1, 0, 2 ** (num_sources - 1), rng.randrange(2**num_sources)], [2, 0, 1, 0]
-    curves = torch.rand(3, 2**num_sources, CURVE_SIZE) if with_curves else None
+def test_merging_keeps_each_path_once(num_drafters, width, with_curves):
+    rng, stride = random.Random(num_drafters * width + with_curves), 5
+    drafter_trees = Trees.roots(num_drafters * stride, width, CPU)
+    candidates = random_candidates(rng, num_drafters * stride, width + 8, 2)  # two tokens, so that paths often repeat
+    kernels.rank_candidates(candidates, drafter_trees, 7, width, 2)
+    masks, temperature_bins = (
+        [2**num_drafters - 1, 0, 2 ** (num_drafters - 1), rng.randrange(2**num_drafters)],
+        [2, 0, 1, 0],
+    )
+    calibration = torch.rand(3, 2**num_drafters, CURVE_SIZE) if with_curves else None
     cells, _ = assert_twins_agree(
-        kernels.merge_trees, shortlists, ints(masks), curves, ints(kinds), num_sources, view=Merged.of
+        kernels.merge_trees,
+        drafter_trees,
+        ints(masks),
+        calibration,
+        ints(temperature_bins),
+        num_drafters,
+        view=Merged.of,
     )
 
     for request, mask in enumerate(masks):
         merged = Merged(*(table[request] for table in cells))
-        expected = proposals(shortlists, {s: s * stride + request for s in range(num_sources) if mask >> s & 1})
+        expected = proposals(drafter_trees, {s: s * stride + request for s in range(num_drafters) if mask >> s & 1})
         paths = paths_of(merged.tokens, merged.parents, root=-1)
         assert sorted(paths.values()) == sorted(expected)
         for index, path in paths.items():
             sources = sum(1 << source for source in expected[path])
             chance = raw = 1 - math.prod(1 - chance for chance in expected[path].values())
             if with_curves:
-                chance = calibrated(raw, len(path), curves[kinds[request], sources].tolist())
+                chance = calibrated(raw, len(path), calibration[temperature_bins[request], sources].tolist())
             actual = [float(table[index]) for table in merged[2:]]
             assert actual == pytest.approx([chance, raw, len(path), sources], abs=1e-4)
 
 
 def test_a_branch_of_one_source_grows_from_a_node_of_another():
-    shortlists = Trees.roots(2, 16, CPU)
+    drafter_trees = Trees.roots(2, 16, CPU)
     chains = Candidates(ints([[7, 8], [7, 9]]), ints([[-1, 0], [-1, 0]]), torch.full((2, 2), 0.5))
-    kernels.rank_candidates(chains, shortlists, 2, 16, 10)
-    merged, _ = assert_twins_agree(kernels.merge_trees, shortlists, ints([0b11]), None, ints([0]), 2, view=Merged.of)
+    kernels.rank_candidates(chains, drafter_trees, 2, 16, 10)
+    merged, _ = assert_twins_agree(kernels.merge_trees, drafter_trees, ints([0b11]), None, ints([0]), 2, view=Merged.of)
     kept = merged.tokens >= 0
     assert merged.tokens[kept].tolist() == [7, 8, 9]
     assert merged.parents[kept].tolist() == [-1, 1, 1]

@@ -51,9 +51,9 @@ def test_ranking_keeps_the_best_sound_candidates(seed):
         assert list(zip(survivals, depths, paths, strict=False)) == expected
 
 
-def allotted_by_hand(trees, rooms, budget, rule):
+def allotted_by_hand(trees, max_nodes, budget, rule):
     survivals, depths = trees.survivals.tolist(), trees.depths.tolist()
-    sizes = [min(room, sum(survival >= 0 for survival in row)) for room, row in zip(rooms, survivals, strict=True)]
+    sizes = [min(room, sum(survival >= 0 for survival in row)) for room, row in zip(max_nodes, survivals, strict=True)]
     entrants = sorted(
         (-survivals[request][node], depths[request][node], request)
         for request, size in enumerate(sizes)
@@ -72,12 +72,12 @@ def test_the_budget_goes_to_the_highest_survivals(seed):
     if seed % 4 == 0:
         candidates.chances.fill_(rng.choice([0, 0.5, 1]))
     kernels.rank_candidates(candidates, trees, 8, width, 50)
-    rooms = [rng.choice([0, 1, 4, width, 1000, 1000]) for _ in range(num_requests)]
+    max_nodes = [rng.choice([0, 1, 4, width, 1000, 1000]) for _ in range(num_requests)]
     for budget in (0, 1, rng.randint(1, 2 * num_requests), rng.randint(1, 8 * num_requests), 10**6):
         min_len = rng.choice([0, 1, 1, 3])
         rule = BudgetRule(min_len, max(min_len, rng.choice([1, 3, 6, 256])), rng.choice([0.0, 0.0, 0.125, 1.0]))
-        starts, _ = assert_twins_agree(kernels.split_budget, trees, ints(rooms), ints([budget]), rule)
-        assert starts.diff().tolist() == allotted_by_hand(trees, rooms, budget, rule)
+        starts, _ = assert_twins_agree(kernels.split_budget, trees, ints(max_nodes), ints([budget]), rule)
+        assert starts.diff().tolist() == allotted_by_hand(trees, max_nodes, budget, rule)
         for parents, count in zip(trees.parents.tolist(), starts.diff().tolist(), strict=True):
             assert all(0 <= parents[node] < node for node in range(1, count))
 

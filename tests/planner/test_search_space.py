@@ -50,10 +50,10 @@ def rows_used(planner, plan, budget):
     stats, trees = plan.stats, Trees.roots(plan.num_requests, plan.nodes, torch.device("cpu"))
     chances = torch.rand(plan.num_requests, 1, generator=torch.Generator().manual_seed(0)) / 5 + 0.8
     trees.survivals.copy_(chances ** torch.arange(plan.nodes))
-    rooms = torch.zeros(plan.num_requests, dtype=torch.int32)
-    rooms[: stats.num_requests], rooms[: stats.num_speculating] = 1, plan.nodes
+    max_nodes = torch.zeros(plan.num_requests, dtype=torch.int32)
+    max_nodes[: stats.num_requests], max_nodes[: stats.num_speculating] = 1, plan.nodes
     rule = planner.buckets.rule_for(plan.num_requests)
-    return int(kernels.split_budget(trees, rooms, torch.tensor([budget]), rule)[-1])
+    return int(kernels.split_budget(trees, max_nodes, torch.tensor([budget]), rule)[-1])
 
 
 @each_padded_tree

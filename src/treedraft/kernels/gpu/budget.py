@@ -1,7 +1,7 @@
 """One program bisects for the survival that a budget's worth of drafts reach, and then, if need be, among its ties.
 
 Each step is one pass over int32 keys, so the cost is linear in the number of drafts. A draft's key is positive if it
-is entered, 0 if it only fits its request's room, and -1 otherwise.
+is entered, 0 if it only fits its request's `max_nodes`, and -1 otherwise.
 """
 
 import torch
@@ -19,13 +19,24 @@ _ABOVE_ONE = tl.constexpr(0x3F800002)  # the key of a survival is its bits plus 
 
 
 @kernels.split_budget.register("gpu")
-def split_budget(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
+def split_budget(trees: Trees, max_nodes: Tensor, budget: Tensor, rule: BudgetRule) -> Tensor:
     num_requests, width = trees.tokens.shape
-    starts, drafts = rooms.new_empty(num_requests + 1), block_size(width - 1)
+    starts, drafts = max_nodes.new_empty(num_requests + 1), block_size(width - 1)
     sweep = _SMALL_SWEEP if num_requests * drafts <= _SMALL_SWEEP else _LARGE_SWEEP
-    keys = rooms.new_empty(triton.cdiv(num_requests * drafts, sweep) * sweep, dtype=torch.int32)
+    keys = max_nodes.new_empty(triton.cdiv(num_requests * drafts, sweep) * sweep, dtype=torch.int32)
     _split_budget[(1,)](
-        trees, rooms, budget, *rule, keys, len(keys), starts, num_requests, width, drafts, sweep, num_warps=sweep // 512
+        trees,
+        max_nodes,
+        budget,
+        *rule,
+        keys,
+        len(keys),
+        starts,
+        num_requests,
+        width,
+        drafts,
+        sweep,
+        num_warps=sweep // 512,
     )
     return starts
 
@@ -34,7 +45,7 @@ def split_budget(trees: Trees, rooms: Tensor, budget: Tensor, rule: BudgetRule) 
 @triton.jit(do_not_specialize=["min_len", "max_len", "num_requests", "width"])
 def _split_budget(
     trees: Trees,
-    rooms: Pointer,
+    max_nodes: Pointer,
     budget: Pointer,
     min_len: Scalar,
     max_len: Scalar,
@@ -54,7 +65,7 @@ def _split_budget(
         survivals = tl.load(
             trees.survivals + requests * width + nodes, (requests < num_requests) & (nodes < width), -1.0
         )
-        fits = (nodes < tl.load(rooms + requests, requests < num_requests, 0)) & (survivals >= 0)
+        fits = (nodes < tl.load(max_nodes + requests, requests < num_requests, 0)) & (survivals >= 0)
         entered = fits & (nodes <= max_len) & (survivals >= min_survival)
         tl.store(
             keys + index, tl.where(entered, tl.abs(survivals).to(tl.int32, bitcast=True) + 1, tl.where(fits, 0, -1))
@@ -86,7 +97,7 @@ def _split_budget(
     for first in range(0, num_requests, SWEEP // DRAFTS):
         listed = first + members < num_requests
         block = tl.load(keys + (first + members[:, None]) * DRAFTS + tl.arange(0, DRAFTS)[None, :])
-        most = tl.minimum(1 + tl.sum((block >= 0).to(tl.int32), 1), tl.load(rooms + first + members, listed, 0))
+        most = tl.minimum(1 + tl.sum((block >= 0).to(tl.int32), 1), tl.load(max_nodes + first + members, listed, 0))
         wanted = min_len + tl.sum((block >= floor).to(tl.int32), 1)
         counts = tl.minimum(tl.minimum(tl.maximum(wanted, 1), max_len), most)
         tl.store(starts + 1 + first + members, total + tl.cumsum(counts, 0), listed)

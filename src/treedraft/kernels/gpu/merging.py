@@ -20,23 +20,25 @@ _AT_ONCE = tl.constexpr(16)  # nodes that all others are compared with; divides 
 
 
 @kernels.merge_trees.register("gpu")
-def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds: Tensor, num_sources: int) -> Tensor:
-    stride, width = len(shortlists.tokens) // num_sources, shortlists.tokens.shape[1]
+def merge_trees(
+    drafter_trees: Trees, active: Tensor, calibration: Tensor | None, temperature_bins: Tensor, num_drafters: int
+) -> Tensor:
+    stride, width = len(drafter_trees.tokens) // num_drafters, drafter_trees.tokens.shape[1]
     assert width % _AT_ONCE.value == 0
     cells, block = (
-        active.new_empty(len(Merged._fields), len(active), num_sources * width),
-        block_size(num_sources * width),
+        active.new_empty(len(Merged._fields), len(active), num_drafters * width),
+        block_size(num_drafters * width),
     )
     names = active.new_empty(len(active), block, dtype=torch.int64)
     _merge_trees[(len(active),)](
-        shortlists,
+        drafter_trees,
         stride,
         active,
-        curves,
-        kinds,
+        calibration,
+        temperature_bins,
         names,
         Merged.of(cells),
-        num_sources,
+        num_drafters,
         width,
         block,
         num_warps=max(block // 64, 4),
@@ -47,11 +49,11 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
 @Kernel
 @triton.jit(do_not_specialize=["stride"])
 def _merge_trees(
-    shortlists: Trees,
+    drafter_trees: Trees,
     stride: Scalar,
     active: Pointer,
-    curves: Pointer,
-    kinds: Pointer,
+    calibration: Pointer,
+    temperature_bins: Pointer,
     names: Pointer,
     merged: Merged,
     SOURCES: tl.constexpr,
@@ -61,10 +63,10 @@ def _merge_trees(
     request, index = tl.program_id(0), tl.arange(0, BLOCK)
     mask, source = tl.load(active + request), index // WIDTH
     cells = (source * stride + request) * WIDTH + index % WIDTH
-    tokens = tl.load(shortlists.tokens + cells, (source < SOURCES) & ((mask >> source) & 1 != 0), -1)
+    tokens = tl.load(drafter_trees.tokens + cells, (source < SOURCES) & ((mask >> source) & 1 != 0), -1)
     live = tokens >= 0
-    parents = source * WIDTH + tl.load(shortlists.parents + cells, live, 0)
-    depths = tl.load(shortlists.depths + cells, live, 0)
+    parents = source * WIDTH + tl.load(drafter_trees.parents + cells, live, 0)
+    depths = tl.load(drafter_trees.depths + cells, live, 0)
 
     # A node is named by a hash of its path's tokens. A collision could only make a poorer tree.
     hashes = tl.zeros((BLOCK,), tl.uint64)
@@ -83,15 +85,15 @@ def _merge_trees(
             for start in range(0, WIDTH, _AT_ONCE):
                 nodes = start + tl.arange(0, _AT_ONCE)[None, :]
                 same = live[:, None] & (own_names[:, None] == tl.load(names + other * WIDTH + nodes))
-                chances = tl.load(shortlists.chances + (other * stride + request) * WIDTH + nodes)
+                chances = tl.load(drafter_trees.chances + (other * stride + request) * WIDTH + nodes)
                 first = tl.min(tl.where(same, other * WIDTH + nodes, BLOCK), 1)
                 firsts, sources = tl.minimum(firsts, first), tl.where(first < BLOCK, sources | bit, sources)
                 best = tl.maximum(best, tl.max(tl.where(same, chances, 0.0), 1))
             raw += best * (1 - raw)
 
     calibrated = raw
-    if curves is not None:
-        curve = curves + ((tl.load(kinds + request) << SOURCES) + sources) * _CURVE_SIZE
+    if calibration is not None:
+        curve = calibration + ((tl.load(temperature_bins + request) << SOURCES) + sources) * _CURVE_SIZE
         bounded = tl.minimum(tl.maximum(raw, _SUREST), 1 - _SUREST)
         odds = tl.log(bounded / (1 - bounded))
         shift = tl.load(curve + (_CURVE_SLOPES - 1) + tl.minimum(tl.maximum(depths, 1), _CURVE_DEPTHS))

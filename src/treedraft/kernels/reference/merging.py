@@ -15,21 +15,23 @@ SUREST = 1e-4  # raw chances are read as no closer to 0 or 1 than this
 
 
 @operation
-def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds: Tensor, num_sources: int) -> Tensor:
+def merge_trees(
+    drafter_trees: Trees, active: Tensor, calibration: Tensor | None, temperature_bins: Tensor, num_drafters: int
+) -> Tensor:
     """Joins each request's trees from the sources whose bits are set in active [B]. Returns `Merged` cells.
 
-    `shortlists` has an equal part for each source. Nodes with the same tokens on their paths become one, with the
-    chance that any of its sources is right; a source that repeats a node counts once, with its highest chance.
-    curves [kinds, 2 ** sources, CURVE_SIZE] calibrate that chance, for the request's kind [B] and the node's sources.
+    `drafter_trees` has an equal part for each drafter. Nodes with the same tokens on their paths become one, with the
+    chance that any of its drafters is right; one that repeats a node counts once, with its highest chance.
+    `calibration` [bins, 2 ** drafters, CURVE_SIZE] corrects that chance, by temperature_bins [B] and those drafters.
     """
-    stride, width = len(shortlists.tokens) // num_sources, shortlists.tokens.shape[1]
-    cells = active.new_zeros(len(Merged._fields), len(active), num_sources * width)
+    stride, width = len(drafter_trees.tokens) // num_drafters, drafter_trees.tokens.shape[1]
+    cells = active.new_zeros(len(Merged._fields), len(active), num_drafters * width)
     merged = Merged.of(cells)
     merged.tokens.fill_(-1)
     for request, mask in enumerate(active.tolist()):
         found: dict[tuple[int, int], list[float]] = {}  # by parent and token: index, chance, depth and sources
-        for source in (source for source in range(num_sources) if mask >> source & 1):
-            tokens, parents, depths, _, chances = (table[source * stride + request].tolist() for table in shortlists)
+        for source in (source for source in range(num_drafters) if mask >> source & 1):
+            tokens, parents, depths, _, chances = (table[source * stride + request].tolist() for table in drafter_trees)
             indices = {0: -1}
             best: dict[tuple[int, int], float] = {}
             for node in (node for node in range(width) if tokens[node] >= 0):
@@ -48,8 +50,8 @@ def merge_trees(shortlists: Trees, active: Tensor, curves: Tensor | None, kinds:
                     target[request, table[2].long()] = column.to(target)
 
     calibrated = merged.raw_chances
-    if curves is not None:
-        curve = curves[kinds[:, None], merged.sources]
+    if calibration is not None:
+        curve = calibration[temperature_bins[:, None], merged.sources]
         features = curve_features(calibrated.numpy(force=True), merged.depths.numpy(force=True))
         calibrated = (curve * torch.as_tensor(features, device=curve.device)).sum(2).sigmoid()
     merged.chances.copy_(calibrated.where(merged.tokens >= 0, 0))
