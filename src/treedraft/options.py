@@ -20,7 +20,8 @@ def described(default: Any, description: str, *, is_secret: bool = False) -> Any
 @dataclass(frozen=True, kw_only=True)
 class Options:
     draft: Name | Sequence[Name] = described(
-        "ngram", "The drafter: ngram, mtp (the model's own), none, or a hub name or folder."
+        "auto",
+        "The drafter: auto (ngram, with the model's own mtp if it fits), ngram, mtp, none, a hub name or a folder.",
     )
     tree: str | Sequence[Sequence[int]] = described(
         "auto", "The trees' shape: auto, chain:K, dynamic:DEPTH,TOPK,NODES, or paths such as [[0],[1],[0,0]]."
@@ -111,11 +112,12 @@ class Options:
             isinstance(name, str | os.PathLike) for name in self.draft
         )
         if not (is_list and self.draft) and not isinstance(self.draft, str | os.PathLike):
-            checks.refuse("draft", self.draft, '"ngram", "none", a hub name, a folder, or a list of drafters')
+            checks.refuse("draft", self.draft, '"auto", "ngram", "none", a hub name, a folder, or a list of drafters')
         names = [os.fspath(name) for name in self.drafters]
-        if "none" in names or len(set(names)) < len(names) or len(names) >= MAX_SOURCES:
+        is_misplaced = "none" in names or ("auto" in names and len(names) > 1)
+        if is_misplaced or len(set(names)) < len(names) or len(names) >= MAX_SOURCES:
             checks.refuse(
-                "draft", self.draft, f'a list of at most {MAX_SOURCES - 1} different drafters, without "none"'
+                "draft", self.draft, f'a list of at most {MAX_SOURCES - 1} different drafters, without "none" or "auto"'
             )
 
 

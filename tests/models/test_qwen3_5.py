@@ -22,7 +22,7 @@ from random_models import (
     save_random_model,
     write_config,
 )
-from support import assert_same, engine_of
+from support import assert_same, engine_of, make_llm
 from treedraft import SamplingParams, TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.weights.repo import ModelRepo
@@ -90,6 +90,20 @@ def test_mtp_drafts_as_transformers_layers_do_without_a_cache(tmp_path, settings
                 pytest.approx(chance.item(), rel=0.01),
             )
             tokens, states = [*tokens, int(token)], torch.cat([states, outputs[:, -1:]], 1)
+
+
+def test_by_default_the_mtp_layer_drafts_if_it_is_there_and_fits(tmp_path, monkeypatch):
+    def drafters():
+        with make_llm(tmp_path, tree="chain:2") as llm:
+            assert llm.generate([PROMPT * 2], SCORED)[0].token_ids
+            return [type(each).__name__ for each in engine_of(llm).runner.drafters[:-1]]
+
+    save_random_model(tmp_path, **HYBRID)
+    assert drafters() == ["Ngram"]
+    add_mtp_layer(tmp_path, load_oracle(tmp_path))
+    assert drafters() == ["Mtp", "Ngram"]
+    monkeypatch.setattr("treedraft.runner.memory._MTP_FRACTION", 1e-9)
+    assert drafters() == ["Ngram"]
 
 
 def test_a_copy_without_its_mtp_layer_says_so(tmp_path):

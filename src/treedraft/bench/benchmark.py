@@ -124,7 +124,7 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
         draft_model = next((name for name, source in sources if isinstance(source, DraftModel)), None)
     report = BenchReport(
         model=os.fspath(model),
-        drafters=[os.fspath(name) for name in options.drafters],
+        drafters=list(engines.speculative.drafter_names),
         tree=str(options.tree),
         workload=workload.description,
         device=machine.describe(engines.device),

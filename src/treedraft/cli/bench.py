@@ -98,7 +98,9 @@ def bench(
 
             workload = Workload(description, prompts, count, loads)
             report = benchmark(target, settings, workload, with_peer=peer is not None)
-        report.model, report.drafters = model, [os.fspath(name) for name in options.drafters]  # shapes by name
+        report.model = model
+        if any(map(_is_shape, options.drafters)):  # by name, not by folder
+            report.drafters = [os.fspath(name) for name in options.drafters]
         write(json_line(asdict(report)) if as_json else as_text(report))
         if fill:
             fill(rendering.plot(report))

@@ -35,6 +35,7 @@ class Engine:
     max_model_len: int
     max_batch_tokens: int
     overlap: bool
+    drafter_names: Sequence[str] = ()  # in the order of their bits, with `draft="auto"` settled
     latest_plan: Plan | None = None  # of the last round that was read
     observer: Observer | None = None  # change it only while no step is in flight
     _requests: WeakSet[Request] = field(default_factory=WeakSet)

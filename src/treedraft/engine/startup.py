@@ -1,8 +1,10 @@
 """From options to a running engine."""
 
 import logging
+import os
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -15,6 +17,7 @@ from treedraft.distributed.torchrun import place_among
 from treedraft.distributed.worker import Worker
 from treedraft.drafters.base import Context
 from treedraft.drafters.draft_model import check_same_tokenizer
+from treedraft.drafters.mtp import why_no_mtp
 from treedraft.drafters.ngram import Ngram
 from treedraft.drafters.registry import DrafterSpec, open_drafters, pin_drafters
 from treedraft.drafters.shape import TreeShape, parse_tree
@@ -30,7 +33,15 @@ from treedraft.options import Options
 from treedraft.planner.auto import AutoPlanner, PlanAheadPlanner
 from treedraft.planner.plan import Buckets, PinnedPlanner, Planner
 from treedraft.planner.stepwise import StepwisePlanner
-from treedraft.runner.memory import MemoryUse, check_weights_fit, count_states, free_memory, share_states, size_cache
+from treedraft.runner.memory import (
+    MemoryUse,
+    check_weights_fit,
+    count_states,
+    free_memory,
+    mtp_fits,
+    share_states,
+    size_cache,
+)
 from treedraft.runner.runner import Runner
 from treedraft.runner.slots import Slots
 from treedraft.runner.warm_up import WarmUp, capture_graphs, compiler_threads
@@ -70,7 +81,7 @@ def start_engine(files: ModelFiles, options: Options, driver: Driver | None = No
         raise TreedraftError(
             'max_draft_depth and max_draft_topk are ceilings for tree="auto". Leave them out, or the tree.'
         )
-    options = pin_drafters(options)
+    options = pin_drafters(_with_named_drafters(options, files, device))
     drafters = open_drafters(options, files, shape)
     for drafter in drafters:
         if drafter.model:
@@ -127,6 +138,24 @@ def choose_device(name: str, local_index: int = 0) -> torch.device:
     return torch.device("cuda", first + local_index)
 
 
+def choose_dtype(options: Options, files: ModelFiles, device: torch.device) -> torch.dtype:
+    return DTYPES.get(options.dtype, files.config.stored_dtype if device.type == "cuda" else torch.float32)
+
+
+def _with_named_drafters(options: Options, files: ModelFiles, device: torch.device) -> Options:
+    """Settles `draft="auto"`."""
+    if options.drafters != ["auto"]:
+        return options
+    if why_no_mtp(files):
+        return replace(options, draft="ngram")
+    if not mtp_fits(options, files.config, device, choose_dtype(options, files, device)):
+        logger.info(
+            'The MTP layer of %s would leave little memory, so only n-grams draft. See draft="mtp".', files.name
+        )
+        return replace(options, draft="ngram")
+    return replace(options, draft=["mtp", "ngram"])
+
+
 def _on_device(files: ModelFiles, device: torch.device, start: Callable[[], T]) -> T:
     try:
         with working_on(device):
@@ -149,7 +178,7 @@ def _assemble(
 ) -> _Parts:
     """Every rank runs this by itself. Which passes it makes follows from the options alone."""
     config, on_gpu, ranks = files.config, device.type == "cuda", member.ranks if member else ALONE
-    dtype = DTYPES.get(options.dtype, config.stored_dtype if on_gpu else torch.float32)
+    dtype = choose_dtype(options, files, device)
     max_batch_tokens = options.max_batch_tokens or (4096 if on_gpu else 512)
     max_requests = min(options.max_requests or (256 if on_gpu else 32), max_batch_tokens)  # each needs a row
     max_len = options.max_model_len or config.max_positions
@@ -237,6 +266,7 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | N
     scheduler = Scheduler(num_pages, runner.slots.max_requests, options.prefix_cache, num_states)
     overlap = planner.buckets.is_padded
     engine = Engine(runner, scheduler, planner, prefill_costs, files.vocabulary, max_len, max_batch_tokens, overlap)
+    engine.drafter_names = [os.fspath(name) for name in options.drafters]
     if driver:
         weakref.finalize(engine, runner.close)  # if it is dropped, or open when Python exits
     return engine

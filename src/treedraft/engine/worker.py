@@ -65,6 +65,8 @@ def _check_same(assignment: Assignment, model: str, options: Options) -> None:
     pairs = {
         each.name: (getattr(options, each.name), getattr(assignment.options, each.name)) for each in fields(options)
     }
+    if options.drafters == ["auto"]:  # which rank 0 has settled
+        del pairs["draft"]
     for name, (ours, theirs) in ({"the model": (model, assignment.model)} | pairs).items():
         if ours != theirs:
             raise TreedraftError(f"{name} is {ours!r} here, and {theirs!r} on rank 0. Give every node the same.")

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _GPU_FRACTION = 0.9
 _CPU_CACHE_BYTES = 4 * 2**30
-_STATES_FRACTION = 0.4  # of the memory that the weights leave
+_MTP_FRACTION, _STATES_FRACTION = 1 / 3, 0.4  # of the memory that the weights leave
 _SLOTS_FRACTION = 0.75  # of the states; the others are snapshots even under full load
 
 
@@ -41,6 +41,25 @@ def gigabytes(count: float) -> str:
     return f"{max(count, 0) / 1e9:,.2f} GB"
 
 
+def weight_bytes(config: ModelConfig, device: torch.device, dtype: torch.dtype, with_mtp: bool) -> float:
+    """Of a whole language model, over all ranks."""
+    itemsize, fp8_size = weight_itemsizes(device, dtype, config.stored_dtype)
+    num_tables = 1 if config.tied_head and not is_packing(device, dtype) else 2
+    size: float = num_tables * config.vocab_size * config.hidden_size * itemsize
+    size += sum(config.layer_bytes(layer, itemsize, fp8_size) for layer in range(config.num_layers))
+    if with_mtp:  # a layer, and the projection of its two inputs
+        size += config.layer_bytes(config.num_layers, itemsize, fp8_size) + 2 * config.hidden_size**2 * itemsize
+    return size
+
+
+def mtp_fits(options: Options, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the MTP layer and its 8-bit head would leave most of the memory that the model does."""
+    share = 1 / options.tensor_parallel if device.type == "cuda" else 1
+    bare, whole = (share * weight_bytes(config, device, dtype, with_mtp) for with_mtp in (False, True))
+    extra = whole - bare + share * config.vocab_size * config.hidden_size
+    return extra <= _MTP_FRACTION * (_fraction(options, device) * free_memory(device) - bare)
+
+
 def check_weights_fit(
     name: str,
     config: ModelConfig,
@@ -50,17 +69,8 @@ def check_weights_fit(
     sharing: int,
     with_mtp: bool = False,
 ) -> float:
-    """For a whole language model, of whose ranks `sharing` use this memory. On a CPU, running out would be fatal.
-
-    Returns the bytes that they need.
-    """
-    itemsize, fp8_size = weight_itemsizes(device, dtype, config.stored_dtype)
-    num_tables = 1 if config.tied_head and not is_packing(device, dtype) else 2
-    tables = num_tables * config.vocab_size * config.hidden_size * itemsize
-    layers = sum(config.layer_bytes(layer, itemsize, fp8_size) for layer in range(config.num_layers))
-    if with_mtp:  # a layer, and the projection of its two inputs
-        layers += config.layer_bytes(config.num_layers, itemsize, fp8_size) + 2 * config.hidden_size**2 * itemsize
-    size, free = (tables + layers) * sharing / num_ranks, free_memory(device)
+    """Returns the bytes that so many `sharing` ranks need of this memory. On a CPU, running out would be fatal."""
+    size, free = weight_bytes(config, device, dtype, with_mtp) * sharing / num_ranks, free_memory(device)
     if size > free:
         where = "" if num_ranks == 1 else " on each rank" if sharing == 1 else f" for {sharing} ranks"
         raise TreedraftError(

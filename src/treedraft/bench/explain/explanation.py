@@ -1,7 +1,6 @@
 """Answers one prompt with and without speculation, and tells the story in an HTML page."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -58,7 +57,7 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
     is_neural = any(source.is_neural for source in engines.speculative.planner.drafters)
     diagnosis = diagnose(story, *phases.values(), is_planned=is_planned, is_neural=is_neural)
 
-    tokenizer, drafters = engines.encoder.tokenizer, [os.fspath(name) for name in options.drafters]
+    tokenizer, drafters = engines.encoder.tokenizer, list(engines.speculative.drafter_names)
     names = [*_short_names(drafters), "prediction"]
 
     def origin(sources: int) -> Origin:

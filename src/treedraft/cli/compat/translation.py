@@ -135,7 +135,7 @@ class Line:
             raise TreedraftError(f"{method.flag} {method.value} is not supported. Use one of {', '.join(METHODS)}.")
         alone = METHODS[kind]
         if self._drafts:
-            is_neural = bool(set(self._drafts) - {"ngram", "none"})
+            is_neural = bool(set(self._drafts) - {"auto", "ngram", "none"})
             if not (alone in self._drafts if alone in ("ngram", "none") else is_neural):
                 raise _contradiction(method.flag, drafter.flag if drafter else "--draft")
         elif alone:
