@@ -136,7 +136,7 @@ LINES = {
     "vllm ngram": (
         """--model org/model --gpu_memory_utilization 0.8 --speculative_config '{"method": "ngram", """
         """"num_speculative_tokens": 5, "prompt_lookup_max": 4}'""",
-        Options(memory_fraction=0.8, **ceilings(5, None, 6)),
+        Options(draft="ngram", memory_fraction=0.8, **ceilings(5, None, 6)),
         ServerSettings(),
     ),
     "vllm dotted": (
@@ -156,7 +156,7 @@ LINES = {
     ),
     "vllm older": (
         "--model org/model --speculative-model [ngram] --num-speculative-tokens 5 --max-model-len 32k",
-        Options(max_model_len=32000, **ceilings(5, None, 6)),
+        Options(draft="ngram", max_model_len=32000, **ceilings(5, None, 6)),
         ServerSettings(),
     ),
     "vllm yarn": (
