@@ -81,6 +81,18 @@ def test_idle_slots_take_no_rows_from_the_drafts_beside_a_prompt():
         assert [step.output.requests()[0].num_drafts for step in steps if step.chunks] == [3, 3, 3]
 
 
+@pytest.mark.parametrize("options", [{"tree": "chain:3"}, {"min_verify_len": 4}, {}], ids=["tree", "least", "planned"])
+def test_only_planned_drafts_give_way_to_a_small_chunk_and_are_then_not_drafted(options):
+    with make_llm(SMALL, draft=SMALL, max_requests=2, **options) as llm:
+        running = llm.stream(STORY, greedy(200))
+        next(running)
+        engine_of(llm).prefill_costs = replace(H100, sizes=np.arange(1, 513), max_gap=0)
+        steps = watch_steps(llm)
+        llm.generate([prompt_of(20)], greedy(1))
+    drafts = [(bool(step.plan.depth), step.output.requests()[0].num_drafts >= 3) for step in steps[1:] if step.chunks]
+    assert set(drafts) == {(bool(options), bool(options))}
+
+
 H100 = PrefillCosts(
     LatencyTable({1: 5.5, 128: 6.9, 256: 8.4, 384: 11.3, 512: 12.7, 640: 21, 1024: 24}),
     *(1.3e-6, np.arange(128, 4097, 128), 4),
@@ -89,8 +101,8 @@ H100 = PrefillCosts(
 
 @pytest.mark.parametrize(
     ("tree_rows", "position", "backlog", "total"),
-    [(1, 0, 10**6, 640), (1, 32000, 10**6, 256), (32, 0, 600, 256), (32, 0, 1200, 512), (250, 10**6, 9, 384)],
-    ids=["up to the gap", "less after a long context", "the cheapest rows", "a third at least", "always some"],
+    [(1, 0, 10**6, 640), (1, 32000, 10**6, 256), (32, 0, 600, 256), (32, 0, 1200, 512), (250, 10**6, 9, 512)],
+    ids=["up to the gap", "less after a long context", "the cheapest rows", "a third at least", "as many as drafts"],
 )
 def test_a_chunk_is_sized_from_the_costs(tree_rows, position, backlog, total):
     assert tree_rows + H100.chunk_rows(1, tree_rows, position, backlog) == total

@@ -102,6 +102,8 @@ class Engine:
         """Plans a round for these decodes, and launches their drafters."""
         runner, planner = self.runner, self.planner
         plan = planner.plan(self._stats(batch)) if batch else planner.plain(BatchStats(0, 0))
+        if plan.depth and self.scheduler.is_prefilling and self._nodes_beside_prompts(plan) == 1:
+            plan = planner.plain(plan.stats)  # no draft would be verified
         # The planner learns from the first requests, so they are a fair sample; for probes, the same ones each time.
         if len(batch) > SAMPLE and plan.depth and not plan.is_probe and planner.calibration is not None:
             self._random.shuffle(batch)
@@ -164,17 +166,23 @@ class Engine:
                 step.drafter_bits[index] &= ~lazy_bits
         return most if self.runner.graphs else num_fresh
 
+    def _nodes_beside_prompts(self, plan: Plan) -> int:
+        """For each tree. Rows are no longer free, so drafts get at most half of those that a pass has to spare."""
+        buckets, size, most = self.planner.buckets, plan.stats.num_requests, self.max_batch_tokens
+        if not plan.depth:
+            return 1
+        if self.prefill_costs and self.planner.chooses_sizes:
+            most = min(self.prefill_costs.most_rows(size), most)
+        most_roots = min(len(self.scheduler.running) + self.scheduler.num_waiting, buckets.max_requests)
+        spare = min((most - size) // 2, buckets.max_mixed_rows - most_roots)
+        return plan.nodes if buckets.most_rows(plan) <= size + spare else 1 + spare // size
+
     def _add_prompts(self, step: Step) -> None:
-        """Fills what the trees leave of the pass. Rows are then no longer free, so drafts get at most half of them."""
+        """Fills what the trees leave of the pass."""
         plan, buckets, size = step.plan, self.planner.buckets, len(step.batch)
         if backlog := self.scheduler.backlog:
-            costs = self.prefill_costs if size else None
-            most = min(costs.most_rows(size) if costs else self.max_batch_tokens, self.max_batch_tokens)
-            most_roots = min(len(self.scheduler.running) + self.scheduler.num_waiting, buckets.max_requests)
-            spare = min((most - size) // 2, buckets.max_mixed_rows - most_roots)
-            num_rows = buckets.most_rows(plan)
-            max_nodes = plan.nodes if num_rows <= size + spare else 1 + spare // size
-            num_rows = min(num_rows, size * max_nodes)
+            costs, max_nodes = self.prefill_costs if size else None, self._nodes_beside_prompts(plan)
+            num_rows = min(buckets.most_rows(plan), size * max_nodes)
 
             @functools.cache
             def room(position: int) -> int:

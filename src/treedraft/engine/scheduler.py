@@ -65,6 +65,10 @@ class Scheduler:
         return chain.from_iterable(self._queues.values())
 
     @property
+    def is_prefilling(self) -> bool:
+        return bool(self._prefilling)
+
+    @property
     def backlog(self) -> int:
         """Tokens to prefill, for the requests that have a slot or could get one."""
         under_way = sum(len(request.tokens) - allocation.length for request, allocation in self._prefilling)

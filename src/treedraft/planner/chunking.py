@@ -23,7 +23,8 @@ class PrefillCosts:
 
     def chunk_rows(self, num_requests: int, tree_rows: int, position: int, backlog: int) -> int:
         """For a prompt from `position` on: of the sizes within the gap, one whose rows add least to a pass."""
-        sizes = self.sizes[self.sizes >= min(tree_rows + self.sizes[0] // 2 + 1, self.sizes[-1])]
+        least = max(self.sizes[0] // 2 + 1, tree_rows - num_requests)  # large trees must not starve a prompt
+        sizes = self.sizes[self.sizes >= min(tree_rows + least, self.sizes[-1])]
         counts = sizes - tree_rows
         seconds = self.passes(sizes) + self.key_seconds * counts * (position + counts / 2)
         num_allowed = max((seconds <= self.max_gap * self.passes(num_requests)).sum(), 1)

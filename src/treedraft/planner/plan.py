@@ -134,6 +134,11 @@ class Planner(ABC):
     def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets, largest: TreeShape) -> None:
         self.drafters, self.buckets, self.largest = drafters, buckets, largest
 
+    @property
+    def chooses_sizes(self) -> bool:
+        """Or else the user has fixed the trees, the budget or the least that a request verifies."""
+        return self.calibration is not None and self.buckets.budget is None and self.buckets.rule.min_len <= 1
+
     @abstractmethod
     def plan(self, stats: BatchStats) -> Plan: ...
 
