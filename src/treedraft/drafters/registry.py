@@ -27,6 +27,7 @@ from treedraft.weights.checkpoint import Checkpoint
 from treedraft.weights.hub import pin
 from treedraft.weights.repo import ModelRepo
 
+_BUILT_IN = ("auto", "ngram", "mtp", "none")
 _SPARE = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators keeps these for training
 
 
@@ -43,7 +44,7 @@ def pin_drafters(options: Options) -> Options:
 
     def pinned(name: Any) -> Any:
         with _naming_the_kinds():
-            return pin(name) if isinstance(name, str) and name not in ("ngram", "mtp", "none") else name
+            return pin(name) if isinstance(name, str) and name not in _BUILT_IN else name
 
     draft: Any = options.draft
     return replace(options, draft=type(draft)(map(pinned, draft)) if isinstance(draft, list | tuple) else pinned(draft))
