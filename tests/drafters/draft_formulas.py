@@ -56,7 +56,8 @@ class Formulas:
 
     def layer(self, index, residual, x, visible):
         """The outputs of the last rows of x, which `residual` and `visible` [rows, keys] belong to."""
-        name = f"layers.{index}"
+        name, normed = f"layers.{index}", x[-len(residual) :]
+        x = torch.cat([x[: -len(residual)], self.filtered(f"{name}.attention_conv", 0, normed, normed)])
         q, k, v = (
             self.linear(f"{name}.self_attn.{part}_proj", x).unflatten(1, (-1, self.head_size)).transpose(0, 1)
             for part in "qkv"
@@ -65,10 +66,20 @@ class Formulas:
         k = self.rotated(self.norm(f"{name}.self_attn.k_norm", k))
         k, v = (each.repeat_interleave(len(q) // len(each), 0) for each in (k, v))
         attended = (q @ k.mT / self.head_size**0.5).where(visible, -torch.inf).softmax(-1) @ v
-        hidden = residual + self.linear(f"{name}.self_attn.o_proj", *attended)
-        x = self.norm(f"{name}.post_attention_layernorm", hidden)
+        output = self.linear(f"{name}.self_attn.o_proj", *attended)
+        hidden = residual + self.filtered(f"{name}.attention_conv", 1, output, normed)
+        normed = self.norm(f"{name}.post_attention_layernorm", hidden)
+        x = self.filtered(f"{name}.mlp_conv", 0, normed, normed)
         inner = F.silu(self.linear(f"{name}.mlp.gate_proj", x)) * self.linear(f"{name}.mlp.up_proj", x)
-        return hidden + self.linear(f"{name}.mlp.down_proj", inner)
+        return hidden + self.filtered(f"{name}.mlp_conv", 1, self.linear(f"{name}.mlp.down_proj", inner), normed)
+
+    def filtered(self, module, side, x, normed):
+        if not self.has(f"{module}.kernel_projection"):
+            return x
+        base = self.tensors[f"{module}.base_kernel"][side]
+        shifts = self.linear(f"{module}.kernel_projection", normed).unflatten(1, (2, len(base), -1))[:, side]
+        taps = base + shifts.repeat_interleave(x.shape[1] // shifts.shape[2], 2)
+        return torch.stack([sum(taps[t, j] * x[t - j] for j in range(len(base)) if j <= t) for t in range(len(x))])
 
     def by_target_id(self, logits):
         ids = torch.arange(len(logits)) + self.tensors.get("d2t", 0)
@@ -111,6 +122,7 @@ class BlockFormulas(Formulas):
     embedding_scale: float = 1
     logit_scale: float = 1
     logit_cap: float | None = None
+    top_k: int | None = None  # of a selector
 
     def block(self, text):
         context = self.norm("hidden_norm", self.linear("fc", features(tuple(text[:-1]), self.taps)))
@@ -129,6 +141,8 @@ class BlockFormulas(Formulas):
         logits, read = self.linear("lm_head", rows[-1]) * self.logit_scale, rows[-1]
         if self.logit_cap:
             logits = self.logit_cap * torch.tanh(logits / self.logit_cap)
+        if self.top_k:
+            logits = self.selected(logits, rows[-1], previous[-1])
         if self.has("markov_head.markov_w1"):
             embedded = self.weight("markov_head.markov_w1")[previous]
             logits = logits + self.linear("markov_head.markov_w2", self.markov(rows, embedded))
@@ -137,6 +151,12 @@ class BlockFormulas(Formulas):
             return self.by_target_id(logits), None
         read = read[: self.weight("confidence_head.proj").shape[1]]
         return self.by_target_id(logits), float(self.linear("confidence_head.proj", read).sigmoid())
+
+    def selected(self, logits, row, previous):
+        before, after = (self.tensors[f"candidate_selector.{part}cessor_codebook"] for part in ("prede", "suc"))
+        scores = after.float() @ (before[previous] * self.linear("candidate_selector.hidden_projection", row))
+        scores = logits + scores[torch.arange(len(logits)) + self.tensors.get("d2t", 0)]
+        return scores.where(logits >= logits.topk(self.top_k).values[-1], -torch.inf)
 
     def markov(self, rows, embedded):
         if self.has("markov_head.gate_proj"):

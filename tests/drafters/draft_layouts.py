@@ -11,6 +11,7 @@ from support import DATA
 
 _BLOCK_KEYS = ("mask_token_id", "target_layer_ids")
 _HEAD_KEYS = ("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov")
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
 
 def noise(name, *shape):
@@ -82,7 +83,7 @@ def as_specforge(saved):
 def as_speculators(saved, kind, depth=None, **keys):
     """Of any other block drafter. `depth` is the one that the config suggests."""
     flat = saved.unset("dflash_config", "auto_map", "architectures").config | saved.config.get("dflash_config", {})
-    ours = {key: flat.pop(key) for key in ("block_size", *_BLOCK_KEYS, *_HEAD_KEYS) if key in flat}
+    ours = {key: flat.pop(key) for key in ("block_size", *_BLOCK_KEYS, *_HEAD_KEYS, *_DFLASH2_KEYS) if key in flat}
     config = ours | {
         "architectures": ["DSparkDraftModel" if kind == "dspark" else "DFlashDraftModel"],
         "speculators_model_type": kind,
@@ -92,6 +93,23 @@ def as_speculators(saved, kind, depth=None, **keys):
         "draft_vocab_size": 512,
     }
     return Saved(config | keys, saved.tensors).unset("target_layer_ids").drop("embed_tokens", "lm_head")
+
+
+def with_convolutions(saved, taps=2, group_size=16):
+    modules = [f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")]
+    saved = saved.random(
+        {f"{module}.kernel_projection.weight": [2 * taps * 128 // group_size, 128] for module in modules}
+    )
+    bases = {f"{module}.base_kernel": noise(module, 2, taps, 128) / 2 for module in modules}
+    return saved.put(bases).set(conv_kernel_size=taps, conv_group_size=group_size)
+
+
+def with_selector(saved, top_k=16, rank=32):
+    names = [f"candidate_selector.{part}_codebook" for part in ("predecessor", "successor")]
+    saved = saved.put({name: noise(name, 512, rank) / 2 for name in names}).set(
+        selector_rank=rank, selector_top_k=top_k
+    )
+    return saved.random({"candidate_selector.hidden_projection.weight": [rank, 128]})
 
 
 def with_reduced_vocabulary(saved):

@@ -5,7 +5,7 @@ import fractions
 import pytest
 import torch
 from draft_formulas import BlockFormulas, EagleFormulas, everything
-from draft_layouts import Saved, as_specforge, as_speculators, with_reduced_vocabulary
+from draft_layouts import Saved, as_specforge, as_speculators, with_convolutions, with_reduced_vocabulary, with_selector
 from draft_spy import assert_reproduces, generate, spied
 
 from support import DATA, make_llm, reference
@@ -16,6 +16,10 @@ ZLAB, DFLASH, DSPARK = map(Saved.read, ["dflash-zlab", "dflash-deepspec", "dspar
 TARGET_EMBEDDING = {"embed_tokens.weight": Saved.read("qwen3").tensors["model.embed_tokens.weight"]}
 PROMPTS = [case["prompt_ids"] for case in reference("qwen3")["cases"]]
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+DFLASH2 = with_selector(with_convolutions(ZLAB)).set(architectures=["DFlash2DraftModel"])
+# What trainers copy from a Qwen3.5 target
+HYBRID_ROPE = {"rope_theta": 1e6, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1], "mrope_interleaved": True}
+HYBRID_KEYS = {"rope_parameters": HYBRID_ROPE, "attn_output_gate": True, "linear_conv_kernel_dim": 4}
 
 
 def named(cases):
@@ -76,6 +80,20 @@ LAYOUTS = {
         "dflash-zlab",
         as_speculators(ZLAB, "dspark", 7, markov_rank=0, enable_confidence_head=False),
     ),
+    "dspark-in-its-own-section": (
+        "dspark-deepspec",
+        DSPARK.set(architectures=["DSparkDraftModel"]).nest("dspark_config", "markov_rank", "target_layer_ids"),
+    ),
+    "deepspec-for-a-hybrid": ("dspark-deepspec", DSPARK.set(model_type="qwen3_5_text", **HYBRID_KEYS)),
+    "speculators-for-a-hybrid": ("dflash-zlab", as_speculators(ZLAB.set(**HYBRID_KEYS), "dflash")),
+    "speculators-eagle3-for-a-hybrid": (
+        "eagle3-speculators",
+        SPECULATORS.set(
+            transformer_layer_config=SPECULATORS.config["transformer_layer_config"]
+            | {"rope_parameters": HYBRID_ROPE | {"partial_rotary_factor": 1.0}}
+        ),
+    ),
+    "geometry-in-text-config": ("dflash-zlab", ZLAB.nest("text_config", "hidden_size", "head_dim", "rope_theta")),
     "specforge-dspark": ("dspark-deepspec", as_specforge(DSPARK)),
     "specforge-dspark-confidence-by-its-loss": (
         "dspark-deepspec",
@@ -183,6 +201,12 @@ VARIANTS = {
     "eagle3-head-size-80": eagle(
         EAGLE3.set(head_dim=80).random(attention_shapes("midlayer", 256, 320, 160)), head_size=80
     ),
+    "eagle3-head-size-256": eagle(
+        EAGLE3.set(head_dim=256, num_attention_heads=1, num_key_value_heads=1).random(
+            attention_shapes("midlayer", 256, 256, 256)
+        ),
+        head_size=256,
+    ),
     "eagle3-window-from-position-limit": eagle(EAGLE3.set(max_position_embeddings=24), window=24),
     "speculators-eagle3-qwen3-layer-and-own-embedding": eagle(
         speculators_layer(model_type="qwen3").random(HEAD_NORMS | {"embed_tokens.weight": [512, 128]}),
@@ -202,6 +226,27 @@ VARIANTS = {
     ),
     "zlab-default-taps-and-block-size": fill_in(
         ZLAB.set(dflash_config={"mask_token_id": 511}).unset("block_size").random({"fc.weight": [128, 256]}), (2, 6), 16
+    ),
+    "zlab-head-size-256": fill_in(
+        ZLAB.set(head_dim=256, num_attention_heads=5, num_key_value_heads=1)
+        .random(attention_shapes("layers.0", 128, 1280, 256) | attention_shapes("layers.1", 128, 1280, 256))
+        .random({f"layers.{layer}.self_attn.{part}_norm.weight": [256] for layer in range(2) for part in "qk"}),
+        head_size=256,
+    ),
+    "dflash2": fill_in(DFLASH2, top_k=16),
+    "dflash2-other-sizes": fill_in(with_selector(with_convolutions(DFLASH2, 3, 8), 21, 16), top_k=21),
+    "dflash2-scaled-and-capped": fill_in(
+        DFLASH2.set(output_multiplier=0.5, final_logit_softcapping=9.0), top_k=16, logit_scale=0.5, logit_cap=9
+    ),
+    "selector-alone-over-few-tokens": fill_in(with_selector(ZLAB, 4), top_k=4),
+    "selector-reduced": fill_in(with_reduced_vocabulary(DFLASH2), top_k=16),
+    "dspark-convolutions": block(with_convolutions(DSPARK)),
+    "speculators-dflash2-defaults": fill_in(
+        as_speculators(sliding(with_selector(DFLASH2, rank=256), "sliding", "full"), "dflash2").unset(
+            "conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
+        ),
+        top_k=16,
+        sees=(near_the_anchor, everything),
     ),
     "zlab-biases": fill_in(
         ZLAB.set(attention_bias=True).random(biases("layers.0", "qkvo") | biases("layers.1", "qkvo"))
@@ -276,6 +321,22 @@ def test_norms_of_taps_load_under_their_old_names(tmp_path):
     assert_follows(formulas, saved.write(tmp_path))
 
 
+def test_codebooks_load_as_embeddings_too(tmp_path):
+    saved, formulas = fill_in(DFLASH2, top_k=16)
+    assert_follows(formulas, saved.rename("codebook", "codebook.weight").write(tmp_path))
+
+
+def test_a_selector_gives_no_more_children_than_it_keeps(tmp_path):
+    llm, proposals = spied(with_selector(ZLAB, 2).write(tmp_path), "dynamic:1,5,6")
+    llm.generate(PROMPTS[:1], SamplingParams(temperature=0, max_tokens=2))
+    assert [token >= 0 for token in proposals[0].tokens] == [True, True, False, False, False]
+
+
+def test_an_override_rotates_whole_heads(tmp_path):
+    saved, formulas = fill_in(ZLAB.set(**HYBRID_KEYS))
+    assert_follows(formulas, saved.write(tmp_path), draft_config_overrides={"partial_rotary_factor": 1})
+
+
 @pytest.mark.parametrize(("saved", "formulas"), [eagle(EAGLE3, window=12), block(DSPARK, sees=(near, near))])
 def test_draft_window_hides_older_tokens(saved, formulas, tmp_path):
     assert_follows(formulas, saved.write(tmp_path), draft_window=12)
@@ -296,10 +357,17 @@ REFUSED = {
     "map-out-of-range": (with_offset(287, 512).drop("t2d"), "vocabulary map .* d2t"),
     "map-with-a-duplicate": (with_offset(0, 1 + EAGLE3.tensors["d2t"][1]).drop("t2d"), "vocabulary map .* d2t"),
     "map-unlike-its-mask": (EAGLE3.put({"d2t": torch.zeros(288, dtype=torch.int64)}), "vocabulary map .* d2t"),
-    "dflash2-by-name": (ZLAB.set(architectures=["DFlash2DraftModel"]), "DFlash2DraftModel is not supported"),
-    "dflash2-by-key": (ZLAB.set(dflash_config={"selector_rank": 8}), "DFlash 2"),
-    "dflash2-by-tensor": (ZLAB.random({"layers.0.mlp_conv.base_kernel": [2, 2, 128]}), "mlp_conv.base_kernel"),
-    "dflash2-from-speculators": (as_speculators(ZLAB, "dflash2"), "dflash2 is not supported"),
+    "unused-convolution": (DFLASH2.unset("conv_kernel_size", "conv_group_size"), "not account for: .*_conv"),
+    "unused-selector": (DFLASH2.unset("selector_rank", "selector_top_k"), "not account for: candidate_selector"),
+    "half-a-selector": (DFLASH2.unset("selector_top_k"), "selector_top_k must be"),
+    "uneven-groups": (DFLASH2.set(conv_group_size=48), "conv_group_size must be a divisor"),
+    "selector-and-markov-head": (with_selector(DSPARK), "Markov or confidence head, selector_rank"),
+    "selector-on-eagle3": (EAGLE3.set(selector_rank=8), "sets selector_rank"),
+    "partial-rope-on-dflash": (ZLAB.set(**HYBRID_KEYS), "partial_rotary_factor to 0.25"),
+    "partial-rope-on-eagle3": (EAGLE3.set(partial_rotary_factor=0.25), "partial_rotary_factor to 0.25"),
+    "rope-by-layer-type": (ZLAB.set(rope_parameters={"full_attention": {"rope_theta": 5}}), "every type of layer"),
+    "unknown-dspark-switch": (DSPARK.set(dspark_config={"new_trick": 2}), "sets new_trick to 2"),
+    "peagle": (as_speculators(ZLAB, "peagle"), "peagle is not supported"),
     "domino": (ZLAB.set(dflash_config={"projector_type": "domino"}), "'domino' is not supported"),
     "deepseek-v4": (DSPARK.set(architectures=["DSparkDraftModel"]), "DeepSeek-V4"),
     "gemma4-dspark": (DSPARK.set(architectures=["Gemma4DSparkModel"]), "Gemma4DSparkModel is not supported"),

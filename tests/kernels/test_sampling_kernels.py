@@ -209,14 +209,16 @@ def test_top_logprobs():
             assert_close(values[row, : len(expected)], logits[row].double().log_softmax(0)[expected].float())
 
 
-@pytest.mark.parametrize("vocabulary", ["mapped", "padded larger", "padded smaller"])
+@pytest.mark.parametrize("vocabulary", ["mapped", "mapped by request", "padded larger", "padded smaller"])
 @pytest.mark.parametrize("chosen", [3, torch.tensor([2, 0], dtype=torch.int32)])
 def test_two_levels_of_drafting(batch, vocabulary, chosen):
     _, tables, slots = batch
-    columns = {"mapped": 3000, "padded larger": VOCAB + 64, "padded smaller": VOCAB - 64}[vocabulary]
+    columns = {"padded larger": VOCAB + 64, "padded smaller": VOCAB - 64}.get(vocabulary, 3000)
     vocab_map = (
         torch.cat([torch.arange(6), 6 + torch.randperm(VOCAB - 6)[:2994]]).int() if vocabulary == "mapped" else None
     )
+    if vocabulary == "mapped by request":
+        columns, vocab_map = 16, torch.rand(len(slots), 40).argsort()[:, :32].int()[:, 16:]
     roots = root_rows(tables.sequences, slots)
     frontier, sequences = Frontier(roots, roots.parents, torch.ones(len(slots))), tables.sequences
     candidates = Candidates(*(table.zero_() for table in Candidates.empty(len(slots), 12, CPU)))

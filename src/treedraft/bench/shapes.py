@@ -113,19 +113,37 @@ _HYBRID_MOE = _HYBRID | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_DFLASH2 = _QWEN | {  # as z-lab/Qwen3.8-27B-DFlash2
+    **{key: _HYBRID[key] for key in ("vocab_size", "hidden_size", "intermediate_size")},
+    **{key: _HYBRID[key] for key in ("max_position_embeddings", "rope_theta")},
+    "architectures": ["DFlash2DraftModel"],
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention"] * 5,
+    "sliding_window": 2048,
+    "is_causal": False,
+    "block_size": 8,
+    "mask_token_id": 248070,
+    "target_layer_ids": [5, 19, 33, 47, 61],
+    "conv_kernel_size": 2,
+    "conv_group_size": 16,
+    "selector_rank": 256,
+    "selector_top_k": 16,
+}
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen-8b": _QWEN,
     "qwen-8b-dspark": _QWEN | _DSPARK,
     "qwen-8b-fp8": _QWEN | _FP8,
     "qwen-30b-a3b": _QWEN_MOE,
     "qwen3.5-27b": _HYBRID,
+    "qwen3.5-27b-dflash2": _DFLASH2,
     "qwen3.5-35b-a3b": _HYBRID_MOE,
     "deepseek-v3-7-layers": _DEEPSEEK,
     "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
     "llama-8b-eagle3": _LLAMA
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},
 }
-TARGET_OF = {"llama-8b-eagle3": "llama-8b", "qwen-8b-dspark": "qwen-8b"}  # for the shapes that are drafters
+# For the shapes that are drafters
+TARGET_OF = {"llama-8b-eagle3": "llama-8b", "qwen-8b-dspark": "qwen-8b", "qwen3.5-27b-dflash2": "qwen3.5-27b"}
 
 
 @functools.cache

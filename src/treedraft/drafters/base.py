@@ -82,7 +82,8 @@ def grow(
 
     `logits_of(rows, depth)` gives the draft logits after each row of a level. It is called once for each depth, from
     the roots at 0; a row's parent is an index into the rows of the call before. Each row's children are
-    `shape.topk` consecutive candidates, best first.
+    `shape.topk` consecutive candidates, best first. `vocab_map` has the token of each column of the logits, either
+    for all of them or as [B, depth, columns].
     """
     sequences, sampling, topk = context.sequences, context.sampling, shape.topk
     candidates = Candidates.empty(len(roots.tokens), shape.num_candidates, context.device)
@@ -99,7 +100,8 @@ def grow(
             frontier = kernels.next_frontier(frontier, candidates, sequences, first, topk, chosen, expanded)
         first, expanded = expanded * topk, expanded + width
         logits = logits_of(frontier.rows, depth)
-        kernels.add_children(logits, vocab_map, frontier, sequences, sampling, candidates, first, topk)
+        tokens = vocab_map if vocab_map is None or vocab_map.ndim == 1 else vocab_map[:, depth]
+        kernels.add_children(logits, tokens, frontier, sequences, sampling, candidates, first, topk)
     if shape.named is None:
         return candidates
     return candidates._replace(tokens=candidates.tokens.where(_constant(shape.named, context.device, torch.bool), -1))

@@ -2,7 +2,7 @@
 
 The target's features enter only as the keys and values of committed text. The block's rows do not depend on each
 other's tokens, so every level of a tree is grown from that one pass. DSpark adds two heads, which read the stack's
-output for a position and the token before that position.
+output for a position and the token before that position. DFlash 2 has a selector in their place.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.common.constants import MAX_ROUND_ROWS
 from treedraft.drafters.base import Context, Drafter, grow
+from treedraft.drafters.dflash2 import ConvConfig, ConvLayer, Selector, SelectorConfig
 from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import chain_rows, root_rows
@@ -95,6 +96,8 @@ class BlockConfig:
     ahead: tuple[int, ...]  # for each layer, how many later rows of the block a row sees; 0 is causal
     window_from_anchor: bool  # whether windows count back from the root instead of from each row
     heads: HeadsConfig
+    conv: ConvConfig | None = None
+    selector: SelectorConfig | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
@@ -111,13 +114,15 @@ class BlockDrafter(Drafter):
         self._fc = Projection.load(checkpoint, "fc", size, len(config.taps) * target.config.hidden_size)
         self._context_norm, self._norm = checkpoint.norm("hidden_norm", size), checkpoint.norm("norm", size)
         specs = config.layers.with_attention(separate_kv=True).specs
-        self._layers = [LlamaLayer(checkpoint, f"layers.{index}", spec) for index, spec in enumerate(specs)]
+        load = partial(ConvLayer, config=config.conv, size=config.size) if config.conv else LlamaLayer
+        self._layers = [load(checkpoint, f"layers.{index}", spec) for index, spec in enumerate(specs)]
         views: dict[int, Callable[[Rows], Rows]] = {ahead: partial(_view, config, ahead) for ahead in config.ahead}
         self._stack = Stack(self._layers, context.sequences.pages, context.dtype, [views[n] for n in config.ahead])
         self._vocabulary = load_vocabulary(checkpoint, target, size, config.draft_vocab_size)
         vocab_sizes = target.config.vocab_size, config.draft_vocab_size
         self._markov = MarkovHead(checkpoint, heads, size, *vocab_sizes) if heads.rank else None
         self._confidence = ConfidenceHead(checkpoint, heads, size) if heads.confidence else None
+        self._selector = Selector(checkpoint, config.selector, size, vocab_sizes[0]) if config.selector else None
         self.taps, self.stacks, self.max_depth = config.taps, [self._stack], config.max_depth
 
     def lookahead(self, shape: TreeShape) -> int:
@@ -146,6 +151,8 @@ class BlockDrafter(Drafter):
         hidden = blocks[:, -self.max_depth :][:, : shape.depth]  # the rows that predict, [B, depth, size]
         logits = self._logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
         roots = root_rows(self._context.sequences, slots)
+        if self._selector is not None:
+            return grow(self._context, roots, shape, *self._selector(logits, hidden, self._vocabulary.target_ids)), None
         states: Tensor | None = None
         if self._markov is not None and not self._config.anchor_first:
             states = self._markov.states_after(blocks[:, 0], roots.tokens)

@@ -12,7 +12,6 @@ from treedraft.drafters.block import BlockConfig, BlockDrafter
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.drafters.eagle import Eagle1, Eagle3, EagleConfig
 from treedraft.drafters.formats import block, detection, eagle
-from treedraft.drafters.formats.common import section
 from treedraft.drafters.formats.keys import check_keys
 from treedraft.drafters.mtp import Mtp, mtp_config, mtp_prefix
 from treedraft.drafters.ngram import Ngram
@@ -97,7 +96,7 @@ def _of_family(family: str, saved: ModelFiles, files: ModelFiles, target: ModelC
     """`files` are those `saved`, with the config flattened and overridden."""
     kind: Callable[..., Drafter]
     config: BlockConfig | EagleConfig
-    check_keys(family, files.raw, section(saved.raw, "dflash_config") | section(saved.raw, "eagle_config"))
+    check_keys(family, files.raw, detection.own_settings(saved.raw))
     if family == "eagle1":
         kind, config = Eagle1, eagle.eagle1(files.raw, target)
     elif family == "eagle3":

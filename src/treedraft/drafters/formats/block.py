@@ -5,23 +5,34 @@ from typing import Any
 from treedraft.common import checks
 from treedraft.common.constants import MAX_DEPTH
 from treedraft.drafters.block import KINDS, BlockConfig, HeadsConfig
-from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps, section, taps
+from treedraft.drafters.dflash2 import ConvConfig, SelectorConfig
+from treedraft.drafters.formats.common import (
+    check_made_for,
+    default_taps,
+    draft_vocab_size,
+    named_taps,
+    section,
+    taps,
+    whole_head_rope,
+)
 from treedraft.drafters.formats.keys import agreed
 from treedraft.models.config import ModelConfig
 from treedraft.models.keys import architecture_of, is_on
 from treedraft.models.llama import Qwen3
 
-_DFLASH = ("DFlashDraftModel", "QwenDFlashDraftModel")  # Z Lab's layout, and AngelSlim's name for it
+_DFLASH = ("DFlashDraftModel", "DFlash2DraftModel", "QwenDFlashDraftModel")  # Z Lab's layout; the last is AngelSlim's
+_MAX_SELECTED = 256  # tokens for each row
 
 
 def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
     """DFlash and DSpark in the layouts of Z Lab, DeepSpec, SpecForge, AngelSlim, ModelOpt and speculators."""
     raw = {**_defaults(raw), **raw}
+    is_speculators = "speculators_model_type" in raw  # whose windows count back from the root, and include it
+    raw = whole_head_rope(raw, is_known=is_speculators or architecture_of(raw) == "Qwen3DSparkModel")
     layers = Qwen3().parse(raw | {"use_sliding_window": False})  # whatever the target is
     check_made_for(target, layers, raw)
     size = checks.integer("block_size", raw.get("block_size"), 2, MAX_DEPTH)
     windows, causal = _attention(raw, layers.num_layers)
-    is_speculators = "speculators_model_type" in raw  # whose windows count back from the root, and include it
     heads, logit_scale = _heads(raw), _factor(raw, "logit_scale") or 1.0
     if heads.rank and logit_scale != 1:  # which would scale the head's bias too
         checks.refuse("With a Markov head, logit_scale", logit_scale, "1")
@@ -42,6 +53,8 @@ def block(raw: Mapping[str, Any], target: ModelConfig) -> BlockConfig:
         ),
         window_from_anchor=is_speculators,
         heads=heads,
+        conv=_conv(raw, layers.hidden_size, size),
+        selector=_selector(raw, heads, draft_vocab_size(raw, target)),
         embedding_scale=_factor(raw, "input_embedding_scale") or 1.0,
         logit_scale=logit_scale * (_factor(raw, "output_multiplier") or 1.0),
         logit_cap=_factor(raw, "final_logit_softcapping"),
@@ -56,6 +69,11 @@ def _defaults(raw: Mapping[str, Any]) -> dict[str, Any]:
             "markov_rank": 256,
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
+        }
+    if raw.get("speculators_model_type") == "dflash2":
+        return {
+            **{"block_size": 8, "sliding_window_non_causal": True},
+            **{"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16},
         }
     if "speculators_model_type" in raw:
         return {"block_size": 8}
@@ -108,6 +126,26 @@ def _heads(raw: Mapping[str, Any]) -> HeadsConfig:
         kind=checks.choice("markov_head_type", raw.get("markov_head_type") or "vanilla", KINDS),
         confidence=is_on(raw, "enable_confidence_head"),
         confidence_reads_token=rank > 0 and is_on(raw, "confidence_head_with_markov"),
+    )
+
+
+def _conv(raw: Mapping[str, Any], hidden_size: int, block_size: int) -> ConvConfig | None:
+    if not (raw.get("conv_kernel_size") or raw.get("conv_group_size")):
+        return None
+    count = checks.integer("conv_kernel_size", raw.get("conv_kernel_size"), 1, block_size)
+    if hidden_size % (group_size := checks.integer("conv_group_size", raw.get("conv_group_size"), 1)):
+        checks.refuse("conv_group_size", group_size, f"a divisor of hidden_size ({hidden_size})")
+    return ConvConfig(count, group_size)
+
+
+def _selector(raw: Mapping[str, Any], heads: HeadsConfig, vocab_size: int) -> SelectorConfig | None:
+    if not (raw.get("selector_rank") or raw.get("selector_top_k")):
+        return None
+    if heads.rank or heads.confidence:
+        checks.refuse("With a Markov or confidence head, selector_rank", raw.get("selector_rank"), "left out")
+    return SelectorConfig(
+        checks.integer("selector_rank", raw.get("selector_rank"), 1),
+        checks.integer("selector_top_k", raw.get("selector_top_k"), 1, min(vocab_size, _MAX_SELECTED)),
     )
 
 

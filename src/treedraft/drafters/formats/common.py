@@ -4,6 +4,7 @@ from typing import Any
 from treedraft.common import checks
 from treedraft.drafters.formats.keys import TAP_KEYS, agreed
 from treedraft.errors import TreedraftError
+from treedraft.layers.rope import rope_settings
 from treedraft.models.config import ModelConfig
 
 
@@ -12,6 +13,22 @@ def section(raw: Mapping[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         checks.refuse(key, value, "a mapping")
     return dict(value)
+
+
+def whole_head_rope(raw: Mapping[str, Any], *, is_known: bool = False) -> dict[str, Any]:
+    """The config without a `partial_rotary_factor`, which trainers copy from Qwen3.5 whether they follow it or not.
+
+    `is_known` says that this one's producer never follows it.
+    """
+    settings = rope_settings(raw)
+    if "full_attention" in settings or "sliding_attention" in settings:
+        checks.refuse("rope_parameters", raw.get("rope_parameters"), "the same for every type of layer")
+    if (share := settings.pop("partial_rotary_factor", 1)) != 1 and not is_known:
+        raise TreedraftError(
+            f"its config sets partial_rotary_factor to {share!r}, and drafters can rotate only whole heads. Most are "
+            "trained so whatever they say: try draft_config_overrides={'partial_rotary_factor': 1}."
+        )
+    return {**raw, "partial_rotary_factor": None, "rope_scaling": None, "rope_parameters": settings}
 
 
 def check_made_for(target: ModelConfig, layers: ModelConfig, raw: Mapping[str, Any]) -> None:

@@ -9,11 +9,12 @@ from treedraft.models.registry import ARCHITECTURES
 
 Family = Literal["model", "eagle1", "eagle3", "block"]
 
-_SPECULATORS: dict[str, Family] = {"eagle3": "eagle3", "dflash": "block", "dspark": "block"}
+_SPECULATORS: dict[str, Family] = {"eagle3": "eagle3", "dflash": "block", "dflash2": "block", "dspark": "block"}
 _ARCHITECTURES: dict[str, Family] = {
     "Qwen3DSparkModel": "block",
     "DSparkDraftModel": "block",
     "DFlashDraftModel": "block",
+    "DFlash2DraftModel": "block",
     "QwenDFlashDraftModel": "block",
     "Qwen3Eagle3Model": "eagle3",
     "LlamaForCausalLMEagle3": "eagle3",
@@ -28,14 +29,21 @@ OPTIONAL_KEYS = (*KNOWN_KEYS, *TAP_KEYS)
 def flattened(raw: Mapping[str, Any]) -> dict[str, Any]:
     """The config with its nested layer geometry and settings on top, where overrides reach them."""
     flat = dict(raw)
-    for key in ("transformer_layer_config", "dflash_config"):
+    for key in ("transformer_layer_config", "dspark_config", "dflash_config"):
         flat.pop(key, None)
         flat |= {name: value for name, value in section(raw, key).items() if value is not None or name not in flat}
+    if raw.get("dspark_config"):
+        flat.setdefault("projector_type", "dspark")
     for name, value in section(flat, "eagle_config").items():
         whole_name = f"eagle_config.{name}"  # under which a key may mean something else
         flat.setdefault(whole_name if whole_name in TAP_KEYS else name, value)
     flat.pop("eagle_config", None)
     return flat
+
+
+def own_settings(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """What the sections hold that are about the drafter alone."""
+    return section(raw, "dspark_config") | section(raw, "dflash_config") | section(raw, "eagle_config")
 
 
 def detect(raw: Mapping[str, Any], tensor_names: Callable[[], Collection[str] | None]) -> Family:

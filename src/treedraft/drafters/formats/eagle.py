@@ -4,7 +4,13 @@ from typing import Any
 
 from treedraft.common import checks
 from treedraft.drafters.eagle import EagleConfig
-from treedraft.drafters.formats.common import check_made_for, default_taps, draft_vocab_size, named_taps
+from treedraft.drafters.formats.common import (
+    check_made_for,
+    default_taps,
+    draft_vocab_size,
+    named_taps,
+    whole_head_rope,
+)
 from treedraft.models.config import ModelConfig
 from treedraft.models.keys import is_on
 from treedraft.models.llama import Llama
@@ -46,7 +52,7 @@ def eagle3(
 
 def _layer(raw: Mapping[str, Any], target: ModelConfig) -> ModelConfig:
     """The drafter's own geometry and RoPE, which need not be the target's."""
-    layers = Llama().parse(raw)
+    layers = Llama().parse(whole_head_rope(raw))
     if layers.num_layers != 1:
         checks.refuse("num_hidden_layers", layers.num_layers, "1 (EAGLE drafters of several layers are not supported)")
     check_made_for(target, layers, raw)

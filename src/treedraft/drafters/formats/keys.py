@@ -27,6 +27,7 @@ _BLOCK: dict[str, Any] = {
     **{"logit_scale": 1, "output_multiplier": 1, "input_embedding_scale": 1, "final_logit_softcapping": 0},
     **{"is_causal": True, "causal": True, "sliding_window_non_causal": False, "use_swa": False},
     **{"swa_window_size": None, "block_size": None, "sample_from_anchor": None, "markov_rank": 0},
+    **dict.fromkeys(("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"), 0),
 }
 _NO_TAPS: dict[str, Any] = {"use_aux_hidden_state": False, **dict.fromkeys(TAP_KEYS)}
 _NO_FAMILY: dict[str, Any] = {
@@ -76,8 +77,6 @@ def check_keys(family: str, raw: Mapping[str, Any], nested: Mapping[str, Any]) -
 
 
 def _check_block_variant(raw: Mapping[str, Any]) -> None:
-    if "selector_rank" in raw or "conv_kernel_size" in raw:
-        raise TreedraftError("it is DFlash 2, which is not supported. Use a DFlash or DSpark drafter.")
     if (projector := raw.get("projector_type")) not in (None, "dspark"):
         raise TreedraftError(f"its projector_type {projector!r} is not supported. Use a DFlash or DSpark drafter.")
     if architecture_of(raw) == "DSparkDraftModel" and projector is None and "speculators_model_type" not in raw:

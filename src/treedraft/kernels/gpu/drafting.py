@@ -42,21 +42,15 @@ def add_children(
     chunks = triton.cdiv(columns, CHUNK.value)
     keys = logits.new_empty(num_rows, chunks, MAX_CHILDREN, dtype=torch.int64)
     masses = logits.new_empty(num_rows, chunks)
+    width, maps = num_rows // num_requests, (vocab_map, 0)
+    if vocab_map is not None and vocab_map.ndim == 2:
+        maps = vocab_map, vocab_map.stride(0)
     _best_of_chunk[num_rows, chunks](
-        logits,
-        logits.stride(0),
-        columns,
-        vocab_map,
-        frontier.rows,
-        sequences,
-        sampling,
-        count,
-        keys,
-        masses,
+        *(logits, logits.stride(0), columns, *maps, width, frontier.rows, sequences, sampling, count, keys, masses),
         num_warps=4,
     )
-    _best_of_row[num_requests, num_rows // num_requests](
-        *(keys, masses, chunks, vocab_map, frontier.candidates, candidates, num_candidates, first, count),
+    _best_of_row[num_requests, width](
+        *(keys, masses, chunks, *maps, frontier.candidates, candidates, num_candidates, first, count),
         block_size(chunks),
         num_warps=1,
     )
@@ -98,12 +92,14 @@ def _highest(keys: Block, count: Scalar) -> Block:
 
 
 @Kernel
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["width", "count"])
 def _best_of_chunk(
     logits: Pointer,
     stride: Scalar,
     num_columns: Scalar,
     vocab_map: Pointer,
+    map_stride: Scalar,
+    width: Scalar,
     rows: Rows,
     sequences: Sequences,
     sampling: Sampling,
@@ -114,7 +110,7 @@ def _best_of_chunk(
     row, chunk = tl.program_id(0), tl.program_id(1)
     columns = chunk * CHUNK + tl.arange(0, CHUNK)
     live = columns < num_columns
-    ids = columns if vocab_map is None else tl.load(vocab_map + columns, live, 0)
+    ids = columns if vocab_map is None else tl.load(vocab_map + row // width * map_stride + columns, live, 0)
     x = tl.load(logits + row.to(tl.int64) * stride + columns, live, 0.0)
     x = with_noise(adjusted_scores(x, ids, live, row, rows, sequences, sampling), ids, row, rows, sampling)
     best = _highest(sort_key(x, columns), count)
@@ -130,6 +126,7 @@ def _best_of_row(
     masses: Pointer,
     num_chunks: Scalar,
     vocab_map: Pointer,
+    map_stride: Scalar,
     parents: Pointer,
     candidates: Candidates,
     num_candidates: Scalar,
@@ -148,7 +145,7 @@ def _best_of_row(
     scores, tokens = key_score(best), key_index(best)
     possible = (ranks < count) & (scores > -math.inf)
     if vocab_map is not None:
-        tokens = tl.load(vocab_map + tokens, possible, 0)
+        tokens = tl.load(vocab_map + request * map_stride + tokens, possible, 0)
     children = request * num_candidates + first + place * count + ranks
     tl.store(candidates.tokens + children, tl.where(possible, tokens, -1), ranks < count)
     tl.store(candidates.parents + children, tl.load(parents + row), ranks < count)

@@ -24,19 +24,21 @@ def add_children(
     """Writes each frontier row's `count` best children into its request's candidates, from index `first` on.
 
     Children are ranked under the noise that the target will use. Column j of logits [N, draft vocabulary] is target
-    token `vocab_map[j]`, or j; columns past the target's vocabulary are padding.
+    token `vocab_map[j]`, or j; columns past the target's vocabulary are padding. The map may have a row for each
+    request.
     """
     rows = frontier.rows
     width = len(logits) // len(candidates.tokens)
     logits = logits[:, : sampling.vocab_size]
-    ids = slice(logits.shape[1]) if vocab_map is None else vocab_map
+    maps = None if vocab_map is None else vocab_map.expand(len(candidates.tokens), -1)
     for row in range(len(logits)):
+        ids = slice(logits.shape[1]) if maps is None else maps[row // width]
         scores = adjusted_scores(logits[row], ids, row, rows, sequences, sampling)
         scores = with_noise(scores, ids, row, rows, sampling)
         best = best_first(scores, count)
         start = first + row % width * count
         cells = row // width, slice(start, start + count)
-        candidates.tokens[cells] = (best if vocab_map is None else vocab_map[best]).where(scores[best] > -math.inf, -1)
+        candidates.tokens[cells] = (best if isinstance(ids, slice) else ids[best]).where(scores[best] > -math.inf, -1)
         candidates.parents[cells] = frontier.candidates[row]
         candidates.chances[cells] = scores.softmax(0)[best].nan_to_num(0.0)
 
