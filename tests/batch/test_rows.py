@@ -111,6 +111,14 @@ def test_calls_of_an_unknown_style_are_refused_or_left_in_the_text(batch, opened
     assert "strict tool cannot be enforced" in results[3]["error"]["message"]
 
 
+def test_an_image_fails_only_its_row(batch):
+    seen = user([{"type": "image_url", "image_url": {"url": "cat.png"}}])
+    rows = {"messages": seen}, openai_row(messages=seen), openai_row(messages=HI, images=["AA=="]), {"messages": HI}
+    results = batch(jsonl(*rows)).results
+    assert ["treedraft reads text only" in results[line]["error"]["message"] for line in (1, 2, 3)] == [True] * 3
+    assert results[4]["error"] is None
+
+
 def test_markers_that_are_special_tokens_reach_the_parser(tmp_path, output):
     model = copy_model(tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(model, chat_template=(DATA / "templates/hermes.jinja").read_text())

@@ -101,7 +101,11 @@ def test_an_empty_reply_can_be_sent_back():
 
 @pytest.mark.parametrize(
     ("shows", "expected"),
-    [("m.role != 'system' or loop.first", "s[A\n\nB]u[Hi]"), ("m.role != 'system'", "u[A\n\nB\n\nHi]")],
+    [
+        ("m.role != 'system' or loop.first", "s[A\n\nB]u[Hi]"),
+        ("m.role != 'system' or loop.first or raise_exception('Not so.')", "s[A\n\nB]u[Hi]"),
+        ("m.role != 'system'", "u[A\n\nB\n\nHi]"),
+    ],
 )
 def test_system_messages_move_to_where_they_show(shows, expected):
     assert written("{{ m.content if " + shows + " }}", [said("system", "A"), HI, said("system", "B")]) == expected

@@ -12,6 +12,7 @@ from treedraft.text.history import normalised
 from treedraft.text.message import MessageParser
 from treedraft.text.prompts import Encoder
 from treedraft.text.style import detect_style
+from treedraft.text.tool_formats.registry import FORMATS
 
 BOS = "<|endoftext|>"
 HI = {"role": "user", "content": "Hi"}
@@ -48,7 +49,7 @@ TURNS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["hermes", "llama3"])
+@pytest.fixture(scope="module", params=FORMATS)
 def encoder(request):
     """Its tokenizer adds a BOS to plain text, as Llama's does."""
     tokenizer = AutoTokenizer.from_pretrained(TARGET, bos_token=BOS)
@@ -72,7 +73,7 @@ def test_a_tool_conversation_gives_transformers_prompt_ids(encoder):
 
 def test_calls_that_a_template_writes_are_parsed_back(encoder):
     tokenizer, calls = encoder.tokenizer, [("weather", '{"city": "Zürich"}'), ("time", "{}")]
-    prompt = tokenizer.decode(encoder.conversation([HI], TOOLS, None))
+    prompt = tokenizer.decode(encoder.conversation([HI], TOOLS, {"enable_thinking": False}))
     answered = [HI, asking(*(call(*each) for each in calls))]
     whole = tokenizer.decode(encoder.conversation(answered, TOOLS, {"add_generation_prompt": False}))
     parser = MessageParser(detect_style(tokenizer.chat_template).tools, "optional")
@@ -130,6 +131,31 @@ def test_reasoning_goes_under_both_names(name):
 def test_bad_history_is_refused(message, cause):
     with pytest.raises(TreedraftError, match=cause):
         normalised([HI, message], None)
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_url", "image_url": {"url": "cat.png"}},
+        {"type": "image", "source": {"type": "base64", "data": "AA=="}},
+        {"type": "video", "video": ["1.png", "2.png"]},
+        {"type": "video_url", "video_url": {"url": "cat.mp4"}},
+        {"type": "input_audio", "input_audio": {"data": "AA=="}},
+    ],
+)
+def test_media_are_refused_by_name(role, part):
+    with pytest.raises(TreedraftError, match="treedraft reads text only"):
+        normalised([{"role": role, "content": [{"type": "text", "text": "See."}, part]}], None)
+
+
+def test_a_result_may_speak_of_images_where_a_user_would_be_sending_one():
+    for content in [{"image": "cat.png"}], [{"type": "video", "url": "cat.mp4"}]:
+        assert normalised([{"role": "tool", "content": content}], None)[0]["content"] == content
+        with pytest.raises(TreedraftError, match="text only"):
+            normalised([{"role": "user", "content": content}], None)
+    with pytest.raises(TreedraftError, match="text only"):
+        normalised([HI | {"images": ["AA=="]}], None)
 
 
 def test_calls_reach_a_template_that_takes_them_as_deepseeks_do():

@@ -25,12 +25,17 @@ def llama3(name, arguments="{}"):
     return f'{{"name": "{name}", "parameters": {arguments}}}'
 
 
+def xml(name, **parameters):
+    lines = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in parameters.items())
+    return f"<tool_call>\n<function={name}>\n{lines}</function>\n</tool_call>"
+
+
 def message(content="", *, reasoning="", **calls):
     return Message(reasoning, content, tuple(ToolCall(index, *call) for index, call in enumerate(calls.items())))
 
 
 def parse(pieces, tools, *settings):
-    parser = MessageParser(tools and FORMATS[tools], *settings)
+    parser = MessageParser(FORMATS.get(tools, tools), *settings)
     deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
     assert all(delta.arguments if isinstance(delta, ToolCall) else delta.text for delta in deltas)
     return join(deltas)
@@ -81,6 +86,75 @@ def test_llama3_calls(text, expected):
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (xml("f", a='  "Zoë"\\\n\n\t🙂 \n', b=""), message(f=r'{"a": "  \"Zoë\"\\\n\n\t🙂 \n", "b": ""}')),
+        (f"Let me see.\n\n{xml('f')}\n{xml('g', a=1)}\nDone.", message("Let me see.\nDone.", f="{}", g='{"a": 1}')),
+        (xml("f", a="<b>1</parameter>\n</parameter>\n2"), message(f=r'{"a": "<b>1</parameter>\n</parameter>\n2"}')),
+        (xml("f", a="</function> <tool_call> </think>"), message(f='{"a": "</function> <tool_call> </think>"}')),
+        (xml("f", a='["</parameter></function>"]'), message(f='{"a": ["</parameter></function>"]}')),
+        ("<tool_call><function=f><parameter=a>b</parameter></function></tool_call>", message(f='{"a": "b"}')),
+        (xml("f", a="b").replace("b\n", "b"), message(f='{"a": "b"}')),
+        (xml("f", a="").replace("\n\n", "\n"), message(f='{"a": ""}')),
+        *((xml("f", a="b").replace(f"\n</{tag}>", ""), message(f='{"a": "b"}')) for tag in ("parameter", "function")),
+        (xml("f").removesuffix("</tool_call>") + xml("g"), message(f="{}", g="{}")),
+        ("<tool_call>\n<function=f>\n<parameter=a>\n12", message(f='{"a": "12')),
+        ("<tool_call>\n<function=f>\n<parameter=a>\n12\n</parameter>\n", message(f='{"a": 12')),
+        ("<tool_call>\n<function=f>\n<parameter=a", message("<parameter=a", f="{")),
+        ("<tool_call>\n<function=f>\nHm.", message("Hm.", f="{")),
+    ],
+)
+def test_xml_calls(text, expected):
+    assert_parses(text, expected, "qwen3_xml", "none")
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "string"}, {"5": "5", "None": "None", "[1]": "[1]", '"a"': '"a"', " a\n": " a\n"}),
+        ({"type": "integer"}, {"5": 5, " -5\n": -5, "1.5": 1.5, "None": None, "five": "five", "05": "05"}),
+        ({"type": "number"}, {"1e-05": 1e-5, "NaN": "NaN", "": ""}),
+        ({"type": "boolean"}, {"True": True, "false": False}),
+        ({"type": "array"}, {'[\n  1,\n  "a"\n]': [1, "a"], "[1": "[1", "[NaN]": "[NaN]", '[],"b":[]': '[],"b":[]'}),
+        ({"type": ["string", "null"]}, {"None": None, "null": None, "Nonesuch": "Nonesuch", "5": "5", "True": "True"}),
+        ({"type": "string", "nullable": True}, {"None": None, "5": "5"}),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, {"1234567": 1234567, "1.5": "1.5", "5 ": "5 "}),
+        ({"oneOf": [{"$ref": "#/$defs/code"}, {"type": "object"}]}, {"5": "5", '{"a": 1}': {"a": 1}, "{a}": "{a}"}),
+        ({"allOf": [{"$ref": "#/$defs/code"}]}, {"5": "5"}),
+        ({"enum": ["5", True]}, {"5": "5", "True": True}),
+        ({"anyOf": [{"$ref": "#/properties/a"}, {"type": "integer"}]}, {"5": 5}),
+        ({"type": "whole", "$ref": "other.json"}, {"5": 5, "[1]": [1], "True": True, "a": "a", '"a"': '"a"'}),
+    ],
+)
+def test_a_tools_schema_types_its_xml_parameters(schema, values):
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}
+    style = FORMATS["qwen3_xml"].for_tools([{"name": "f", "parameters": parameters}])
+    for text, value in values.items():
+        for pieces in xml("f", a=text, unknown=7), [xml("f", a=text, unknown=7)]:
+            [call] = parse(pieces, style, "none").tool_calls
+            assert repr(json.loads(call.arguments)) == repr({"a": value, "unknown": 7})
+
+
+def test_an_xml_call_may_lack_its_marker_unless_it_would_escape_a_grammar():
+    style = FORMATS["qwen3_xml"].for_tools([{"name": "f"}, {"name": "g", "strict": True}])
+    known, strict, unknown = (xml(name, a=1).replace("<tool_call>", "So.") for name in "fgh")
+    assert_parses(known, message("So.", f='{"a": 1}'), style, "none")
+    for text in strict, unknown, "Write <function=f> first.":
+        assert_parses(text, message(text), style, "none")
+
+
+@pytest.mark.parametrize("schema", [{"type": "string"}, {"type": ["string", "null"]}, {}])
+def test_a_string_parameter_streams_as_it_is_written(schema):
+    style = FORMATS["qwen3_xml"].for_tools([{"name": "f", "parameters": {"properties": {"a": schema}}}])
+    parser = MessageParser(style, "none")
+    assert parser.feed("<tool_call>\n<function=f>\n") == [ToolCall(0, "f", "{")]
+    assert parser.feed("<parameter=a>\nimport os\n") == [ToolCall(0, "f", '"a": "import os')]
+    assert parser.feed("1 <") == [ToolCall(0, "f", r"\n1 ")]
+    assert parser.feed(" 2\n</parameter>\n") == [ToolCall(0, "f", "< 2")]
+    assert parser.feed("</function>") == [ToolCall(0, "f", '"}')]
+
+
+@pytest.mark.parametrize(
     ("tools", "text"),
     [
         (None, f" {hermes('f')} "),
@@ -97,6 +171,9 @@ def test_llama3_calls(text, expected):
         ("llama3", ' {"name": "Ada", "age": 36}\n'),
         ("llama3", f"For example, {llama3('f')}"),
         ("llama3", "<|python_tag|>print(1); print(2)"),
+        ("qwen3_xml", hermes("f")),
+        ("qwen3_xml", xml("")),
+        ("qwen3_xml", "See <tool_call>\n<function=f"),
     ],
 )
 def test_anything_else_is_content_to_the_letter(tools, text):
@@ -115,12 +192,12 @@ def test_anything_else_is_content_to_the_letter(tools, text):
         ("none", "<think>Hm.</think>", message("<think>Hm.</think>")),
     ],
 )
-@pytest.mark.parametrize("tools", [None, "hermes", "llama3"])
+@pytest.mark.parametrize("tools", [None, *FORMATS])
 def test_reasoning(tools, mode, text, expected):
     assert_parses(text, expected, tools, mode)
 
 
-@pytest.mark.parametrize(("tools", "call"), [("hermes", hermes), ("llama3", llama3)])
+@pytest.mark.parametrize(("tools", "call"), [("hermes", hermes), ("llama3", llama3), ("qwen3_xml", xml)])
 def test_calls_count_only_after_the_reasoning_and_up_to_the_limit(tools, call):
     text = f"{call('f')}</think>\n\n{call('g')}\n{call('h')}"
     assert_parses(text, message(reasoning=call("f"), g="{}"), tools, "open", 1)
@@ -134,6 +211,8 @@ def test_calls_count_only_after_the_reasoning_and_up_to_the_limit(tools, call):
         ("llama3", f"Hm.<|python_tag|>{llama3('f')}", message(reasoning="Hm.", f="{}")),
         ("hermes", f"Or {hermes('f')}? No.</think>Yes.", message("Yes.", reasoning=f"Or {hermes('f')}? No.")),
         ("hermes", "I need a <tool_call> tag.", message(reasoning="I need a <tool_call> tag.")),
+        ("qwen3_xml", f"Hm.\n{xml('f', a=1)}\n{xml('g')}", message(reasoning="Hm.", f='{"a": 1}', g="{}")),
+        ("qwen3_xml", f"Or {xml('f')}? No.</think>Yes.", message("Yes.", reasoning=f"Or {xml('f')}? No.")),
         (None, f"Hm.{hermes('f')}", message(reasoning=f"Hm.{hermes('f')}")),
     ],
 )
@@ -167,13 +246,16 @@ def test_deltas_come_as_soon_as_they_are_certain():
     assert parser.finish() == []
 
 
-@pytest.mark.parametrize("tools", [None, "hermes", "llama3"])
+@pytest.mark.parametrize("tools", [None, *FORMATS])
 @pytest.mark.parametrize("mode", ["none", "optional", "open"])
 def test_garbled_replies_lose_no_text_however_they_are_cut(tools, mode):
     rng = random.Random(0)
     scraps = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", *' \n;,{}"\\<78', "🙂"]
     scraps += [call("9", '{"5": "6"}') for call in (hermes, llama3)] * 3
     scraps += ['<tool_call>{"arguments": {"3": 4}, "name": "2"}', '{"name": "1"', ', "0": 0']
+    if tools == "qwen3_xml":
+        scraps += [xml("9", **{"5": "6", "4": "[3]"}), "<tool_call>\n<function=2>\n", "<parameter=1>\n"] * 5
+        scraps += ["\n</parameter>\n", "</parameter>", "</function>", "</function>\n</tool_call>", "None", "["] * 2
     for _ in range(300):
         chosen = rng.choices(scraps, k=rng.randint(1, 8))
         text = "".join(each[: rng.randint(1, len(each))] if rng.random() < 0.2 else each for each in chosen)
@@ -185,16 +267,22 @@ def test_garbled_replies_lose_no_text_however_they_are_cut(tools, mode):
         assert Counter(re.findall(r"\d", kept)) == Counter(re.findall(r"\d", text)), text  # markup has no digits
 
 
-@pytest.mark.parametrize("start", ["", "<think>", "<tool_call>", '<tool_call>{"name": "', '<tool_call>{"arguments": {'])
+@pytest.mark.parametrize(
+    ("tools", "start"),
+    [("hermes", each) for each in ("", "<think>", "<tool_call>", '<tool_call>{"name": "', '<tool_call>{"arguments": {')]
+    + [
+        ("qwen3_xml", f"<tool_call><function=f{each}") for each in ("", "><parameter=a>[", "><parameter=a></parameter>")
+    ],
+)
 @pytest.mark.parametrize("piece", [" ", "<", "<tool_call>", "{", "\\"])
-def test_text_is_not_kept_to_be_read_again(monkeypatch, start, piece):
+def test_text_is_not_kept_to_be_read_again(monkeypatch, tools, start, piece):
     def add(scanner, text, add=Scanner.add):
         add(scanner, text)
         sizes.append(len(scanner._text) - len(text))
 
     sizes = []
     monkeypatch.setattr(Scanner, "add", add)
-    parse([start, *[piece] * 200], "hermes", "optional")
+    parse([start, *[piece] * 200], tools, "optional")
     assert max(sizes) < len("</tool_call>")
 
 
@@ -204,11 +292,12 @@ def test_text_is_not_kept_to_be_read_again(monkeypatch, start, piece):
         ((TEMPLATES / "hermes.jinja").read_text(), Style(FORMATS["hermes"], True)),
         ((TEMPLATES / "llama3.jinja").read_text(), Style(FORMATS["llama3"], False)),
         ({"default": "{{ messages }}", "tool_use": "<tool_call>"}, Style(FORMATS["hermes"], False)),
-        ("<tool_call>\n<function={{ name }}>", Style(None, False)),
+        ((TEMPLATES / "qwen3_xml.jinja").read_text(), Style(FORMATS["qwen3_xml"], True)),
+        ("<tool_call>{{ name }}<arg_key>", Style(None, False)),
         ("{{ content.split('</think>')[-1] }}", Style(None, True)),
         (None, Style(None, False)),
     ],
-    ids=["hermes", "llama3", "named", "xml", "reasoning", "none"],
+    ids=["hermes", "llama3", "named", "qwen3_xml", "other xml", "reasoning", "none"],
 )
 def test_style_follows_the_template(template, expected):
     assert detect_style(template) == expected

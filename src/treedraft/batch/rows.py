@@ -18,7 +18,7 @@ from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.protocols.bodies import HARMLESS, SCOPES, Body, ChatBody, CompletionBody, whole
 from treedraft.protocols.errors import ApiError, invalid_field
-from treedraft.protocols.foreign_fields import LACKING
+from treedraft.protocols.foreign_fields import LACKING, MEDIA
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _KNOWN = {*ChatBody.model_fields, *CompletionBody.model_fields, "system"}
 _CHAT = {*ChatBody.model_fields} - {*CompletionBody.model_fields, "max_completion_tokens", "top_logprobs"}
 _NO_EFFECT = HARMLESS - set(SCOPES) | {"stream_options"}
 # Outside a body, these are more likely a data set's columns than another engine's options.
-_COLUMNS = {"documents", "format", "generation_prompt", "image_data", "input_ids", "instructions", "moderation"}
+_COLUMNS = {*MEDIA, "documents", "format", "generation_prompt", "input_ids", "instructions", "moderation"}
 _COLUMNS |= {"options", "priority", "reasoning", "skew", "think", "thinking", "typical", "watermark"}
 _FOREIGN = LACKING.keys() - _COLUMNS
 _OUTSIDE_BODY = _KNOWN - {"stream_options", "return_token_ids"} | _FOREIGN

@@ -15,7 +15,7 @@ from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.errors import TreedraftError
 from treedraft.params import SamplingParams
 from treedraft.protocols.errors import ApiError
-from treedraft.protocols.foreign_fields import INSTEAD, LACKING
+from treedraft.protocols.foreign_fields import INSTEAD, LACKING, MEDIA
 
 SCOPES = ("user", "safety_identifier", "prompt_cache_key")  # of the prefix cache, beside the API key and cache_salt
 # These cannot change the output.
@@ -85,7 +85,8 @@ class Body(BaseModel):
                 checks.warn_once(f"Ignoring the unknown request field {reprlib.repr(name)}")  # short, and escaped
             elif given[name] not in LACKING.get(name, ()):
                 advice = f"Use {INSTEAD[name]}" if name in INSTEAD else "Leave it out"
-                raise ApiError(400, f"{name} is not supported here. {advice}.", code="unsupported", param=name)
+                fault = "is not supported here" + (", since treedraft reads text only" if name in MEDIA else "")
+                raise ApiError(400, f"{name} {fault}. {advice}.", code="unsupported", param=name)
         return given
 
     @model_validator(mode="after")

@@ -12,18 +12,17 @@ from treedraft.protocols.model import ServedModel
 from treedraft.text.deltas import ToolCall, join
 from treedraft.text.message import MessageParser, markers_for
 from treedraft.text.processor import Job
-from treedraft.text.style import function_name, template_source
+from treedraft.text.style import function_name, function_of, template_source
 from treedraft.text.tool_formats.base import ToolFormat
 from treedraft.text.tool_formats.registry import DEFAULT_FORMAT, NO_KNOWN_CALLS
 
 
 def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
     params = body.params(model.defaults)
-    if body.reasoning_effort is not None and "reasoning_effort" not in template_source(model.chat_template):
-        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
+    settings = _template_kwargs(model, body)
     tools, must_call, name = _tool_choice(body)
     prompt = model.processor.encoder.conversation(
-        body.messages, tools, body.template_kwargs, add_special_tokens=body.add_special_tokens, reasons=model.reasons
+        body.messages, tools, settings, add_special_tokens=body.add_special_tokens, reasons=model.reasons
     )
     style, parallel, grammar = _tool_style(model, must_call) if tools else None, body.parallel_tool_calls, None
     prompt.tool_style = style or prompt.tool_style
@@ -35,10 +34,21 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list[Choice]:
         )
     reasoning, max_calls = prompt.expected_reasoning, None if parallel else 1
     jobs = model.processor.samples(prompt, params, grammar, markers_for(style, reasoning), parallel)
+    style = style and style.for_tools([function_of(tool) for tool in tools])
     return [
         _ChatChoice(index, job, body, model.spellings, MessageParser(style, reasoning, max_calls, prompt.begun))
         for index, job in enumerate(jobs)
     ]
+
+
+def _template_kwargs(model: ServedModel, body: ChatBody) -> dict[str, Any]:
+    """OpenAI's clients turn thinking off with an effort of "none", and Qwen's templates with a switch."""
+    settings, source = body.template_kwargs, template_source(model.chat_template)
+    if body.reasoning_effort == "none" and "enable_thinking" in source and not settings.get("enable_thinking"):
+        return settings | {"enable_thinking": False}
+    if body.reasoning_effort is not None and "reasoning_effort" not in source:
+        raise TreedraftError(f"The chat template of {model.name} has no use for reasoning_effort. Leave it out.")
+    return settings
 
 
 def _tool_choice(body: ChatBody) -> tuple[list[dict[str, Any]], bool, str | None]:

@@ -7,8 +7,11 @@ def _table(*rows: tuple[str, Any]) -> dict[str, Any]:
     return {name: value for names, value in rows for name in names.split()}
 
 
+MEDIA = ("images", "image_data", "video_data", "audio_data")  # Ollama's, llama.cpp's and SGLang's
+
 # Each with the values that ask for nothing.
 LACKING: dict[str, tuple[Any, ...]] = _table(
+    (" ".join(MEDIA), ([],)),
     # OpenAI
     ("audio web_search_options", ()),
     ("best_of", (1,)),
@@ -34,7 +37,7 @@ LACKING: dict[str, tuple[Any, ...]] = _table(
     # llama.cpp
     ("grammar generation_prompt", ("",)),
     ("samplers reasoning_budget_message", ()),
-    ("lora preserved_tokens response_fields image_data", ([],)),
+    ("lora preserved_tokens response_fields", ([],)),
     ("repeat_penalty typical_p typ_p tfs_z n_cmpl", (1,)),
     ("dry_multiplier xtc_probability dynatemp_range mirostat n_probs n_indent", (0,)),
     ("top_n_sigma t_max_predict_ms", (0, -1)),

@@ -21,7 +21,7 @@ class ToolCall:
     index: int
     name: str
     arguments: str
-    """JSON text as the model wrote it, so a call that was cut short or garbled does not parse."""
+    """JSON text, which does not parse if the call was cut short or garbled."""
 
 
 Delta = Reasoning | Content | ToolCall

@@ -43,8 +43,8 @@ def fitted(messages: Messages, render: Render, style: ToolFormat | None) -> Mess
     repairs += _one_system, _system_as_user, _text_before_calls, partial(_calls_as_text, style=style or DEFAULT_FORMAT)
     used, latest, fault = [], messages, first_fault
     for repair in repairs:
-        if repair in (_one_system, _system_as_user) and getattr(fault, "role", None) != "system":
-            continue  # a template that refuses a system message has said so
+        if repair is _system_as_user and getattr(fault, "role", None) != "system":
+            continue  # a template that refuses any system message has said so
         if (repaired := repair(latest)) != latest:
             used.append(repair)
             latest = repaired
@@ -159,7 +159,9 @@ def _one_call_each(messages: Messages) -> Messages:
 
 
 def _one_system(messages: Messages) -> Messages:
-    systems = [each for each in messages if each["role"] == "system"]
+    """Qwen3.5's templates refuse one that is not first, and others skip it."""
+    if not (systems := [each for each in messages if each["role"] == "system"]):
+        return messages
     others = [each for each in messages if each["role"] != "system"]
     return [systems[0] | {"content": "\n\n".join(each["content"] for each in systems)}, *others]
 

@@ -12,7 +12,7 @@ from treedraft.text.style import Template, function_of, template_source
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 Messages = list[dict[str, Any]]
 
-_MEDIA = ("image", "image_url", "input_image", "input_audio", "video_url")
+_MEDIA = ("image", "image_url", "input_image", "video", "video_url", "input_video", "audio", "audio_url", "input_audio")
 _DEVELOPER = re.compile("""["']developer["']""")
 _JOINS_ARGUMENTS = re.compile(r"""\[["']arguments["']\] *\+""")
 
@@ -62,14 +62,18 @@ def _message(message: Mapping[str, Any], knows_developer: bool) -> dict[str, Any
 def _content(message: Mapping[str, Any]) -> Any:
     """Given anything but a string, many templates fail, drop it or print its repr."""
     content = message.get("content")
+    parts: Any = content if isinstance(content, list | tuple) else [None]
+    if message.get("images") or any(_is_media_part(part, is_result(message)) for part in parts):  # Ollama's field
+        raise TreedraftError(
+            "A message's content has an image, a video or audio, but treedraft reads text only. Leave it out."
+        )
     if content is None and (is_result(message) or message["role"] == "assistant"):
         return ""
     if isinstance(content, str):
         return content
-    parts: Any = content if isinstance(content, list | tuple) else [None]
     if all(map(_is_text_part, parts)):
         return "\n".join(part[part["type"]] for part in parts)
-    if is_result(message) and not any(map(_is_media_part, parts)):  # any JSON may be a tool's result
+    if is_result(message):  # any JSON may be a tool's result
         return content
     checks.refuse("A message's content", content, 'a string or a list of parts such as {"type": "text", "text": "Hi"}')
 
@@ -99,8 +103,12 @@ def _is_text_part(part: Any) -> bool:
     return is_text and isinstance(part.get(part["type"]), str)
 
 
-def _is_media_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") in _MEDIA and not part.keys().isdisjoint({*_MEDIA, "source"})
+def _is_media_part(part: Any, may_be_data: bool) -> bool:
+    """Data, such as a search's results, may well name these types or have these keys, but seldom both."""
+    if not isinstance(part, Mapping):
+        return False
+    signs = part.get("type") in _MEDIA, not part.keys().isdisjoint({*_MEDIA, "source"})
+    return all(signs) if may_be_data else any(signs) and not _is_text_part(part)
 
 
 def _is_message(message: Any) -> bool:

@@ -40,6 +40,20 @@ def strings(texts: Iterable[str], *, even_plain: bool = False) -> str:
     return f'/"({"|".join(_spelled(text, even_plain) for text in texts)})"/'
 
 
+def bare_spellings(ranges: Ranges) -> str:
+    """As `spellings`, outside JSON, where a character is only itself."""
+    return _class(_within(ranges, _ONE_ESCAPE + _TWO_ESCAPES))
+
+
+def bare_strings(texts: Iterable[str]) -> str:
+    """A terminal for any of these texts, as they are."""
+    return f"/({'|'.join(''.join(map(_itself, text)) for text in texts)})/"
+
+
+def _itself(character: str) -> str:
+    return character if character.isalnum() else rf"\x{{{ord(character):x}}}"
+
+
 def _spelled(text: str, even_plain: bool) -> str:
     """An underscore gets brackets, so that no text looks like the name of a definition."""
     if even_plain:
@@ -55,7 +69,7 @@ def _character(character: str) -> str:
     escape = "".join(r"\\u" + re.sub("[a-f]", lambda digit: f"[{digit[0]}{digit[0].upper()}]", unit) for unit in units)
     ways = [rf"\\{_SHORT[character]}"] if character in _SHORT else []
     if json.dumps(character, ensure_ascii=False)[1] != "\\":
-        ways.append(character if character.isalnum() else rf"\x{{{ord(character):x}}}")
+        ways.append(_itself(character))
     return f"({'|'.join([*ways, escape])})"
 
 

@@ -48,6 +48,9 @@ class Lark:
             self._terminals[body] = body if _NAME.fullmatch(body) else self.define(self.name("T"), body)
         return self._terminals[body]
 
+    def is_terminal(self, body: str) -> bool:
+        return body.startswith("T") and _NAME.fullmatch(body) is not None
+
     def any_of(self, terminals: Iterable[str | None]) -> str | None:
         """None stands for a terminal that matches nothing."""
         body = " | ".join(filter(None, terminals))

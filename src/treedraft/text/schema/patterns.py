@@ -3,10 +3,11 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 from re import _parser as sre  # type: ignore[attr-defined]  # the standard library's only parser of regexes
 from typing import Any
 
-from treedraft.text.schema.characters import ALL, Ranges, complement, spellings
+from treedraft.text.schema.characters import ALL, Ranges, complement
 from treedraft.text.schema.lark import Lark, Unenforceable, repeat
 from treedraft.text.schema.limits import MAX_REGEX_CHARS
 
@@ -66,8 +67,8 @@ FORMATS = {
 class Patterns:
     """A terminal's text lies between the quotes."""
 
-    def __init__(self, lark: Lark) -> None:
-        self._lark, self._num_assertions = lark, 0
+    def __init__(self, lark: Lark, spellings: Callable[[Ranges], str]) -> None:
+        self._lark, self._spellings, self._num_assertions = lark, spellings, 0
         self._characters: dict[Ranges, str] = {}
         self._terminals: dict[str, str] = {}
         self._scanned: dict[str, Ranges] = {}
@@ -172,7 +173,7 @@ class Patterns:
     def _one_of(self, ranges: Ranges) -> str:
         if ranges not in self._characters:
             self._lark.spend(50 + 10 * len(ranges))
-            self._characters[ranges] = self._lark.terminal(f"/{spellings(ranges)}/")
+            self._characters[ranges] = self._lark.terminal(f"/{self._spellings(ranges)}/")
         return self._characters[ranges]
 
     def _for_python(self, pattern: str) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from treedraft.text.schema.keywords import UNENFORCEABLE
@@ -12,12 +12,12 @@ from treedraft.text.schema.shapes import Document, Shape, property_schemas, type
 
 # Whitespace changes no value. Given more room for it, a model that wants to say something else pads its reply.
 COMMA, COLON = "/, ?/", "/: ?/"
-BRACES, _BRACKETS = ('"{"', '"}"'), ('"["', '"]"')
+BRACES, _BRACKETS = ('"{"', '"}"', COMMA), ('"["', '"]"', COMMA)  # before, after and between the members
 _BITS = 64  # in a rule's parameter, which notes the members that have been written
 _MAX_DEPTH = 50  # of Python's recursion; deeper shapes wait their turn
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     text: str
     is_required: bool = False
 
@@ -33,12 +33,19 @@ class Writer:
 
     def write(self, *more: dict[str, Any]) -> str:
         """The rule for values that meet the schema, and `more`."""
-        name = self._value([self._document.root, *more])
+        name = self._root(self._document.shape([self._document.root, *more]))
         while self._waiting:
             self._define(self._waiting.pop())
         if name is None:
             raise Unenforceable("no value meets it. Look for keywords that contradict each other.")
         return name
+
+    def _root(self, shape: Shape) -> str | None:
+        return self._rule(shape)
+
+    def _any_of(self, bodies: Iterable[str | None]) -> str | None:
+        body = " | ".join(dict.fromkeys(filter(None, bodies)))
+        return self._lark.define(self._lark.name(), body) if body else None
 
     def _value(self, schemas: Any) -> str | None:
         return self._rule(self._document.shape(schemas))
@@ -65,12 +72,9 @@ class Writer:
         if shape.is_circular and document.is_strict:
             yield self._names[shape]
         elif shape.unions:
-            is_exclusive = shape.unions[0].is_exclusive
-            yield from map(self._rule, document.exclusive_choices(shape) if is_exclusive else document.choices(shape))
+            yield from map(self._rule, document.branches(shape))
         else:
-            for keyword, applies_to in UNENFORCEABLE.items():
-                if shape.all(keyword) and (applies_to is None or applies_to in types):
-                    document.complain(f"no grammar can express {keyword}. Leave it out, and check the reply for it.")
+            self._check(shape)
             for word in "null", "true", "false":
                 if type_of(json.loads(word)) in types and (values is None or word in values):
                     yield f'"{word}"'
@@ -78,12 +82,19 @@ class Writer:
                 yield self._scalars.number(shape, document)
             if "string" in types:
                 yield self._scalars.string(shape, document)
-            for each in [shape] if values is None else self._listed_containers(shape):
+            for each in self._containers(shape):
                 yield self._array(each) if "array" in each.types else None
                 yield self._object(each) if "object" in each.types else None
 
-    def _listed_containers(self, shape: Shape) -> Iterator[Shape]:
-        """Each array and object of an enum or const, as a schema that only it meets."""
+    def _check(self, shape: Shape) -> None:
+        for keyword, applies_to in UNENFORCEABLE.items():
+            if shape.all(keyword) and (applies_to is None or applies_to in shape.types):
+                self._document.complain(f"no grammar can express {keyword}. Leave it out, and check the reply for it.")
+
+    def _containers(self, shape: Shape) -> Iterator[Shape]:
+        """The shape, or else each array and object of its enum or const, as a schema that only it meets."""
+        if shape.values is None:
+            yield shape
         for value in (shape.values or {}).values():
             if isinstance(value, list):
                 exact = {"prefixItems": [{"const": each} for each in value], "items": False, "minItems": len(value)}
@@ -114,7 +125,7 @@ class Writer:
             listed = self._document.shape(schemas).values
             if listed is not None and len(listed) <= _BITS and not num_listed:
                 rules = (self._value([*schemas, {"const": each}]) for each in listed.values())
-                return self._members(_BRACKETS, [_Member(rule) for rule in rules if rule], None, least, most)
+                return self._members(_BRACKETS, [Member(rule) for rule in rules if rule], None, least, most)
             self._document.complain(
                 f"uniqueItems needs items from an enum of up to {_BITS} values. "
                 "Leave it out (in pydantic, write list for set), and drop repeated items from the reply."
@@ -147,17 +158,16 @@ class Writer:
         if depth > _MAX_DEPTH or any(shape.all(each) for each, applies_to in UNENFORCEABLE.items() if not applies_to):
             raise Unenforceable("propertyNames can only hold enums, patterns, formats and lengths. Simplify it.")
         if shape.unions:
-            choices = self._document.exclusive_choices if shape.unions[0].is_exclusive else self._document.choices
-            return self._lark.any_of(self._keys(each, depth + 1) for each in choices(shape))
+            return self._lark.any_of(self._keys(each, depth + 1) for each in self._document.branches(shape))
         return self._scalars.string(shape, self._document) if "string" in shape.types else None
 
-    def _property(self, shape: Shape, name: str, keys: str | None, patterns: dict[str, str]) -> _Member | None:
+    def _property(self, shape: Shape, name: str, keys: str | None, patterns: dict[str, str]) -> Member | None:
         key = self._scalars.literals([name])
         if keys != self._scalars.any_string and not (keys and self._lark.if_possible(f"{key} & {keys}")):
             return None
         matched = [each for each, terminal in patterns.items() if self._lark.if_possible(f"{key} & {terminal}")]
         value = self._value(property_schemas(shape.parts, name, matched))
-        return _Member(f"{key} {COLON} {value}", name in shape.required) if value else None
+        return Member(f"{key} {COLON} {value}", name in shape.required) if value else None
 
     def _other_properties(self, shape: Shape, keys: str | None, patterns: dict[str, str]) -> str | None:
         """A rule for any one that the schema does not name. No spelling of a name may pass for another."""
@@ -177,14 +187,13 @@ class Writer:
         values = {
             group: self._value(property_schemas(shape.parts, None, each)) for each, group in groups.items() if group
         }
-        body = " | ".join(f"{group} {COLON} {value}" for group, value in values.items() if value)
-        return self._lark.define(self._lark.name(), body) if body else None
+        return self._any_of(f"{group} {COLON} {value}" for group, value in values.items() if value)
 
     def _members(
-        self, brackets: tuple[str, str], members: list[_Member], other: str | None, least: int, most: int | None
+        self, brackets: tuple[str, str, str], members: list[Member], other: str | None, least: int, most: int | None
     ) -> str | None:
         """Each member at most once and `other` any number of times, with `least` to `most` in all."""
-        opening, closing = brackets
+        opening, closing, comma = brackets
         needed = [member.text for member in members if member.is_required]
         if other is None:
             most = len(members) if most is None else min(most, len(members))
@@ -195,8 +204,8 @@ class Writer:
             return f"{opening} {closing}"
         if len(needed) in (len(members), most):
             needed = needed or [str(other)]
-            others = repeat(f"({COMMA} {other})", max(least - len(needed), 0), most and most - len(needed))
-            return f"{opening} {f' {COMMA} '.join(needed)} {others if other else ''} {closing}{empty}"
+            others = repeat(f"({comma} {other})", max(least - len(needed), 0), most and most - len(needed))
+            return f"{opening} {f' {comma} '.join(needed)} {others if other else ''} {closing}{empty}"
         is_counted = least > max(len(needed), 1) or most not in (None, other is None and len(members))
         if is_counted and (other or len(members) > _BITS):
             self._document.complain(
@@ -206,12 +215,12 @@ class Writer:
             is_counted = False
         following, may_close = other and f"{other} AFTER", True
         for start in reversed(range(0, len(members), _BITS)):
-            run = members[start : start + _BITS]
-            following = self._run(run, following, closing if may_close else None, (least, most) if is_counted else None)
+            run, counts = members[start : start + _BITS], (least, most) if is_counted else None
+            following = self._run(run, comma, following, closing if may_close else None, counts)
             may_close &= not any(member.is_required for member in run)
         return f"{opening} {following}{empty}"
 
-    def _run(self, members: list[_Member], following: str | None, closing: str | None, counts: Any) -> str:
+    def _run(self, members: list[Member], comma: str, following: str | None, closing: str | None, counts: Any) -> str:
         """Required members come in order, and the others after the required ones that precede them, however late.
 
         If one that had been passed over could not come later, the model would have to give its value to another key.
@@ -230,7 +239,7 @@ class Writer:
         is_done = _first_set(num_required)
         if following:
             ways.append(f"{following.replace('AFTER', f'{after}::_')} %if {is_done}")
-        ends = [f"{COMMA} {member}::_" + ("" if following else f" %if bit_count_lt(_, {most})")]
+        ends = [f"{comma} {member}::_" + ("" if following else f" %if bit_count_lt(_, {most})")]
         if closing:
             ends.append(f"{closing} %if and({is_done}, bit_count_ge(_, {least}))")
         self._lark.define(f"{member}::_", "\n  | ".join(ways))

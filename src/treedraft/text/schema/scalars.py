@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from treedraft.text.schema.characters import strings
+from treedraft.text.schema.characters import bare_spellings, bare_strings, spellings, strings
 from treedraft.text.schema.lark import Lark, Unenforceable, repeat
 from treedraft.text.schema.numbers import NO_BOUND, Bound, is_between, numbers
 from treedraft.text.schema.patterns import FORMATS, Patterns
@@ -18,14 +18,18 @@ _BOUNDS = "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"
 
 
 class Scalars:
-    def __init__(self, lark: Lark) -> None:
-        self._lark, self._patterns = lark, Patterns(lark)
+    def __init__(self, lark: Lark, *, is_bare: bool = False) -> None:
+        """A bare string has neither quotes nor escapes."""
+        self._lark, self._is_bare = lark, is_bare
+        self._patterns = Patterns(lark, bare_spellings if is_bare else spellings)
         self.any_string = self._quoted(self._patterns.anything)
 
     def literals(self, texts: Iterable[str], *, even_plain: bool = False) -> str | None:
         texts = list(texts)
         self._lark.spend(2 * len(texts))
-        return self._lark.terminal(strings(texts, even_plain=even_plain)) if texts else None
+        if not texts:
+            return None
+        return self._lark.terminal(bare_strings(texts) if self._is_bare else strings(texts, even_plain=even_plain))
 
     def matching(self, pattern: str) -> str:
         return self._quoted(self._patterns.search(pattern))
@@ -81,7 +85,7 @@ class Scalars:
             return plain
 
     def _quoted(self, terminal: str) -> str:
-        return self._lark.terminal(f"{QUOTE} {terminal} {QUOTE}")
+        return self._lark.terminal(terminal if self._is_bare else f"{QUOTE} {terminal} {QUOTE}")
 
 
 def _decimal(number: Any) -> Decimal:

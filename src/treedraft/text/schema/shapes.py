@@ -23,6 +23,10 @@ class Shape:
     def all(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
 
+    @property
+    def is_free(self) -> bool:
+        return not (self.parts or self.unions or self.is_circular)
+
     def limits(self, what: str) -> tuple[int, int | None]:
         return max(self.all(f"min{what}"), default=0), min(self.all(f"max{what}"), default=None)
 
@@ -105,7 +109,23 @@ class Document:
         """The shape with each choice of its first union."""
         return [self.shape([each, *shape.unions[1:], *more], shape.parts) for each in shape.unions[0].choices]
 
-    def exclusive_choices(self, shape: Shape) -> list[Shape]:
+    def branches(self, shape: Shape) -> list[Shape]:
+        """Its choices, each of which is enough to meet the first union."""
+        return self._exclusive_choices(shape) if shape.unions[0].is_exclusive else self.choices(shape)
+
+    def leaves(self, shape: Shape) -> Iterator[Shape]:
+        """Its branches, and theirs, down to those that have no unions."""
+        pending, seen = [shape], set()
+        while pending:
+            if (shape := pending.pop()) in seen or (shape.is_circular and self.is_strict):
+                continue
+            seen.add(shape)
+            if shape.unions:
+                pending += reversed(self.branches(shape))
+            else:
+                yield shape
+
+    def _exclusive_choices(self, shape: Shape) -> list[Shape]:
         """For oneOf, no value may meet two. Objects that differ in a tag do not, once the tag is required."""
         choices, named = self.choices(shape), shape.unions[0].tag
         names = next((each.names for each in choices if each.names), [])

@@ -22,6 +22,10 @@ class ToolFormat(Protocol):
     def fits(self, template: str) -> bool:
         """Whether a chat template, given as its source, asks for calls in this format."""
 
+    def for_tools(self, functions: Sequence[Mapping[str, Any]]) -> "ToolFormat":
+        """The format that parses calls to one request's tools, if that depends on them."""
+        return self
+
     def parse(self, scanner: Scanner, parts: Parts) -> Step[None]:
         """Reads all of the reply that follows its reasoning."""
 
