@@ -40,6 +40,7 @@ RANDOM = {
         ("qwen3", "eagle1"),
         ("qwen3", "dflash-zlab"),
         ("qwen3", "dspark-deepspec"),
+        ("qwen3.5", "dflash2"),
         ("deepseek-v3", "mtp"),
         ("mistral", "itself"),
         ("qwen2", "itself"),

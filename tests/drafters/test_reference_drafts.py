@@ -11,26 +11,31 @@ from draft_spy import assert_reproduces, generate, params_for, spied
 from transformers import AutoModelForCausalLM
 
 from harness import drain
-from support import DATA, TARGET, engine_of, reference
+from support import DATA, engine_of, reference
 from treedraft import SamplingParams
 from treedraft.common.constants import PAGE_SIZE
 
 EAGLES = ["eagle1", "eagle3", "eagle3-speculators", "eagle3-deepspec"]
-BLOCKS = ["dflash-zlab", "dflash-deepspec", "dspark-deepspec"]
+BLOCKS = ["dflash-zlab", "dflash-deepspec", "dspark-deepspec", "dflash2"]
+WITH_MTP = ["deepseek-v3", "qwen3.5"]
 SHORT, NEARLY_A_PAGE, TWO_PAGES = 0, 5, 7  # the cases with prompts of 19, 60 and 133 tokens
 
-every_drafter = pytest.mark.parametrize("name", [*EAGLES, *BLOCKS, "llama-small", "mtp"])
+every_drafter = pytest.mark.parametrize("name", [*EAGLES, *BLOCKS, "llama-small", *WITH_MTP])
 
 
 @functools.cache
 def recorded(name):
     """A drafter's expected.json; for the draft model, the same from transformers."""
-    if name == "mtp":
-        return reference("deepseek-v3", "expected-mtp.json")
+    if name in WITH_MTP:
+        return reference(name, "expected-mtp.json")
     if name != "llama-small":
         return reference(name)
     model = AutoModelForCausalLM.from_pretrained(DATA / name, dtype=torch.float32)
-    return {"depth": 3, "cases": [with_rounds(case, model, 3) for case in reference("qwen3")["cases"]]}
+    return {
+        "target": "qwen3",
+        "depth": 3,
+        "cases": [with_rounds(case, model, 3) for case in reference("qwen3")["cases"]],
+    }
 
 
 @torch.inference_mode()
@@ -52,7 +57,7 @@ def with_rounds(case, model, depth):
 def chain_of(name, *indices, **options):
     """An engine with the reference's depth, its proposals, and the cases at these indices or else all."""
     expected = recorded(name)
-    draft, model = (name, DATA / "deepseek-v3") if name == "mtp" else (DATA / name, TARGET)
+    draft, model = "mtp" if name in WITH_MTP else DATA / name, DATA / expected["target"]
     llm, proposals = spied(draft, f"chain:{expected['depth']}", model=model, **options)
     return llm, proposals, [expected["cases"][index] for index in indices] or expected["cases"]
 
@@ -153,6 +158,7 @@ def test_after_preemption(name, prefix_cache, overlap):
         ("eagle3-speculators", {"eagle_aux_hidden_state_layer_ids": [1, 4, 5]}),
         ("eagle3-deepspec", {"target_layer_ids": [0, 2, 3, 4, 6]}),
         ("dflash-zlab", {"target_layer_ids": [2, 4, 6]}),
+        ("dflash2", {"target_layer_ids": [0, 2]}),
         ("dspark-deepspec", {"rope_theta": 1e4}),
     ],
 )

@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+from draft_layouts import Saved
 
 from harness import COUNTING, JSON, PYTHON, STORY, SUM, assert_idle, greedy, plain, sampled, with_overlap
 from support import DATA, TARGET, assert_same, engine_of, make_llm, tokens_per_round
@@ -52,6 +53,33 @@ def test_output_equals_plain_decoding(name, tree):
     assert_same(completions, plain(PROMPTS, PARAMS))
     assert tokens_per_round(completions[:1]) > 1.3
     assert tokens_per_round(completions[1:]) > 1.3
+
+
+def assert_plain_on_the_hybrid(draft, tree, least, **options):
+    model, dtype = DATA / "qwen3.5", options.get("dtype", "auto")
+    with with_overlap(make_llm(model, draft=draft, tree=tree, max_requests=3, **options), True) as llm:
+        completions = llm.generate(PROMPTS, PARAMS)
+        assert_idle(llm)
+    assert_same(completions, plain(PROMPTS, PARAMS, model, dtype))
+    assert tokens_per_round(completions) > least
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize("draft", ["mtp", DATA / "dflash2"], ids=["mtp", "dflash2"])
+def test_a_hybrids_output_equals_plain_decoding(draft, tree):
+    assert_plain_on_the_hybrid(draft, TREES[tree], 2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_dflash2_drafts_in_16_bits(dtype):
+    assert_plain_on_the_hybrid(DATA / "dflash2", "dynamic:7,4,16", 2, dtype=dtype)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash-deepspec", "dspark-deepspec"])
+def test_every_family_can_tap_a_hybrid(name, tmp_path):
+    """They were trained on another model's features, so only a wide tree has a few right guesses."""
+    saved = Saved.read(name).set(target_layer_ids=[0, 1, 2], num_target_layers=3)
+    assert_plain_on_the_hybrid(saved.write(tmp_path), "dynamic:2,16,48", 1)
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -18,7 +18,7 @@ MAX_TOKENS = 32
 
 
 @pytest.mark.parametrize("draft", ["none", "ngram"])
-@pytest.mark.parametrize("name", ["qwen3", "llama-small", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen3", "llama-small", "deepseek-v3", "qwen3.5"])
 def test_tiny_models_give_the_recorded_output(name, draft):
     expected = reference(name)
     params = SamplingParams(temperature=0, max_tokens=expected["max_new_tokens"], prompt_logprobs=0)
