@@ -72,7 +72,7 @@ def folder(name):
     if TINY:
         config = config | {key: min(config[key], most) for key, most in _TINY_CONFIG.items() if key in config}
         if "target_layer_ids" in config:
-            config |= {"target_layer_ids": [0, 2], "mask_token_id": 0}
+            config |= {"target_layer_ids": [0, 2], "mask_token_id": 0, "layer_types": None}
         (path / "config.json").write_text(json.dumps(config))
     return path
 

@@ -168,6 +168,7 @@ def main():
     if "hybrid" in parts:
         load = {"max_requests": 32, "kv_cache_tokens": 40000, "max_batch_tokens": 4096, "prefix_cache": False}
         bench.rounds("qwen3.5-27b", "mtp", "dynamic:5,8,32", bench.with_states, **load)
+        bench.rounds("qwen3.5-27b", "qwen3.5-27b-dflash2", "dynamic:7,8,32")
         bench.rounds("qwen3.5-35b-a3b")
     print(f"took {time.perf_counter() - began:.0f} s")
 

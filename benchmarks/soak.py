@@ -16,7 +16,7 @@ import psutil
 from common import DATA, command_line, sized
 from serving import Server
 
-MODEL = DATA / "llama-small"
+MODELS = "llama-small", "qwen3.5"  # the second is a hybrid, which its MTP layer drafts for
 # The tree is pinned because the planner would find that drafting does not pay on so small a model.
 FLAGS = ("--tree", "chain:3", "--kv-cache-tokens", 768, "--max-model-len", 512)
 MOST_GROWTH = sized(1.05, 2)  # a tiny run is all warm-up
@@ -109,16 +109,12 @@ def soak(server, num_requests, num_clients, num_cases):
     return outcomes, memory
 
 
-def main():
-    parser = command_line(__doc__)
-    parser.add_argument("--requests", type=int, default=sized(5000, 60))
-    parser.add_argument("--clients", type=int, default=64)
-    arguments = parser.parse_args()
-    with Server(MODEL, *FLAGS) as server:
+def passes(model, arguments):
+    with Server(DATA / model, *FLAGS) as server:
         server.ready()
         began = time.monotonic()
         outcomes, memory = soak(server, arguments.requests, arguments.clients, num_cases=sized(96, 8))
-        print(f"{arguments.requests:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
+        print(f"{model}: {arguments.requests:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
         preemptions = server.metric("num_preemptions_total")
         print(f"{preemptions:.0f} preemptions, {server.metric('spec_decode_num_accepted_tokens_total'):.0f} accepted")
         for name, sizes in zip(("HTTP", "engine"), zip(*memory, strict=True), strict=True):
@@ -134,7 +130,17 @@ def main():
     checks |= sized({"requests were preempted": preemptions > 0}, {})
     for name, holds in checks.items():
         print("ok    " if holds else "FAILED", name)
-    sys.exit(not all(checks.values()))
+    return all(checks.values())
+
+
+def main():
+    parser = command_line(__doc__)
+    parser.add_argument("models", nargs="*", default=sized(MODELS, MODELS[1:]), help="folders in tests/data")
+    parser.add_argument("--requests", type=int, default=sized(5000, 60))
+    parser.add_argument("--clients", type=int, default=64)
+    arguments = parser.parse_args()
+    failed = [model for model in arguments.models if not passes(model, arguments)]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
