@@ -75,11 +75,12 @@ def test_dflash2_drafts_in_16_bits(dtype):
     assert_plain_on_the_hybrid(DATA / "dflash2", "dynamic:7,4,16", 2, dtype=dtype)
 
 
-@pytest.mark.parametrize("name", ["eagle3", "dflash-deepspec", "dspark-deepspec"])
+@pytest.mark.parametrize("name", ["eagle3-deepspec", "dflash-deepspec", "dspark-deepspec"])
 def test_every_family_can_tap_a_hybrid(name, tmp_path):
-    """They were trained on another model's features, so only a wide tree has a few right guesses."""
-    saved = Saved.read(name).set(target_layer_ids=[0, 1, 2], num_target_layers=3)
-    assert_plain_on_the_hybrid(saved.write(tmp_path), "dynamic:2,16,48", 1)
+    """They were trained on another model's features, so they need a wide tree to guess right."""
+    ids = [0, 0, 1, 1, 2] if name.startswith("eagle") else [0, 1, 2]
+    saved = Saved.read(name).set(target_layer_ids=ids, num_target_layers=3)
+    assert_plain_on_the_hybrid(saved.write(tmp_path), "dynamic:2,16,48", 1.3)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
