@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from random_models import EMBEDDING, QWEN_MOE, complete, copy_model, eager_llm, edit_tensors, quantise
+from random_models import EMBEDDING, HYBRID, QWEN_MOE, complete, copy_model, eager_llm, edit_tensors, quantise
 from random_models import save_random_model as save
 from treedraft import TreedraftError
 
@@ -57,6 +57,14 @@ def test_a_hole_among_the_experts(mixture, tmp_path):
 def test_useless_logits(mixture, tmp_path, name, value, cause):
     edit_tensors(copy_model(tmp_path, mixture), lambda tensors: tensors[name].fill_(value))
     with pytest.raises(TreedraftError, match=f"logits of .* are {cause}"):
+        eager_llm(tmp_path)
+
+
+def test_a_norm_of_zeros_is_sound_only_where_one_is_added(tmp_path):
+    edit_tensors(save(tmp_path, **HYBRID), lambda tensors: tensors["model.norm.weight"].zero_())
+    assert complete(tmp_path, [[1, 2]])[0].token_ids
+    edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.linear_attn.norm.weight"].zero_())
+    with pytest.raises(TreedraftError, match=r"linear_attn\.norm\.weight .* is all zeros"):
         eager_llm(tmp_path)
 
 

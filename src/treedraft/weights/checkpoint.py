@@ -15,7 +15,7 @@ from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
 from treedraft.kernels.tables import Weight
-from treedraft.weights.damage import check_tensor
+from treedraft.weights.damage import check_tensor, damaged
 from treedraft.weights.matrix import Matrix, stack
 from treedraft.weights.repo import ModelRepo
 from treedraft.weights.tensor_files import Part, stored_tensors
@@ -86,6 +86,8 @@ class Checkpoint(ABC):
     def norm(self, module: str, size: int, offset: float = 0) -> Tensor:
         """With an offset it is in float32, since 16 bits would lose most of a small weight beside it."""
         weight = self.take(f"{module}.weight", size)
+        if not offset and not weight.any():  # with one, zeros are what training starts from
+            raise damaged(f"{module}.weight", self.name, "is all zeros")
         return weight.float() + offset if offset else weight.to(self.dtype, copy=True)
 
     def matrix(self, module: str, outputs: Shard | int, inputs: Shard | int) -> Matrix:

@@ -20,14 +20,13 @@ def check_tensor(stored: Tensor, loaded: Tensor, name: str, model: str) -> None:
     else:  # a sum is quickest, but may overflow
         is_finite = math.isfinite(loaded.sum()) or all(map(math.isfinite, loaded.aminmax()))
     if not is_finite:
-        problem = "holds NaN or infinity"
-    elif "norm" in name and not stored.any():
-        problem = "is all zeros"
-    elif stored.ndim == 2 and _breaks_off(stored):
-        problem = "breaks off into zeros, as after an unfinished download"
-    else:
-        return
-    raise TreedraftError(f"The tensor {name} of {model} {problem}. The checkpoint is damaged: download it again.")
+        raise damaged(name, model, "holds NaN or infinity")
+    if stored.ndim == 2 and _breaks_off(stored):
+        raise damaged(name, model, "breaks off into zeros, as after an unfinished download")
+
+
+def damaged(name: str, model: str, problem: str) -> TreedraftError:
+    return TreedraftError(f"The tensor {name} of {model} {problem}. The checkpoint is damaged: download it again.")
 
 
 def _breaks_off(matrix: Tensor) -> bool:
