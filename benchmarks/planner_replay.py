@@ -4,18 +4,17 @@ The tiny test drafters' trees are recorded at every position of some replies, so
 The planners are the engine's own. Their clock is a table of costs, with noise. Only decoding is counted.
 """
 
-import argparse
 import copy
 import functools
 import json
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+from common import DATA, command_line, engine_of
 
 from treedraft import LLM, SamplingParams
 from treedraft.common.constants import MAX_DEPTH, SAMPLE
@@ -29,7 +28,6 @@ from treedraft.planner.feedback import DraftFeedback
 from treedraft.planner.plan import BatchStats, Buckets, PinnedPlanner, Timing
 from treedraft.planner.stepwise import StepwisePlanner
 
-DATA = Path(__file__).parent.parent / "tests" / "data"
 CASES = json.loads((DATA / "qwen3" / "expected.json").read_text())["cases"]
 NEURAL, NGRAM = 0, 1
 RECORDED = "dynamic:10,4,40", "dynamic:16,4,24"
@@ -112,7 +110,7 @@ def record(drafter, tree, kind, length):
     params = SamplingParams(temperature=float(kind != "copying"), seed=0, max_tokens=length + 1, ignore_eos=True)
     draft = drafter if drafter == "ngram" else DATA / drafter
     with LLM(DATA / "qwen3", draft=draft, tree=tree, verify_budget=0, device="cpu", max_batch_tokens=8192) as llm:
-        llm._engine.observer = observer = Observer(wants_trees=True)
+        engine_of(llm).observer = observer = Observer(wants_trees=True)
         texts = [each.token_ids[1:] for each in llm.generate(prompts, params)]
     traces = list(zip(*(each.trees for each in observer.rounds), strict=True))
     assert [[tree.tokens[0] for tree in trace] for trace in traces] == texts, "the requests did not keep in step"
@@ -311,9 +309,7 @@ def replay(machine, scenario, load, tree, length, seed=0):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="a few short runs, to check that it works")
-    tiny = parser.parse_args().tiny
+    tiny = command_line(__doc__).parse_args().tiny
     length, shapes = (6, SHAPES[2:3]) if tiny else (128, SHAPES)
     scenarios = {name: SCENARIOS[name] for name in ("turns good", "both, one useless")} if tiny else SCENARIOS
     print("Simulated speed of auto over plain decoding (and over the best of that and the fixed shapes)")

@@ -4,20 +4,18 @@ Each goes to a fresh server with a tiny model, so that the server's own work is 
 polls /health, another streams, and both processes' resident memory is sampled. Fails on an unexpected status.
 """
 
-import argparse
 import itertools
 import json
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import psutil
+from common import DATA, command_line
 from serving import Server
 
-DATA = Path(__file__).parents[1] / "tests" / "data"
 CONTEXT = 32_768
 FLAGS = ("--chat-template", DATA / "templates" / "hermes.jinja", "--kv-cache-tokens", 8 * CONTEXT)
 FLAGS += ("--config-overrides", json.dumps({"max_position_embeddings": CONTEXT}))
@@ -180,9 +178,8 @@ def measure(server, path, body):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--only", default="", help="run the requests whose names hold this")
-    parser.add_argument("--tiny", action="store_true", help="try the script: small requests, all to one server")
     arguments = parser.parse_args()
     chosen = [each for each in requests(2048 if arguments.tiny else 1) if arguments.only in each[0]]
     print(f"{'':28} status seconds  longest wait, ms  growth, MiB\n{'':46}health  stream   HTTP engine")

@@ -58,13 +58,18 @@ class FixedCosts(CostModel):
         pass
 
 
-def with_costs(llm, free_rows=32, level=0.03):
+def with_costs(llm, *sizes, **named):
+    fix_costs(engine_of(llm).planner, *sizes, **named)
+    return llm
+
+
+def fix_costs(planner, free_rows=32, level=0.03):
     """Makes `tree="auto"` independent of the clock.
 
     A pass of up to `free_rows` rows takes about a second, and longer ones in proportion. `level` is the time of one
     level of a neural drafter. Catching up takes no time, which would put off probes.
     """
-    planner, nothing = engine_of(llm).planner, LatencyTable({1: 0})
+    nothing = LatencyTable({1: 0})
 
     def flat(seconds):
         return LatencyTable({1: seconds, 1024: seconds})
@@ -76,7 +81,6 @@ def with_costs(llm, free_rows=32, level=0.03):
     planner.costs = FixedCosts(LatencyTable({1: 1, free_rows: 1.05}), nothing, nothing, nothing, flat(0.002), sources)
     observe = type(planner).observe.__get__(weakref.proxy(planner))  # a cycle would keep a closed engine's drafters
     planner.observe = lambda plan, timing, feedback: observe(plan, timing._replace(catch_up_seconds=0), feedback)
-    return llm
 
 
 def reference(name, filename="expected.json"):

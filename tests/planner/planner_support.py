@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from harness import COPYING, JSON, STORY, greedy, sampled
-from support import engine_of, watch_steps, with_costs
+from support import engine_of, fix_costs, watch_steps
 from treedraft.common.constants import MAX_DEPTH
 from treedraft.drafters.shape import parse_tree
 from treedraft.kernels.tables import Trees
@@ -48,7 +48,7 @@ def share_drafting(rounds):
 def planner_with_costs(sources, buckets, free_rows, level, tree="auto"):
     policy = PlanAheadPlanner if buckets.is_padded else StepwisePlanner
     planner = policy(sources, buckets) if tree == "auto" else PinnedPlanner(sources, buckets, parse_tree(tree))
-    with_costs(SimpleNamespace(_engine=SimpleNamespace(planner=planner)), free_rows, level)  # a stand-in for an LLM
+    fix_costs(planner, free_rows, level)
     return planner
 
 

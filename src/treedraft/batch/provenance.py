@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from treedraft.engine.startup import choose_device
+from treedraft.engine.startup import choose_device, choose_dtype
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options
 from treedraft.params import SamplingParams
@@ -26,7 +26,8 @@ class Provenance:
         self._files = files
         settings = {name: value for name, value in vars(params).items() if name not in _ONLY_SPEED}
         settings |= {name: getattr(options, name) for name in ("max_model_len", "config_overrides", "load_format")}
-        settings |= {"system": system, "raw": raw, "dtype": _dtype(files, options)}
+        dtype = choose_dtype(options, files, choose_device(options.device))
+        settings |= {"system": system, "raw": raw, "dtype": str(dtype).removeprefix("torch.")}
         if min(thresholds := [getattr(options, name) for name in _THRESHOLDS]) < 1:  # drafts then change the output
             settings |= zip(_THRESHOLDS, thresholds, strict=True)
             settings |= {"draft": [os.fspath(name) for name in options.drafters], "tree": options.tree}
@@ -49,13 +50,6 @@ class Provenance:
 
 def _shown(settings: dict[str, Any], name: str) -> str:
     return reprlib.repr(settings[name]) if name in settings else "unset"
-
-
-def _dtype(files: ModelFiles, options: Options) -> str:
-    if options.dtype != "auto":
-        return options.dtype
-    on_gpu = choose_device(options.device).type == "cuda"
-    return str(files.config.stored_dtype if on_gpu else torch.float32).removeprefix("torch.")
 
 
 def _fingerprint(files: ModelFiles) -> str:
