@@ -91,6 +91,8 @@ def test_only_planned_drafts_give_way_to_a_small_chunk_and_are_then_not_drafted(
         llm.generate([prompt_of(20)], greedy(1))
     drafts = [(bool(step.plan.depth), step.output.requests()[0].num_drafts >= 3) for step in steps[1:] if step.chunks]
     assert set(drafts) == {(bool(options), bool(options))}
+    gained = max(len(step.output.requests()[0].tokens) for step in steps[1:] if step.chunks)
+    assert (gained > 1) == bool(options)
 
 
 H100 = PrefillCosts(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from test_mixed_passes import RecordedGraphs
 
-from harness import assert_idle, both_modes, greedy, plain, prompt_of, sampled, with_overlap
+from harness import assert_idle, assert_speculated, both_modes, greedy, plain, prompt_of, sampled, with_overlap
 from random_models import HYBRID, save_random_model
 from support import ON_GPU, assert_same, engine_of, make_llm, tokens_per_round, watch_steps
 from treedraft import TreedraftError
@@ -23,14 +23,7 @@ def model(tmp_path_factory):
 def llm(model):
     with make_llm(model, tree="dynamic:5,3,12") as llm:
         yield llm
-        assert_states_return(llm)
-
-
-def assert_states_return(llm):
-    engine_of(llm).step()
-    assert_idle(llm)
-    pool = engine_of(llm).scheduler.states.pool
-    assert pool.num_free == pool.size
+        assert_idle(llm)
 
 
 def predicting(model, prompt, params):
@@ -44,6 +37,7 @@ def check(llm, model, prompt, params):
     params, expected = predicting(model, prompt, params)
     [completion] = llm.generate([prompt], params)
     assert_same([completion], [expected])
+    assert_speculated([completion])
     return completion
 
 
@@ -71,7 +65,7 @@ def test_any_arrivals_chunks_hits_and_preemptions_change_nothing(model, seed, mo
             list(stream)
         completions = [stream.completion for stream in streams]
         assert engine_of(llm).scheduler.num_preemptions > 0
-        assert_states_return(llm)
+        assert_idle(llm)
     assert_same(completions, expected)
     assert tokens_per_round(completions) > 2
     assert any(completion.cached_tokens for completion in completions)
@@ -133,7 +127,7 @@ def test_snapshots_give_way_to_requests(model, monkeypatch):
     with make_llm(model, max_requests=None) as llm:
         assert engine_of(llm).runner.slots.max_requests == 3
         assert_same(llm.generate(prompts, params), plain(prompts, params, model))
-        assert_states_return(llm)
+        assert_idle(llm)
 
 
 def test_a_hybrid_is_refused_as_a_draft_model(model):

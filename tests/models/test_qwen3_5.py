@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from harness import STORY, greedy, plain
 from random_models import (
     HYBRID,
     HYBRID_MOE,
@@ -22,7 +23,7 @@ from random_models import (
     save_random_model,
     write_config,
 )
-from support import assert_same, engine_of, make_llm
+from support import DATA, assert_same, engine_of, make_llm, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.weights.repo import ModelRepo
@@ -104,6 +105,14 @@ def test_by_default_the_mtp_layer_drafts_if_it_is_there_and_fits(tmp_path, monke
     assert drafters() == ["Mtp", "Ngram"]
     monkeypatch.setattr("treedraft.runner.memory._MTP_FRACTION", 1e-9)
     assert drafters() == ["Ngram"]
+
+
+def test_the_default_drafters_of_a_trained_hybrid_gain_tokens():
+    model = DATA / "qwen3.5"
+    with make_llm(model) as llm:
+        completions = llm.generate([STORY], greedy(32, logprobs=1))
+    assert_same(completions, plain([STORY], greedy(32, logprobs=1), model))
+    assert tokens_per_round(completions) > 2
 
 
 def test_a_copy_without_its_mtp_layer_says_so(tmp_path):
