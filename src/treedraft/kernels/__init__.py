@@ -7,7 +7,7 @@ from treedraft.kernels.reference.drafting import add_children, next_frontier
 from treedraft.kernels.reference.experts import mix_experts
 from treedraft.kernels.reference.gate import gate
 from treedraft.kernels.reference.gated_delta import commit_states, gated_delta
-from treedraft.kernels.reference.linear import linear, linear_by_head
+from treedraft.kernels.reference.linear import linear, linear_by_head, look_up, pack_grouped
 from treedraft.kernels.reference.logprobs import top_logprobs
 from treedraft.kernels.reference.lossy import lossy_accept
 from treedraft.kernels.reference.merging import merge_trees
@@ -30,11 +30,13 @@ __all__ = [
     "gated_delta",
     "linear",
     "linear_by_head",
+    "look_up",
     "lossy_accept",
     "match_ngrams",
     "merge_trees",
     "mix_experts",
     "next_frontier",
+    "pack_grouped",
     "prepare_attention",
     "prepare_latent_rope",
     "prepare_rope",

@@ -66,7 +66,8 @@ def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[i
 
 def in_8_bits(weight: Weight) -> Weight:
     """A drafter's weight, rounded: to int8 if it is packed, or to FP8 if it has 16 bits on a GPU. Others stay."""
-    matrix = weight.matrix
+    if not isinstance(matrix := weight.matrix, Tensor | Packed):
+        return weight
     cells = matrix.panels if isinstance(matrix, Packed) else matrix
     if weight.scales is not None or cells.numel() < _LEAST_TO_ROUND:
         return weight

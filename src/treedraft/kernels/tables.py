@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treedraft.common.constants import MAX_NODES, MAX_PATH, PAGE_SIZE
+from treedraft.kernels.grouped import Grouped
 
 # Sampling.marks holds two flags and, above them, how often the token occurs in the output.
 IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4
@@ -192,10 +193,17 @@ class Packed(NamedTuple):
     inputs: int
 
 
+class Joined(NamedTuple):
+    """Matrices one above the other that cannot share a product, since their formats or orders of inputs differ."""
+
+    parts: tuple["Weight", ...]  # without biases
+    orders: tuple[Tensor | None, ...]  # [in] the input that each of a part's columns multiplies, if not its own
+
+
 class Weight(NamedTuple):
     """A linear layer: matrix [out, in] and bias [out]."""
 
-    matrix: Tensor | Packed
+    matrix: Tensor | Packed | Grouped | Joined
     bias: Tensor | None = None
     scales: Tensor | None = None  # float32: one for each block of an FP8 matrix, or each output of an int8 one
     block: tuple[int, int] = (1, 1)  # rows and columns

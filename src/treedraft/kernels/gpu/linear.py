@@ -10,7 +10,7 @@ from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
 from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
-from treedraft.kernels.tables import Weight
+from treedraft.kernels.tables import Joined, Weight
 
 _ROW_TILES_TOGETHER = tl.constexpr(8)
 _MEMORY_BOUND_ROWS = 128
@@ -20,6 +20,8 @@ _MEMORY_BOUND_ROWS = 128
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
+    if isinstance(weight.matrix, Joined):
+        return kernels.linear.reference(x, weight, residual=residual, gated=gated, float32=float32)
     assert isinstance(weight.matrix, Tensor)
     num_columns = len(weight.matrix)
     out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)

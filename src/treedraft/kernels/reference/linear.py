@@ -2,9 +2,10 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
+from treedraft.kernels.grouped import Grouped
 from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.invariant import einsum_by_row, sigmoid
-from treedraft.kernels.tables import Weight
+from treedraft.kernels.tables import Joined, Weight
 
 _WEIGHTS_AT_ONCE = 2**18  # are widened together, and stay in the cache while all rows pass
 
@@ -17,7 +18,11 @@ def linear(
 
     `gated` is SwiGLU over a weight that stacks gate on up. `float32` asks for the result in that type.
     """
-    y = product(x, dense(weight, x))
+    if isinstance(weight.matrix, Joined):
+        parts = zip(*weight.matrix, strict=True)
+        y = torch.cat([linear(x if order is None else x[:, order], part, float32=True) for part, order in parts], 1)
+    else:
+        y = product(x, dense(weight, x))
     if weight.bias is not None:
         y += weight.bias
     if gated:
@@ -35,6 +40,19 @@ def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
     out.copy_(einsum_by_row("nhi,hoi->nho", x, matrices))
 
 
+@operation
+def pack_grouped(matrix: Grouped, dtype: torch.dtype) -> Weight:
+    """In its back end's layout, for arithmetic in `dtype`."""
+    return Weight(matrix)
+
+
+@operation
+def look_up(tokens: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+    """These rows [N, in] of a weight from `pack_grouped`, which so serves as an embedding too."""
+    assert isinstance(weight.matrix, Grouped)
+    return weight.matrix.rows(tokens).widened().to(dtype)
+
+
 def product(x: Tensor, matrix: Tensor) -> Tensor:
     """x [N, in] times matrix [out, in], in at least float32."""
     parts = matrix.split(max(_WEIGHTS_AT_ONCE // matrix.shape[1], 1))
@@ -43,6 +61,8 @@ def product(x: Tensor, matrix: Tensor) -> Tensor:
 
 def dense(weight: Weight, x: Tensor) -> Tensor:
     """The matrix that multiplies x."""
+    if isinstance(weight.matrix, Grouped):
+        return weight.matrix.widened().to(x.dtype)
     assert isinstance(weight.matrix, Tensor)
     if weight.scales is None:
         return weight.matrix
