@@ -100,7 +100,7 @@ def compile_tilings(dtype, sample):
     for is_fp8, table in enumerate([tilings.GROUPED_16_BITS, tilings.GROUPED_FP8]):
         for rows in table:
             x, routing = torch.empty(min(rows, 2048), 512, dtype=dtype), Routing(2, 2, True)
-            experts = Experts(x[:2], None, weight(2048, is_fp8), weight(1024, is_fp8), routing)
+            experts = Experts(x[:2], None, [weight(2048, is_fp8)], [weight(1024, is_fp8)], [2], routing)
             mix_experts(x, experts, torch.zeros(2, dtype=torch.int32), x)
 
 

@@ -11,12 +11,16 @@ DEEPSEEK = Routing(9, 3, normalised=True, softmax=False, shared=1, groups=3, kep
 
 
 def random_experts(routing, size, inner, dtype, block=None, device=CPU):
-    total = routing.routed + routing.shared
+    """In FP8, any shared experts have 16 bits, and so a run of their own."""
+    runs = {block: routing.routed}
+    if routing.shared:
+        runs[None] = runs.get(None, 0) + routing.shared
     return Experts(
         random_weight(routing.routed + routing.gates, size, dtype, None, device)[0].matrix,
         None if routing.softmax else torch.randn(routing.routed, device=device) / 5,
-        random_weight(total * 2 * inner, size, dtype, block, device)[0],
-        random_weight(total * size, inner, dtype, block, device)[0],
+        tuple(random_weight(count * 2 * inner, size, dtype, block, device)[0] for block, count in runs.items()),
+        tuple(random_weight(count * size, inner, dtype, block, device)[0] for block, count in runs.items()),
+        tuple(runs.values()),
         routing,
     )
 
@@ -43,7 +47,7 @@ def test_only_chosen_experts_are_read_and_a_nan_harms_no_other_row():
     x, experts = torch.randn(3, 32), random_experts(DEEPSEEK, 32, 16, torch.float32)
     expected = kernels.mix_experts(x[:1], experts, ints([0, 1]), None)
     unused = torch.ones(10, dtype=torch.bool).index_fill(0, route(x[:1], experts)[0][0], False)
-    for weight in experts.gate_up, experts.down:
+    for weight in *experts.gate_up, *experts.down:
         weight.matrix.view(10, -1)[unused] = torch.nan
     x[1] = torch.nan
     actual = twin(kernels.mix_experts)(*copied((x, experts, ints([0, 2]), None))).cpu()

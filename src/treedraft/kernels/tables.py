@@ -5,6 +5,7 @@ Index spaces: a *slot* is a request's row in the long-lived tables (S of them), 
 cache (page * PAGE_SIZE + offset). V is the target's vocabulary. Integers are int32 unless noted.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -225,12 +226,13 @@ class Routing:
 
 
 class Experts(NamedTuple):
-    """Each kind of matrix is stacked expert after expert, or is given for each expert if it is packed."""
+    """A weight stacks a *run* of neighbouring experts that have one format. On a CPU each expert is a run."""
 
     router: Tensor  # [routed + gates, size]
     router_bias: Tensor | None  # [routed] float32, added to the scores for choosing but not for weighing
-    gate_up: Weight | list[Weight]
-    down: Weight | list[Weight]
+    gate_up: Sequence[Weight]
+    down: Sequence[Weight]
+    runs: Sequence[int]  # the experts in each
     routing: Routing
 
 

@@ -48,9 +48,9 @@ class MoE:
             checkpoint.dtype
         )
 
-        def weights(matrices: Iterable[Matrix]) -> Weight | list[Weight]:
+        def weights(matrices: Iterable[Matrix]) -> list[Weight]:
             if dispatch.uses_triton(router):
-                return stack_alike(matrices, len(experts)).weight(checkpoint.dtype)
+                return [stack_alike(matrices, len(experts)).weight(checkpoint.dtype)]
             return [matrix.weight(checkpoint.dtype) for matrix in matrices]
 
         router_bias = None
@@ -61,6 +61,7 @@ class MoE:
             router_bias,
             weights(checkpoint.stacked(gate_and_up(name, inner), hidden)[0] for name, inner in experts),
             weights(checkpoint.stacked({f"{name}.down_proj": hidden}, inner)[0] for name, inner in experts),
+            [len(experts)] if dispatch.uses_triton(router) else [1] * len(experts),
             routing,
         )
 

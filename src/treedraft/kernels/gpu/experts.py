@@ -1,8 +1,10 @@
-"""A mixture of experts in five launches of fixed shape, which read only the chosen experts.
+"""A mixture of experts in launches of fixed shape, five if all have one format, which read only the chosen experts.
 
 A *pair* is one row's turn with one expert. Pairs join their expert's list in any order, which changes no bits: a
 product's rows do not depend on each other, and a row's results are added in the order of its turns.
 """
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -26,13 +28,11 @@ _FEW_PAIRS = 32  # with more, there is nothing to wait for
 
 @kernels.mix_experts.register("gpu")
 def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None) -> Tensor:
-    assert isinstance(experts.gate_up, Weight)
-    assert isinstance(experts.down, Weight)
     routing, num_live = experts.routing, starts[-1:]
     turns, (num_rows, size) = routing.chosen + routing.shared, x.shape
     counts, lists, weights = _lists(x, experts, num_live)
-    inner = _through(x, experts.gate_up, counts, lists, turns, gated=True)
-    parts, out = _through(inner, experts.down, counts, lists, turns, gated=False), torch.empty_like(x)
+    inner = _through(x, experts.gate_up, experts.runs, counts, lists, turns, gated=True)
+    parts, out = _through(inner, experts.down, experts.runs, counts, lists, turns, gated=False), torch.empty_like(x)
     _add_up[num_rows, triton.cdiv(size, _ADDED_AT_ONCE)](
         *(parts, weights, residual, out, num_live, size, turns, _ADDED_AT_ONCE),
         num_warps=1,
@@ -65,23 +65,26 @@ def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tenso
     return counts, lists, weights
 
 
-def _through(x: Tensor, weight: Weight, counts: Tensor, lists: Tensor, turns: int, gated: bool) -> Tensor:
+def _through(
+    x: Tensor, weights: Sequence[Weight], runs: Sequence[int], counts: Tensor, lists: Tensor, turns: int, gated: bool
+) -> Tensor:
     """Each pair through its expert's matrix. x has a row for each pair, or if `gated` for each row."""
-    assert isinstance(weight.matrix, Tensor)
-    total, num_rows = lists.shape
-    num_pairs, num_columns = num_rows * turns, len(weight.matrix) // total
-    out = x.new_empty(num_pairs, num_columns // 2 if gated else num_columns)
-    arguments = launch_arguments(
-        x, weight, tilings.grouped(num_pairs / total, gated, weight.scales is not None), x.shape[1]
-    )
-    loop = arguments["L"]
-    grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, total + num_pairs // loop.rows)
-    ahead = bytes_ahead(weight.matrix, num_pairs * num_columns) if num_pairs <= _FEW_PAIRS else 0
-    _expert_linear[grid](
-        *(x, out, counts, lists, num_rows, out.shape[1], x.shape[1], weight.matrix.shape[1], ahead),
-        *(total, block_size(total), turns, gated),
-        **arguments,
-    )
+    assert isinstance(weights[0].matrix, Tensor)
+    num_rows, num_columns = lists.shape[1], len(weights[0].matrix) // runs[0]
+    out = x.new_empty(num_rows * turns, num_columns // 2 if gated else num_columns)
+    for index, (weight, count) in enumerate(zip(weights, runs, strict=True)):
+        assert isinstance(weight.matrix, Tensor)
+        num_pairs = num_rows * min(turns, count)
+        tiling = tilings.grouped(num_pairs / count, gated, weight.scales is not None)
+        arguments = launch_arguments(x, weight, tiling, x.shape[1])
+        loop = arguments["L"]
+        grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, count + num_pairs // loop.rows)
+        ahead = bytes_ahead(weight.matrix, num_pairs * num_columns) if num_pairs <= _FEW_PAIRS else 0
+        _expert_linear[grid](
+            *(x, out, counts, lists, num_rows, out.shape[1], x.shape[1], weight.matrix.shape[1], ahead),
+            *(sum(runs[:index]), count, block_size(count), turns, gated),
+            **arguments,
+        )
     return out
 
 
@@ -189,6 +192,7 @@ def _expert_linear(
     depth: Scalar,
     stride: Scalar,
     ahead: Scalar,
+    FIRST: tl.constexpr,
     TOTAL: tl.constexpr,
     EXPERTS: tl.constexpr,
     TURNS: tl.constexpr,
@@ -201,6 +205,7 @@ def _expert_linear(
     if GATED:  # the second product starts only once the lists are complete, and so can read them before it waits
         await_inputs()
     let_next_start()
+    counts, lists = counts + FIRST, lists + FIRST * num_rows
     tile, work, experts = tl.program_id(0), tl.program_id(1), tl.arange(0, EXPERTS)
     tiles = tl.cdiv(tl.load(counts + experts, experts < TOTAL, 0, volatile=True), L.rows)
     is_earlier = tl.cumsum(tiles) <= work

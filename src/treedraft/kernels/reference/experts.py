@@ -1,3 +1,7 @@
+from bisect import bisect
+from collections.abc import Sequence
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -10,12 +14,12 @@ from treedraft.kernels.tables import Experts, Weight
 @operation
 def mix_experts(x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None) -> Tensor:
     """The weighted sum of each row's experts over x [N, size], plus a residual. Padding rows use no expert."""
-    count, live = experts.routing.routed + experts.routing.shared, x[: int(starts[-1])]
+    live = x[: int(starts[-1])]
     chosen, weights = route(live, experts)
     order = chosen.flatten().argsort(stable=True)  # the pairs of a row and one of its experts, expert by expert
     used, sizes = chosen.unique(return_counts=True)
     outputs = [
-        _through(_through(rows, experts.gate_up, expert, count, True), experts.down, expert, count, False)
+        _through(_through(rows, experts.gate_up, experts.runs, expert, True), experts.down, experts.runs, expert, False)
         for expert, rows in zip(used.tolist(), live[order // chosen.shape[1]].split(sizes.tolist()), strict=True)
     ]
     y = weights.new_zeros(x.shape)
@@ -44,6 +48,8 @@ def route(x: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     return torch.cat([chosen, shared], 1), torch.cat([weights * routing.scale, shares], 1)
 
 
-def _through(x: Tensor, weights: Weight | list[Weight], expert: int, count: int, gated: bool) -> Tensor:
-    weight = weights[expert] if isinstance(weights, list) else Weight(dense(weights, x).chunk(count)[expert])
-    return linear(x, weight, gated=gated)
+def _through(x: Tensor, weights: Sequence[Weight], runs: Sequence[int], expert: int, gated: bool) -> Tensor:
+    if len(weights) == sum(runs):
+        return linear(x, weights[expert], gated=gated)
+    run = bisect(list(accumulate(runs)), expert)
+    return linear(x, Weight(dense(weights[run], x).chunk(runs[run])[expert - sum(runs[:run])]), gated=gated)
