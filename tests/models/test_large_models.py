@@ -33,7 +33,7 @@ from treedraft.models.files import ModelFiles
 from treedraft.planner.auto import PlanAheadPlanner
 from treedraft.planner.plan import BatchStats, Buckets
 from treedraft.runner.memory import check_weights_fit
-from treedraft.weights.checkpoint import Shard, StoredCheckpoint
+from treedraft.weights.checkpoint import Shard
 from treedraft.weights.repo import ModelRepo
 from treedraft.weights.tensor_files import stored_tensors
 
@@ -94,9 +94,8 @@ def test_mtp_is_refused_by_name(tmp_path):
         ({"n_group": 3}, "n_group"),
         ({"num_experts_per_tok": 5}, "num_experts_per_tok"),
         ({"kv_lora_rank": 200}, "kv_lora_rank"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "fp8 without block scales"),
         ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "FP8 format"),
-        ({"quantization_config": FP8 | {"weight_block_size": [1, 128]}}, "weight_block_size"),
+        ({"quantization_config": FP8 | {"weight_block_size": [0, 128]}}, "weight_block_size"),
     ],
 )
 def test_a_variant_that_is_not_supported(overrides, message):
@@ -131,22 +130,23 @@ def test_an_fp8_model_drafts_with_its_fp8_mtp_layer(tmp_path):
 
 def test_fp8_stays_at_8_bits_for_the_kernels_however_it_is_cut(tmp_path, monkeypatch):
     monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
+    monkeypatch.setattr("treedraft.kernels.packing.is_packing", lambda device, dtype: False)
     folder, module = save_random_model(tmp_path / "fp8", "Qwen3"), "model.layers.0.mlp.gate_proj"
     whole = load_file(quantise(folder, [128, 64]) / "model.safetensors")[f"{module}.weight"]
-    checkpoint = StoredCheckpoint(ModelRepo(folder), torch.device("cpu"), torch.bfloat16, fp8_block=(128, 64))
+    checkpoint = ModelFiles.open(ModelRepo(folder), None, False).checkpoint(torch.device("cpu"), *[torch.bfloat16] * 2)
     for rows, columns, block in [((0, 256), (0, 128), (128, 64)), ((96, 192), (32, 128), (32, 32))]:
         weight = checkpoint.linear({module: Shard(256, *rows)}, Shard(128, *columns))
         expected = whole[slice(*rows), slice(*columns)]
         assert (weight.matrix.nbytes, weight.block) == (expected.numel(), block)
         assert torch.equal(widened(weight.matrix, weight.scales, block), expected)
-    with pytest.raises(TreedraftError, match="within 32 columns"):
-        checkpoint.linear({module: 256}, Shard(128, 48, 128))
+    too_fine = checkpoint.linear({module: 256}, Shard(128, 48, 128))
+    assert torch.equal(too_fine.matrix, whole[:, 48:].bfloat16())
 
 
 def test_fp8_tensors_need_a_config_that_says_so(tmp_path):
     folder = save_random_model(tmp_path / "fp8")
     quantise(folder, [128, 128])
-    with pytest.raises(TreedraftError, match="declares block-scaled FP8"):
+    with pytest.raises(TreedraftError, match="declares its format"):
         complete(folder, [[1]], config_overrides={"quantization_config": None})
 
 

@@ -13,7 +13,7 @@ MAX_ROUND_ROWS = 1024  # in any pass of a round; bounds the scratch for logits a
 MAX_LOGPROBS = 20
 SAMPLE = 32  # most requests of a round whose drafts the planner hears about
 
-SCALE_GRAIN = 16  # FP8 matrices can be cut and stacked at multiples of this many rows and columns
+SCALE_GRAIN = 16  # the inputs that share a scale are a multiple of this
 
 CONV_TAPS = 4  # of a recurrent layer's convolution
 SNAPSHOT_AT = PAGE_SIZE - 2  # the last place in a page that a snapshot has read, since a hit runs the next one again

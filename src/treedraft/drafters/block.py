@@ -45,7 +45,7 @@ class MarkovHead:
         self, checkpoint: Checkpoint, config: HeadsConfig, size: int, vocab_size: int, draft_vocab_size: int
     ) -> None:
         self._kind, rank = config.kind, config.rank
-        self.embed = Embedding(checkpoint.take("markov_head.markov_w1.weight", vocab_size, rank), checkpoint.dtype)
+        self.embed = Embedding(checkpoint.matrix("markov_head.markov_w1", vocab_size, rank), checkpoint.dtype)
         self._to_logits = checkpoint.linear({"markov_head.markov_w2": draft_vocab_size}, rank)
         if config.kind == "gated":
             self._mix = checkpoint.linear({"markov_head.gate_proj": rank}, size + rank, bias=True)

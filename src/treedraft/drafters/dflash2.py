@@ -14,6 +14,7 @@ from treedraft.layers.base import ForwardBatch
 from treedraft.layers.linear import Embedding
 from treedraft.layers.llama import LayerSpec, LlamaLayer
 from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.matrix import Matrix
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Selector:
     def __init__(self, checkpoint: Checkpoint, config: SelectorConfig, size: int, vocab_size: int) -> None:
         def codebook(name: str) -> Embedding:
             name += ".weight" if checkpoint.has(f"{name}.weight", usually=False) else ""
-            return Embedding(checkpoint.take(name, vocab_size, config.rank), checkpoint.dtype)
+            return Embedding(Matrix(checkpoint.take(name, vocab_size, config.rank)), checkpoint.dtype)
 
         self._top_k = config.top_k
         self._predecessors = codebook("candidate_selector.predecessor_codebook")

@@ -20,9 +20,10 @@ from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
-from treedraft.models.keys import check_not_next_n, fp8_block, with_overrides
+from treedraft.models.keys import check_not_next_n, with_overrides
 from treedraft.options import Options
 from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.formats.registry import declared_format
 from treedraft.weights.hub import pin
 from treedraft.weights.repo import ModelRepo
 
@@ -80,7 +81,7 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
     saved.check_not_modelopt()
     overrides = options.draft_config_overrides and detection.flattened(options.draft_config_overrides)
     try:
-        fp8_block(saved.raw)
+        declared_format(saved.raw)
         raw = with_overrides(
             detection.flattened(saved.raw), overrides, "draft_config_overrides", detection.OPTIONAL_KEYS
         )

@@ -10,6 +10,7 @@ from treedraft.kernels.packing import in_8_bits
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.models.decoder import Decoder
 from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.matrix import are_equal
 
 
 class DraftVocabulary(NamedTuple):
@@ -29,20 +30,16 @@ def load_vocabulary(
     """The drafter's embedding and head. Where it has none, or an unrounded copy, it takes the target's."""
     vocab_size, other_width = target.config.vocab_size, hidden_size != target.config.hidden_size
     embed, head = target.embed, target.head
-    if other_width or checkpoint.has(f"{embed_name}.weight", usually=False):
+    if other_width or checkpoint.has_matrix(embed_name, usually=False):
         own = Embedding.load(checkpoint, embed_name, vocab_size, hidden_size)
-        embed = embed if _is_copy(own.table, embed.table) else own
+        embed = embed if are_equal(own.table, embed.table) else own
     reduced = draft_vocab_size != vocab_size
-    if other_width or reduced or checkpoint.has(f"{head_name}.weight", usually=False):
+    if other_width or reduced or checkpoint.has_matrix(head_name, usually=False):
         own_head = Projection.load(checkpoint, head_name, draft_vocab_size, hidden_size)
-        head = head if _is_copy(own_head.weight.matrix, head.weight.matrix) else own_head
+        head = head if are_equal(own_head.weight, head.weight) else own_head
     head = head._replace(weight=in_8_bits(head.weight))  # even the target's, since it is read at every level
     has_map = reduced or checkpoint.has("d2t", usually=False)
     return DraftVocabulary(embed, head, _target_ids(checkpoint, draft_vocab_size, vocab_size) if has_map else None)
-
-
-def _is_copy(ours: object, theirs: object) -> bool:
-    return isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.dtype == theirs.dtype and ours.equal(theirs)
 
 
 def _target_ids(checkpoint: Checkpoint, draft_vocab_size: int, vocab_size: int) -> Tensor:

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.reference.rope import RotateAndStore
-from treedraft.kernels.tables import AttentionSpec, QKNorm, Rope, Weight
+from treedraft.kernels.tables import AttentionSpec, QKNorm, Rope
 from treedraft.layers.base import ForwardBatch
 from treedraft.layers.cache import KVSpec
 from treedraft.layers.rope import RopeSpec
 from treedraft.weights.checkpoint import Checkpoint, Shard
-from treedraft.weights.matrix import Matrix, stack
+from treedraft.weights.matrix import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +58,10 @@ class GQA(Attention):
         heads = keys.length // size, queries.length // keys.length
         kernel_spec = AttentionSpec(*heads, size, size, size, size**-0.5, spec.window, spec.first_key)
         super().__init__(checkpoint, spec.rope, kernel_spec)
-        matrix, bias = self._projection(checkpoint, module, queries, keys, spec.input_size or hidden)
+        matrices, bias = self._projection(checkpoint, module, queries, keys, spec.input_size or hidden)
         if spec.separate_kv:
-            self._kv = last_rows(checkpoint, matrix, bias, queries.length)
-        self.qkv = checkpoint.weight(matrix, bias)
+            self._kv = checkpoint.weight(matrices[1:], None if bias is None else bias[queries.length :])
+        self.qkv = checkpoint.weight(matrices, bias)
         self.qk_norm = None
         if spec.qk_norm:
             query_norm, key_norm = (self._head_norm(checkpoint, f"{module}.{name}") for name in ("q_norm", "k_norm"))
@@ -79,7 +79,7 @@ class GQA(Attention):
 
     def _projection(
         self, checkpoint: Checkpoint, module: str, queries: Shard, keys: Shard, inputs: int
-    ) -> tuple[Matrix, Tensor | None]:
+    ) -> tuple[list[Matrix], Tensor | None]:
         outputs = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
         return checkpoint.stacked(outputs, inputs, self._spec.qkv_bias)
 
@@ -89,7 +89,3 @@ class GQA(Attention):
     def _attend(self, x: Tensor, batch: ForwardBatch, cache: Tensor) -> Tensor:
         queries = self.rotation(batch)(kernels.linear(x, self.qkv), cache, self.qk_norm)
         return batch.attention(self.kernel_spec)(queries, cache)
-
-
-def last_rows(checkpoint: Checkpoint, matrix: Matrix, bias: Tensor | None, first: int) -> Weight:
-    return checkpoint.weight(stack([matrix.rows(first)]), None if bias is None else bias[first:])

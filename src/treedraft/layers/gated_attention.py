@@ -15,7 +15,7 @@ from treedraft.kernels.tables import Rope
 from treedraft.layers.attention import GQA, GQASpec
 from treedraft.layers.base import ForwardBatch
 from treedraft.weights.checkpoint import Checkpoint, Shard
-from treedraft.weights.matrix import Matrix, stack
+from treedraft.weights.matrix import Matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +38,17 @@ class GatedGQA(GQA):
 
     def _projection(
         self, checkpoint: Checkpoint, module: str, queries: Shard, keys: Shard, inputs: int
-    ) -> tuple[Matrix, Tensor | None]:
+    ) -> tuple[list[Matrix], Tensor | None]:
         def of_each_head(matrix: Matrix, stride: int, places: Tensor) -> Matrix:
-            firsts = torch.arange(0, len(matrix.values), stride, device=places.device)
-            return matrix.gathered((firsts[:, None] + places).flatten())
+            firsts = torch.arange(0, matrix.shape[0], stride, device=places.device)
+            return matrix.rows((firsts[:, None] + places).flatten())
 
         # A head's rows in q_proj are its query's, then its gate's.
         size, doubled = len(self._order), Shard(*(2 * bound for bound in queries))
         both = checkpoint.matrix(f"{module}.q_proj", doubled, inputs)
-        self._gate = checkpoint.weight(of_each_head(both, 2 * size, size + self._order.sort().values))
+        self._gate = checkpoint.weight([of_each_head(both, 2 * size, size + self._order.sort().values)])
         key, value = (checkpoint.matrix(f"{module}.{name}_proj", keys, inputs) for name in "kv")
-        return stack([of_each_head(both, 2 * size, self._order), of_each_head(key, size, self._order), value]), None
+        return [of_each_head(both, 2 * size, self._order), of_each_head(key, size, self._order), value], None
 
     def _head_norm(self, checkpoint: Checkpoint, module: str) -> Tensor:
         """It takes over YaRN's gain, which only the rotated values get."""

@@ -10,7 +10,7 @@ from treedraft.common.constants import CONV_TAPS
 from treedraft.kernels.tables import DeltaSpec, DeltaWeights, States
 from treedraft.layers.base import ForwardBatch
 from treedraft.weights.checkpoint import Checkpoint, Shard
-from treedraft.weights.matrix import stack
+from treedraft.weights.matrix import Matrix
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,12 @@ class GatedDelta:
         ]
         matrices = [checkpoint.matrix(f"{module}.in_proj_qkv", each, hidden) for each in channels]
         matrices.append(checkpoint.matrix(f"{module}.in_proj_z", values, hidden))
-        gates = [
-            checkpoint.matrix(f"{module}.in_proj_{name}", heads.size, hidden).widened().rows(heads.start, heads.stop)
-            for name in "ba"
-        ]
-        # The gates have too few rows for FP8's blocks, so only beside 16-bit matrices do they share a product.
-        self._gates = None if matrices[0].scales is None else checkpoint.weight(stack(gates))
-        self._inputs = checkpoint.weight(stack(matrices if self._gates else matrices + gates))
+        whole = [checkpoint.matrix(f"{module}.in_proj_{name}", heads.size, hidden) for name in "ba"]
+        gates = [Matrix(matrix.widened()[heads.part]) for matrix in whole]
+        # The gates have too few rows to be worth packing, so only beside plain matrices do they share a product.
+        is_plain = all(matrix.is_plain for matrix in matrices + whole)
+        self._gates = None if is_plain else checkpoint.weight(gates)
+        self._inputs = checkpoint.weight(matrices + gates if is_plain else matrices)
         taps = torch.cat([checkpoint.take(f"{module}.conv1d.weight", each, 1, CONV_TAPS) for each in channels])
         self._weights = DeltaWeights(
             taps[:, 0].flip(1).T.float().contiguous(),

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.distributed.group import ALONE, TPGroup
+from treedraft.kernels.grouped import Grouped
 from treedraft.kernels.tables import Weight
 from treedraft.weights.checkpoint import Checkpoint, check_shared
+from treedraft.weights.matrix import Matrix
 
 
 class Projection(NamedTuple):
@@ -25,18 +27,27 @@ class Projection(NamedTuple):
 
 
 class Embedding:
-    def __init__(self, table: Tensor, dtype: torch.dtype, ranks: TPGroup = ALONE) -> None:
-        # A 16-bit table stays so: rows are widened as they are looked up.
-        self.table = table.to(dtype if dtype.itemsize <= table.itemsize else table.dtype, copy=table.is_cpu)
-        self._dtype, self._ranks = dtype, ranks
+    def __init__(self, matrix: Matrix, dtype: torch.dtype, ranks: TPGroup = ALONE) -> None:
+        self._dtype, self._ranks, self._count = dtype, ranks, matrix.shape[0]
+        self.table: Tensor | Weight
+        if isinstance(matrix.values, Grouped) and matrix.order is None:
+            self.table = matrix.weight(dtype)
+        else:  # A 16-bit table stays so: rows are widened as they are looked up.
+            table = matrix.widened()
+            self.table = table.to(dtype if dtype.itemsize <= table.itemsize else table.dtype, copy=table.is_cpu)
 
     @staticmethod
     def load(checkpoint: Checkpoint, module: str, vocab_size: int, size: int) -> "Embedding":
-        table = checkpoint.take(f"{module}.weight", checkpoint.shard(vocab_size), size)
-        return Embedding(table, checkpoint.dtype, checkpoint.ranks)
+        matrix = checkpoint.matrix(module, checkpoint.shard(vocab_size), size)
+        return Embedding(matrix, checkpoint.dtype, checkpoint.ranks)
 
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._ranks.count == 1:
-            return self.table.index_select(0, tokens).to(self._dtype)
-        rows = self.table.index_select(0, tokens % len(self.table)).to(self._dtype)
-        return self._ranks.all_reduce(rows.where(tokens[:, None] // len(self.table) == self._ranks.index, 0))
+            return self._rows(tokens)
+        rows = self._rows(tokens % self._count)
+        return self._ranks.all_reduce(rows.where(tokens[:, None] // self._count == self._ranks.index, 0))
+
+    def _rows(self, indices: Tensor) -> Tensor:
+        if isinstance(self.table, Weight):
+            return kernels.look_up(indices, self.table, self._dtype)
+        return self.table.index_select(0, indices).to(self._dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.reference.rope import RotateAndStoreLatent
 from treedraft.kernels.tables import AttentionSpec, LatentNorm
-from treedraft.layers.attention import Attention, HeadsSpec, last_rows
+from treedraft.layers.attention import Attention, HeadsSpec
 from treedraft.layers.base import ForwardBatch
 from treedraft.weights.checkpoint import Checkpoint
 from treedraft.weights.matrix import Matrix, stack
@@ -47,10 +47,10 @@ class MLA(Attention):
         kernel_spec = AttentionSpec(1, heads, width, spec.rank, 0, spec.scale, spec.window, spec.first_key)
         super().__init__(checkpoint, spec.rope, kernel_spec)
         first = {f"{module}.q_a_proj": spec.query_rank} if spec.query_rank else {}
-        matrix, bias = checkpoint.stacked(first | {f"{module}.kv_a_proj_with_mqa": width}, hidden, spec.qkv_bias)
+        matrices, bias = checkpoint.stacked(first | {f"{module}.kv_a_proj_with_mqa": width}, hidden, spec.qkv_bias)
         if spec.separate_kv:
-            self._kv = last_rows(checkpoint, matrix, bias, spec.query_rank or 0)
-        self._compress = checkpoint.weight(matrix, bias)
+            self._kv = checkpoint.weight(matrices[-1:], None if bias is None else bias[-width:])
+        self._compress = checkpoint.weight(matrices, bias)
         self._query_norm = checkpoint.norm(f"{module}.q_a_layernorm", spec.query_rank) if spec.query_rank else None
         queries = checkpoint.shard(spec.num_heads, spec.nope_dim + spec.rope_dim)
         name = "q_b_proj" if spec.query_rank else "q_proj"
@@ -89,6 +89,6 @@ class MLA(Attention):
 def _keys_and_values(matrix: Matrix, spec: MLASpec) -> tuple[Matrix, Matrix]:
     """From the matrix that expands a latent vector: [heads * rank, nope_dim] and [heads * value size, rank]."""
     step = spec.nope_dim + spec.value_size
-    starts = range(0, len(matrix.values), step)
-    keys = stack([matrix.rows(start, start + spec.nope_dim).transposed() for start in starts])
-    return keys, stack([matrix.rows(start + spec.nope_dim, start + step) for start in starts])
+    starts = range(0, matrix.shape[0], step)
+    keys = stack([matrix.rows(slice(start, start + spec.nope_dim)).transposed() for start in starts])
+    return keys, stack([matrix.rows(slice(start + spec.nope_dim, start + step)) for start in starts])

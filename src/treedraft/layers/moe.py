@@ -1,6 +1,7 @@
 """A mixture of experts. Ranks share each expert's inner dimension, and each returns its part of the output."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,9 @@ from treedraft.kernels.tables import Experts, Routing, Weight
 from treedraft.layers.base import ForwardBatch
 from treedraft.layers.mlp import gate_and_up
 from treedraft.weights.checkpoint import Checkpoint, Shard
-from treedraft.weights.matrix import Matrix, stack_alike
+from treedraft.weights.matrix import Matrix, Pile, join, stack
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,27 +46,56 @@ class MoE:
             (f"{module}.{spec.shared_name}", Shard(routing.shared * size, index * size + start, index * size + stop))
             for index in range(routing.shared)
         ]
-        gates = [checkpoint.take(f"{module}.{spec.shared_name}_gate.weight", 1, hidden) for _ in range(routing.gates)]
-        router = torch.cat([checkpoint.take(f"{module}.gate.weight", routing.routed, hidden), *gates]).to(
-            checkpoint.dtype
+        routers = {f"{module}.gate": routing.routed} | (
+            {f"{module}.{spec.shared_name}_gate": 1} if routing.gates else {}
         )
-
-        def weights(matrices: Iterable[Matrix]) -> list[Weight]:
-            if dispatch.uses_triton(router):
-                return [stack_alike(matrices, len(experts)).weight(checkpoint.dtype)]
-            return [matrix.weight(checkpoint.dtype) for matrix in matrices]
-
+        router = torch.cat([checkpoint.matrix(name, count, hidden).widened() for name, count in routers.items()])
         router_bias = None
         if not routing.softmax:
             router_bias = checkpoint.take(f"{module}.gate.e_score_correction_bias", routing.routed).float().clone()
-        self._experts = Experts(
-            router,
-            router_bias,
-            weights(checkpoint.stacked(gate_and_up(name, inner), hidden)[0] for name, inner in experts),
-            weights(checkpoint.stacked({f"{name}.down_proj": hidden}, inner)[0] for name, inner in experts),
-            [len(experts)] if dispatch.uses_triton(router) else [1] * len(experts),
-            routing,
+        matrices = (
+            (
+                checkpoint.stacked(gate_and_up(name, inner), hidden)[0],
+                [checkpoint.matrix(f"{name}.down_proj", hidden, inner)],
+            )
+            for name, inner in experts
         )
+        if dispatch.uses_triton(router):
+            runs = _runs(matrices, len(experts), checkpoint.dtype, module)
+        else:
+            runs = ((join(gate_up, checkpoint.dtype), join(down, checkpoint.dtype), 1) for gate_up, down in matrices)
+        gate_ups, downs, counts = zip(*runs, strict=True)
+        self._experts = Experts(router.to(checkpoint.dtype), router_bias, gate_ups, downs, counts, routing)
 
     def __call__(self, x: Tensor, batch: ForwardBatch, residual: Tensor | None) -> Tensor:
         return kernels.mix_experts(x, self._experts, batch.rows.starts, residual)
+
+
+def _runs(
+    experts: Iterable[tuple[list[Matrix], list[Matrix]]], count: int, dtype: torch.dtype, module: str
+) -> Iterator[tuple[Weight, Weight, int]]:
+    """Gate and up, down, and the count, of each run of neighbours that one launch can take."""
+
+    def finished() -> tuple[Weight, Weight, int]:
+        length = piles[0].count
+        return piles.pop(0).stacked().weight(dtype), piles.pop().stacked().weight(dtype), length
+
+    piles: list[Pile] = []
+    num_widened = 0
+    for index, expert in enumerate(experts):
+        pair = [stack(matrices) for matrices in expert]
+        pair = [matrix if matrix.order is None else Matrix(matrix.widened()) for matrix in pair]
+        num_widened += any(
+            ours.is_plain and not all(each.is_plain for each in theirs)
+            for ours, theirs in zip(pair, expert, strict=True)
+        )
+        if piles and not all(map(Pile.takes, piles, pair)):
+            yield finished()
+        piles = piles or [Pile(matrix, count - index, dtype) for matrix in pair]
+        for pile, matrix in zip(piles, pair, strict=True):
+            pile.add(matrix)
+    yield finished()
+    if num_widened:
+        logger.warning(
+            "%d experts of %s are widened to 16 bits: they have act-order, or mix formats.", num_widened, module
+        )

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from treedraft.common.constants import SCALE_GRAIN
 from treedraft.layers.attention import HeadsSpec
 from treedraft.layers.base import Layer
 from treedraft.layers.gated_delta import GatedDeltaSpec
@@ -80,10 +79,9 @@ class ModelConfig:
     def check_divides(self, num_ranks: int) -> None:
         """Refuses a number of ranks among which some size cannot be shared."""
         for spec in self.specs:
-            for key, size in (spec.attention.sharded_sizes(num_ranks) | {"vocab_size": self.vocab_size}).items():
+            sizes = spec.attention.sharded_sizes(num_ranks) | {"vocab_size": self.vocab_size} | spec.mlp.sharded_sizes()
+            for key, size in sizes.items():
                 check_shared(key, size, num_ranks)
-            for key, size in spec.mlp.sharded_sizes().items():
-                check_shared(key, size, num_ranks, 2 * SCALE_GRAIN if self.is_fp8 and num_ranks > 1 else 1)
 
     def layer_bytes(self, layer: int, itemsize: int, fp8_size: int = 1, num_rows: int | None = None) -> float:
         """Of its matrices: all of them, or those that a pass of so many rows reads. MTP layers follow the others."""

@@ -1,16 +1,15 @@
 import re
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.tables import Rows
+from treedraft.kernels.tables import Rows, Weight
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.layers.stack import Stack
 from treedraft.models.config import ModelConfig
 from treedraft.weights.checkpoint import Checkpoint
-from treedraft.weights.matrix import Matrix
+from treedraft.weights.matrix import Matrix, are_equal
 from treedraft.weights.tensor_files import RUNNABLE
 
 _DECODER_TENSOR = re.compile(
@@ -28,19 +27,11 @@ class Decoder:
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, page_table: Tensor) -> None:
         self.config, self.ranks = config, checkpoint.ranks
-        # Some tools save a tied pair under the head's name alone.
-        is_renamed = config.tied_head and not checkpoint.has("model.embed_tokens.weight", usually=True)
-        name = "lm_head" if is_renamed and checkpoint.has("lm_head.weight", usually=False) else "model.embed_tokens"
-        self.embed = Embedding.load(checkpoint, name, config.vocab_size, config.hidden_size)
+        self.embed, self.head = _embedding_and_head(checkpoint, config)  # the largest, while there is most room
         load = config.architecture.layer
         layers = [load(checkpoint, layer_name(index), spec) for index, spec in enumerate(config.specs)]
         self.stack = Stack(layers, page_table, checkpoint.dtype)
         self._norm = checkpoint.norm("model.norm", config.hidden_size, config.norm_offset)
-        head = self.embed.table
-        if not config.tied_head or checkpoint.has("lm_head.weight", usually=False):
-            stored = checkpoint.take("lm_head.weight", checkpoint.shard(config.vocab_size), config.hidden_size)
-            head = head if torch.equal(stored, head) else stored.clone()
-        self.head = Projection(checkpoint.weight(Matrix(head)), self.ranks)
         mtp_layers = tuple(f"{layer_name(config.num_layers + index)}." for index in range(config.num_mtp_layers))
         checkpoint.finish(lambda name: name.startswith((*mtp_layers, "mtp.")))
 
@@ -54,6 +45,24 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.normalise(hidden), float32=True)
+
+
+def _embedding_and_head(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Embedding, Projection]:
+    """If they are equal they share their memory, unless a CPU packs the head in panels."""
+    has_head = checkpoint.has_matrix("lm_head", usually=False)
+    # Some tools save a tied pair under the head's name alone.
+    is_renamed = config.tied_head and has_head and not checkpoint.has_matrix("model.embed_tokens", usually=True)
+    embed = Embedding.load(
+        checkpoint, "lm_head" if is_renamed else "model.embed_tokens", config.vocab_size, config.hidden_size
+    )
+    if has_head or not config.tied_head:
+        matrix = checkpoint.matrix("lm_head", checkpoint.shard(config.vocab_size), config.hidden_size)
+        if not are_equal(matrix.values, embed.table):
+            head = checkpoint.weight([matrix])
+            if not are_equal(head, embed.table):
+                return embed, Projection(head, checkpoint.ranks)
+    head = embed.table if isinstance(embed.table, Weight) else checkpoint.weight([Matrix(embed.table)])
+    return embed, Projection(head, checkpoint.ranks)
 
 
 def mismatch(config: ModelConfig, names: Collection[str]) -> str | None:

@@ -10,13 +10,14 @@ from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import mismatch
-from treedraft.models.keys import check_switched_on, fp8_block, with_overrides
+from treedraft.models.keys import check_switched_on, with_overrides
 from treedraft.models.registry import parse_decoder
 from treedraft.models.vocabulary import Vocabulary
 from treedraft.params import SamplingParams
 from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from treedraft.weights.formats.registry import declared_format
 from treedraft.weights.repo import ModelRepo
-from treedraft.weights.tensor_files import RUNNABLE, check_index, stored_names
+from treedraft.weights.tensor_files import RUNNABLE, check_index, stored_names, stored_tensors
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _DEFAULTS["max_new_tokens"] = "max_tokens"
@@ -71,8 +72,8 @@ class ModelFiles:
         self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: TPGroup = ALONE
     ) -> Checkpoint:
         if self.random_weights:
-            return RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, fp8_block(self.raw))
-        return StoredCheckpoint(self.repo, device, dtype, ranks, fp8_block(self.raw))
+            return RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, declared_format(self.raw))
+        return StoredCheckpoint(self.name, stored_tensors(self.repo), device, dtype, ranks, declared_format(self.raw))
 
     def tensor_names(self) -> list[str] | None:
         return None if self.random_weights else stored_names(self.repo)

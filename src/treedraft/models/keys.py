@@ -4,11 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from treedraft.common import checks
-from treedraft.common.constants import SCALE_GRAIN
 from treedraft.errors import TreedraftError
 from treedraft.layers.rope import ROPE_KEYS, check_rope_overrides, rope_settings
 from treedraft.models.config import ModelConfig
-from treedraft.weights.tensor_files import RUNNABLE
 
 Raw = Mapping[str, Any]
 
@@ -64,26 +62,6 @@ def check_not_next_n(raw: Raw, name: str) -> None:
             f"{name} is a stand-alone NextN folder, a copy of a model's MTP layer. "
             'Give the whole model, with draft="mtp", which reads that layer from the model\'s own files.'
         )
-
-
-def fp8_block(raw: Raw) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, if the checkpoint is quantised."""
-    # The second is MLX's key, and the third an older one of compressed-tensors.
-    if not (settings := raw.get("quantization_config") or raw.get("quantization") or raw.get("compression_config")):
-        return None
-    method = settings.get("quant_method", "an unnamed method") if isinstance(settings, dict) else settings
-    block = settings.get("weight_block_size") if isinstance(settings, dict) else None
-    if method != "fp8" or block is None:
-        detail = "fp8 without block scales" if method == "fp8" else method
-        raise TreedraftError(f"it is quantised with {detail}. {RUNNABLE}")
-    checks.choice("The FP8 format", settings.get("fmt", "e4m3"), ("e4m3",))
-    if (
-        not isinstance(block, list)
-        or len(block) != 2
-        or not all(size in range(0, 2**16, SCALE_GRAIN)[1:] for size in block)
-    ):
-        checks.refuse("weight_block_size", block, f"two multiples of {SCALE_GRAIN}")
-    return int(block[0]), int(block[1])
 
 
 def is_on(raw: Raw, key: str) -> bool:

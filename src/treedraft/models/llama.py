@@ -14,8 +14,9 @@ from treedraft.layers.mlp import MLPSpec
 from treedraft.layers.moe import MoESpec
 from treedraft.layers.rope import RopeSpec, make_rope, rope_settings
 from treedraft.models.config import ModelConfig
-from treedraft.models.keys import MAX_LAYERS, Raw, fp8_block, is_on, size_of
+from treedraft.models.keys import MAX_LAYERS, Raw, is_on, size_of
 from treedraft.weights.checkpoint import DTYPES, Checkpoint
+from treedraft.weights.formats.registry import declared_format
 
 
 class Llama:
@@ -24,7 +25,7 @@ class Llama:
 
     def parse(self, raw: Raw) -> ModelConfig:
         raw = {**self.defaults, **raw}
-        is_fp8 = fp8_block(raw) is not None
+        is_fp8 = declared_format(raw) is not None
         checks.choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
         hidden, eps = size_of(raw, "hidden_size"), checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1)
         attention = self.attention(raw)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.weights.hub import WEIGHT_FILES
+from treedraft.weights.matrix import Matrix
 from treedraft.weights.repo import ModelRepo
 
 RUNNABLE = "Use a 16-bit, float32 or block-scaled FP8 checkpoint."
@@ -34,6 +35,18 @@ Part = tuple[slice, ...]  # of a tensor; () is all of it
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[Part], Tensor]
+    dtype: torch.dtype | str = ""  # or the file's name for a type that PyTorch lacks
+    read_rows: Callable[[slice], Matrix] | None = None  # if it holds codes and their scales together
+
+    @staticmethod
+    def of_codes(shape: tuple[int, int], kind: str, read_rows: Callable[[slice], Matrix]) -> "StoredTensor":
+        """A matrix that stays packed, unless it is taken as a tensor. All of one `kind` have the same form."""
+
+        def read(part: Part) -> Tensor:
+            rows, columns = part or (slice(0, shape[0]), slice(None))
+            return read_rows(rows).widened()[:, columns]
+
+        return StoredTensor(shape, read, kind, read_rows)
 
 
 def stored_tensors(repo: ModelRepo) -> dict[str, StoredTensor]:
@@ -107,7 +120,8 @@ def _open(path: Path) -> dict[str, StoredTensor]:
             return _in_safetensors(path)
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {
-            name: StoredTensor(tuple(tensor.shape), tensor.detach().__getitem__) for name, tensor in tensors.items()
+            name: StoredTensor(tuple(each.shape), each.detach().__getitem__, each.dtype)
+            for name, each in tensors.items()
         }
     except pickle.UnpicklingError as error:
         raise TreedraftError(f"{path} holds more than tensors, or is damaged. Use a safetensors copy of it.") from error
@@ -122,7 +136,9 @@ def _in_safetensors(path: Path) -> dict[str, StoredTensor]:
         start = file.tell()
     header.pop("__metadata__", None)
     return {
-        name: StoredTensor(tuple(entry["shape"]), partial(_read, path, start, name, entry))
+        name: StoredTensor(
+            tuple(entry["shape"]), partial(_read, path, start, name, entry), _DTYPES.get(entry["dtype"], entry["dtype"])
+        )
         for name, entry in header.items()
     }
 
@@ -148,7 +164,7 @@ def _each_expert(name: str, fused: StoredTensor) -> dict[str, StoredTensor]:
 
     return {
         f"{match['experts']}.{expert}.{kind}_proj.weight{match['scales'] or ''}": StoredTensor(
-            (rows, columns), partial(read, expert, index * rows)
+            (rows, columns), partial(read, expert, index * rows), fused.dtype
         )
         for expert in range(count)
         for index, kind in enumerate(kinds)

@@ -1,0 +1,1 @@
+"""How files store quantised matrices: a reader for each format, which gives a `Matrix`."""
