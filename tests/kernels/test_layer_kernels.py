@@ -7,7 +7,7 @@ from twins import DEVICE, HALF, TOLERANCE, both, copied, filled_slots, random_we
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import linear as gpu_linear
-from treedraft.kernels.packing import in_8_bits, pack_fp8
+from treedraft.kernels.packing import fp8_in_pairs, in_8_bits
 from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Weight
 
 
@@ -46,7 +46,7 @@ def test_fp8_linear(dtype, rows, block, gated):
 def test_every_fp8_value_is_widened_exactly(dtype):
     matrix = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().view(8, 32)
     matrix = torch.cat([matrix, matrix.roll(16, 1)])  # in both bytes of a pair
-    weight = pack_fp8(matrix.to(torch.float8_e4m3fn), None, torch.ones(1, 1), (16, 32))
+    weight = fp8_in_pairs(matrix.to(torch.float8_e4m3fn), None, torch.ones(1, 1), (16, 32))
     assert torch.equal(twin(kernels.linear)(*copied((torch.eye(32, dtype=dtype), weight))).cpu().float(), matrix.T)
 
 

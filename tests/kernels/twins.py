@@ -9,7 +9,7 @@ from support import ON_GPU
 from treedraft import SamplingParams
 from treedraft.common.constants import MAX_DEPTH, PAGE_SIZE
 from treedraft.kernels import dispatch, flatten_trees, rank_candidates, split_budget
-from treedraft.kernels.packing import pack_fp8
+from treedraft.kernels.packing import fp8_in_pairs
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.runner.records import NewRequest, PageEdit
 from treedraft.runner.slots import Slots
@@ -37,7 +37,7 @@ def random_weight(outputs, inputs, dtype, block=None, device=CPU):
     matrix = bits.where(bits & 127 != 127, 0).view(torch.float8_e4m3fn)
     scales = torch.rand(-(-outputs // block[0]), -(-inputs // block[1]), device=device) / 60 / inputs**0.5
     values = matrix.float() * scales.kron(scales.new_ones(block))[:outputs, :inputs]
-    return pack_fp8(matrix, None, scales, block), values
+    return fp8_in_pairs(matrix, None, scales, block), values
 
 
 def ints(values):

@@ -21,7 +21,7 @@ def is_packing(device: torch.device, dtype: torch.dtype) -> bool:
 def weight_itemsizes(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> tuple[int, int]:
     """The bytes that a weight takes in memory if it is `stored` so, and if it is stored in FP8."""
     itemsize = 2 if is_packing(device, dtype) and stored in _HALVES else dtype.itemsize
-    return itemsize, dtype.itemsize if device.type == "cpu" else 1
+    return itemsize, dtype.itemsize if device.type == "cpu" and not is_packing(device, dtype) else 1
 
 
 def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, heads: int | None = None) -> Weight:
@@ -53,6 +53,28 @@ def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
 
 
 def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
+    """E4M3 values with a scale for each block, in their back end's layout. The matrix may be overwritten.
+
+    On a CPU, the result does not serve `linear_by_head`.
+    """
+    if dispatch.uses_triton(matrix) or not library.is_available():
+        return fp8_in_pairs(matrix, bias, scales, block)
+    packed = _pack(matrix.view(torch.uint8), torch.uint8)
+    streams, _, cycles, turn, size = packed.panels.shape
+    columns = block[1] if scales.shape[1] > 1 else cycles * streams * turn
+    assert columns % (streams * turn) == 0
+    each = scales.float()[torch.arange(len(matrix)) // block[0], : -(-matrix.shape[1] // columns)] * 256
+    packed = packed._replace(panels=packed.panels.view(torch.float8_e4m3fn))
+    return Weight(packed, None if bias is None else bias.float(), by_panel(each, size), (1, columns))
+
+
+def by_panel(numbers: Tensor, size: int) -> Tensor:
+    """[out, count] as [panels, count, panel size], padded with zeros."""
+    padded = torch.nn.functional.pad(numbers, (0, 0, 0, -len(numbers) % size)) if len(numbers) % size else numbers
+    return padded.unflatten(0, (-1, size)).mT.contiguous()
+
+
+def fp8_in_pairs(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
     """As int16: within each block of columns, the first half is in the low bytes and the second in the high ones.
 
     The last block is padded with zeros. The matrix may be overwritten, since the largest cannot be held twice.
@@ -101,7 +123,7 @@ def _in_fp8(matrix: Tensor, bias: Tensor | None) -> Weight:
         blocks = source.float().view(len(source) // rows, rows, -1, columns)
         scales.append(blocks.abs().amax((1, 3)).clamp(min=1e-20) / torch.finfo(values.dtype).max)
         target.copy_((blocks / scales[-1][:, None, :, None]).view_as(target))
-    return pack_fp8(values, bias, torch.cat(scales), _ROUNDING_BLOCK)
+    return fp8_in_pairs(values, bias, torch.cat(scales), _ROUNDING_BLOCK)
 
 
 def widened(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:

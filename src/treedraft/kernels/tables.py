@@ -189,9 +189,32 @@ class Committed(NamedTuple):
 class Packed(NamedTuple):
     """A matrix in the order in which the CPU's kernel reads it. A matrix for each head adds a first dimension."""
 
-    panels: Tensor  # [streams, panels, cycles, turn, panel size] as in cpu/linear.c, padded with zeros
+    panels: Tensor  # [streams, panels, cycles, turn, panel size] as in cpu/floats_product.c, padded with zeros
     outputs: int
     inputs: int
+
+
+class CodeFormat(NamedTuple):
+    """As in cpu/matrix.h, whose enums give the numbers of tables and types."""
+
+    bits: int
+    table: int
+    zero: int  # of all groups
+    span: int  # groups that share a factor, or 0
+    scale_type: int
+    factor_type: int
+    has_mins: int
+    has_zeros: int
+    panel_bytes: int  # of scales
+
+
+class Coded(NamedTuple):
+    """A `Grouped` in the order in which the CPU's kernel reads it (cpu/codes.c). Its weight's scales are bytes."""
+
+    panels: Tensor  # [streams, panels, blocks, bits, lanes]
+    outputs: int
+    inputs: int
+    format: CodeFormat
 
 
 class Joined(NamedTuple):
@@ -204,7 +227,7 @@ class Joined(NamedTuple):
 class Weight(NamedTuple):
     """A linear layer: matrix [out, in] and bias [out]."""
 
-    matrix: Tensor | Packed | Grouped | Joined
+    matrix: Tensor | Packed | Coded | Grouped | Joined
     bias: Tensor | None = None
     scales: Tensor | None = None  # float32: one for each block of an FP8 matrix, or each output of an int8 one
     block: tuple[int, int] = (1, 1)  # rows and columns

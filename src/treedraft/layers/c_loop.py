@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.cpu.layers import DenseLayers, DenseWeights
-from treedraft.kernels.tables import Packed, Weight
+from treedraft.kernels.cpu.linear import is_packed
+from treedraft.kernels.tables import Weight
 from treedraft.layers.attention import GQA, GQASpec
 from treedraft.layers.base import ForwardBatch, Layer
 from treedraft.layers.cache import PagedKV
@@ -50,7 +51,7 @@ def _weights(layer: LlamaLayer) -> DenseWeights | None:
     if not (type(attention) is GQA and type(mlp) is MLP and all(map(_is_followed, (spec, spec.attention, spec.mlp)))):
         return None
     matrices = attention.qkv, attention.output, mlp.gate_up, mlp.down
-    if not all(type(each) is Weight and type(each.matrix) is Packed for each in matrices):
+    if not all(type(each) is Weight and is_packed(each) for each in matrices):
         return None
     if layer.input_norm is None or layer.input_norm.dtype != torch.float32 or layer.ranks.count > 1:
         return None

@@ -50,13 +50,11 @@ typedef struct {
     int64_t step;       // bytes of that, for each key that a query scores
 } Block;
 
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-
 // As `load`, from 16 bits.
 INLINE Floats load_halves(const uint16_t *from, int64_t count, CellType type) {
     Halves x = {0};
     memcpy(&x, from, sizeof *from * MIN(count, LANES));
-    return type == CELLS_FLOAT16 ? widen(&x) : (Floats)(__builtin_convertvector(x, Ints) << 16);
+    return type == CELLS_FLOAT16 ? widen(&x) : widen_bfloat16(&x);
 }
 
 INLINE const float *widen_cell(float *to, const uint16_t *from, int64_t width, CellType type) {

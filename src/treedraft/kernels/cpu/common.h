@@ -24,10 +24,12 @@
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 // `madd` is a * b + c. The compiler is told to fuse nothing itself, since it might do so in only some copies of a loop.
 // `widen` loads float16. `madd_pairs` is `madd` for integers: a repeats one pair of int16, b is what `widen_pairs` made
 // of LANES pairs of int8, and each lane of c gains both products.
+// `extend` and `widen_bytes` load int8, into 16 bits and 32.
 // `add_neighbours` gives a0 + a1, a2 + a3 and so on, and then the same of b.
 #if LANES == 16
 #include <immintrin.h>
@@ -37,6 +39,11 @@ INLINE Floats add_neighbours(Floats a, Floats b) {
     return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
 }
 INLINE Floats widen(const void *halves) { return _mm512_cvtph_ps(_mm256_loadu_si256(halves)); }
+INLINE Floats widen_bfloat16(const void *halves) {
+    return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(halves)), 16);
+}
+INLINE Halves extend(const void *bytes) { return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes)); }
+INLINE Ints widen_bytes(const void *bytes) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes)); }
 INLINE Ints widen_pairs(const void *pairs) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(pairs)); }
 INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 #ifdef __AVX512VNNI__
@@ -53,6 +60,11 @@ INLINE Floats add_neighbours(Floats a, Floats b) {
     return (Floats)_mm256_permute4x64_pd((__m256d)sums, 0xD8);
 }
 INLINE Floats widen(const void *halves) { return _mm256_cvtph_ps(_mm_loadu_si128(halves)); }
+INLINE Floats widen_bfloat16(const void *halves) {
+    return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(halves)), 16);
+}
+INLINE Halves extend(const void *bytes) { return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(bytes)); }
+INLINE Ints widen_bytes(const void *bytes) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes)); }
 INLINE Ints widen_pairs(const void *pairs) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(pairs)); }
 INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
     __m256i sums = _mm256_add_epi32((__m256i)c, _mm256_madd_epi16((__m256i)a, (__m256i)b));
@@ -64,6 +76,9 @@ INLINE Ints madd_pairs(Ints a, Ints b, Ints c) {
 INLINE Floats madd(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats add_neighbours(Floats a, Floats b) { return vpaddq_f32(a, b); }
 INLINE Floats widen(const void *halves) { return vcvt_f32_f16(vld1_f16(halves)); }
+INLINE Floats widen_bfloat16(const void *halves) { return (Floats)vshll_n_u16(vld1_u16(halves), 16); }
+INLINE Halves extend(const void *bytes) { return (Halves)vget_low_s16(vmovl_s8((int8x8_t)vld1_dup_s32(bytes))); }
+INLINE Ints widen_bytes(const void *bytes) { return (Ints)vmovl_s16((int16x4_t)extend(bytes)); }
 INLINE Ints widen_pairs(const void *pairs) {
     return (Ints)vmovl_s8(vtbl1_s8(vld1_s8(pairs), (int8x8_t){0, 2, 4, 6, 1, 3, 5, 7}));
 }

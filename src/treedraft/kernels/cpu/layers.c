@@ -7,7 +7,7 @@
 
 // As `_Layer` in layers.py.
 typedef struct {
-    Matrix qkv, output, gate_up, down;
+    Weight qkv, output, gate_up, down;
     const float *input_norm, *mlp_norm, *query_gains, *key_gains;  // the last two may be null
 } Layer;
 

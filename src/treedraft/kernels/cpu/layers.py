@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.cpu.library import address, library
-from treedraft.kernels.cpu.linear import CMatrix
+from treedraft.kernels.cpu.linear import CWeight
 from treedraft.kernels.tables import Weight
 
 _MOST_WORK = 256  # rows times layers in one call, since Ctrl-C waits for it to return
@@ -23,15 +23,16 @@ class DenseWeights(NamedTuple):
 class _Layer(ctypes.Structure):
     """As `Layer` in layers.c."""
 
-    _fields_ = (("matrices", CMatrix * 4), ("norms", ctypes.c_void_p * 4))
+    _fields_ = (("matrices", CWeight * 4), ("norms", ctypes.c_void_p * 4))
 
 
 class DenseLayers:
     """Runs several layers in each call of C."""
 
     def __init__(self, layers: Sequence[DenseWeights], eps: float) -> None:
-        structs = [_Layer(tuple(map(CMatrix, matrices)), tuple(map(address, norms))) for matrices, norms in layers]
-        self._layers, self._alive, self._eps = (_Layer * len(layers))(*structs), layers, eps
+        weights = [tuple(map(CWeight, layer.matrices)) for layer in layers]
+        structs = [_Layer(each, tuple(map(address, layer.norms))) for each, layer in zip(weights, layers, strict=True)]
+        self._layers, self._alive, self._eps = (_Layer * len(layers))(*structs), (layers, weights), eps
         self._size = structs[0].matrices[0].inputs
 
     def __call__(

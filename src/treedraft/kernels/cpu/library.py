@@ -24,6 +24,8 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran out
     "multiply": "ppppii",
     "multiply_heads": "pppiii",
+    "pack_codes": "pp",
+    "look_up": "pppi",
     "rms_norm": "pppiif",
     "rotate_and_store": "pppppppiiiiif",
     "attend": "ppppiii",
@@ -31,6 +33,10 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
     "gated_delta": "p",
     "commit_states": "pppi",
 }
+FLAGS = (
+    *("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fPIC", f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}"),
+    *(f"-DCONV_TAPS={CONV_TAPS}", f"-DSNAPSHOT_AT={SNAPSHOT_AT}"),
+)
 
 
 @functools.cache
@@ -50,12 +56,7 @@ def is_available() -> bool:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    # Every 64-bit Arm has the instructions used, and not every compiler there knows "native".
-    # x86 reorders instructions by itself, and GCC 13 would spend over 20 s on that for Intel's.
-    target = [] if platform.machine() in ("aarch64", "arm64") else ["-march=native", "-fno-schedule-insns2"]
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *target, "-O2", "-ffp-contract=off", "-fPIC"]
-    command += [f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}", f"-DCONV_TAPS={CONV_TAPS}"]
-    command += [f"-DSNAPSHOT_AT={SNAPSHOT_AT}", "-x", "c", "-"]
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_target(), *FLAGS, "-x", "c", "-"]
     # A compiler's own macros tell its version and the CPU's features, so machines can share a home folder.
     identity = [*command, _run([*command, "-dM", "-E"], ""), *map(Path.read_text, sorted(_FOLDER.glob("*.[ch]")))]
     name = f"kernels-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
@@ -70,6 +71,17 @@ def library() -> ctypes.CDLL:
             with TemporaryDirectory(dir=_cache()) as beside:  # other processes must see all of the file or none
                 return _open(Path(shutil.copy(built, beside)).replace(_cache() / name))
         return _open(built)
+
+
+def _target() -> list[str]:
+    if platform.machine() not in ("aarch64", "arm64"):
+        # x86 reorders instructions by itself, and GCC 13 would spend over 20 s on that for Intel's.
+        return ["-march=native", "-fno-schedule-insns2"]
+    # Not every compiler for Arm knows "native". Apple's assumes dot products, and Linux tells of them.
+    with suppress(OSError):
+        if "asimddp" in Path("/proc/cpuinfo").read_text().split():
+            return ["-march=armv8.2-a+dotprod"]
+    return []
 
 
 def _cache() -> Path:

@@ -5,32 +5,64 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
-from treedraft.kernels.tables import Packed, Weight
+from treedraft.kernels.tables import Coded, CodeFormat, Joined, Packed, Weight
+
+# As `Type` in matrix.h. A drafter's pairs of int8 are held as int16, and codes as int32.
+TYPES = (
+    *(torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn),
+    *(torch.int8, torch.uint8, torch.int16, torch.int32),
+)
 
 
 class CMatrix(ctypes.Structure):
-    """As in linear.c, of a packed weight that the caller keeps alive."""
+    """As in matrix.h, of a packed weight that the caller keeps alive."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("panels", "scales", "bias")),
-        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "itemsize")),
+        *((name, ctypes.c_void_p) for name in ("panels", "scales", "order")),
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs", "type", "group_size", *CodeFormat._fields)),
+    )
+
+    def __init__(self, weight: Weight, order: Tensor | None = None) -> None:
+        matrix = weight.matrix
+        assert isinstance(matrix, Packed | Coded)
+        self.kept = None if order is None else order.int().contiguous()
+        super().__init__(
+            *map(address, (matrix.panels, weight.scales, self.kept)),
+            *(matrix.inputs, matrix.outputs, TYPES.index(matrix.panels.dtype), weight.block[1]),
+            *(matrix.format if isinstance(matrix, Coded) else ()),
+        )
+
+
+class CWeight(ctypes.Structure):
+    """As in linear.c. It must outlive its copies."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("parts", "bias")),
+        *((name, ctypes.c_int64) for name in ("inputs", "outputs")),
     )
 
     def __init__(self, weight: Weight) -> None:
-        assert isinstance(weight.matrix, Packed)
-        panels, outputs, inputs = weight.matrix
-        super().__init__(*map(address, (panels, weight.scales, weight.bias)), inputs, outputs, panels.itemsize)
+        parts = list(map(CMatrix, *weight.matrix)) if isinstance(weight.matrix, Joined) else [CMatrix(weight)]
+        array, bias = (CMatrix * len(parts))(*parts), None if weight.bias is None else floats(weight.bias)
+        self.kept = parts, array, bias
+        super().__init__(ctypes.addressof(array), address(bias), parts[0].inputs, sum(part.outputs for part in parts))
+
+
+def is_packed(weight: Weight) -> bool:
+    """Which it is only if the C compiled."""
+    parts = weight.matrix.parts if isinstance(weight.matrix, Joined) else (weight,)
+    return all(isinstance(part.matrix, Packed | Coded) for part in parts)
 
 
 def _is_packed(x: Tensor, weight: Weight, out: Tensor | None = None) -> bool:
-    return isinstance(weight.matrix, Packed)  # which it is only if the C compiled
+    return is_packed(weight)
 
 
 @kernels.linear.register("cpu", when=_is_packed)
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
-    matrix, (rows, inputs) = CMatrix(weight), x.shape
+    matrix, (rows, inputs) = CWeight(weight), x.shape
     assert inputs == matrix.inputs
     wide, y = floats(x), torch.empty(rows, matrix.outputs // (2 if gated else 1), dtype=torch.float32)
     added = None if residual is None else floats(residual)

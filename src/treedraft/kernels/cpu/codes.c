@@ -1,0 +1,206 @@
+// How matrices of codes are kept, at the size that they have in their files.
+//
+// A panel has LANES outputs in each stream. The codes are [STREAMS, panels, blocks, bits, LANES] words, where a block of
+// 32 inputs is 8 quads. Each byte of its first `bits` quads has a word's low bits to itself. The other quads' bits fill
+// what is left above those, in order.
+//
+// A panel's scales are apart from its codes, in the order of their use: for each span its factors, and then for each of
+// its groups the scales, any mins and any zeros. Each is one number for every output of the panel.
+#pragma once
+#include "dots.h"
+#include "matrix.h"
+
+#define BLOCK 32
+#define QUADS (BLOCK / 4)
+#define CODED_PANEL (STREAMS * LANES)
+#define EACH_BYTE 0x01010101u
+
+const int64_t coded_panel_size = CODED_PANEL;
+
+// As `_TABLES` in codes.py. E2M1's levels are doubled, and raised by 16. The others are as `dot` takes 8 bits.
+typedef enum { NO_TABLE, E2M1, IQ4_NL } Table;
+static const uint8_t LEVELS[][16] = {
+    [E2M1] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4},
+    [IQ4_NL] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241},
+};
+
+INLINE int level_bits(int bits, Table table) { return table == E2M1 ? 5 : table == IQ4_NL ? 8 : bits; }
+
+INLINE int64_t count_blocks(const Matrix *m) { return (m->inputs + BLOCK - 1) / BLOCK; }
+
+INLINE int64_t count_panels(const Matrix *m) { return (m->outputs + CODED_PANEL - 1) / CODED_PANEL; }
+
+INLINE const char *codes_of(const Matrix *m, int64_t stream, int64_t panel) {
+    return m->panels + (stream * count_panels(m) + panel) * count_blocks(m) * m->format.bits * sizeof(Ints);
+}
+
+// The bits of a late quad that lie in a word: a mask of them, and how much higher they are there.
+typedef struct {
+    uint32_t mask, shift;
+} Piece;
+
+INLINE Piece piece(int bits, int quad, int word) {
+    int spare = 8 - bits, start = word * spare - (quad - bits) * bits;
+    int low = MAX(start, 0), high = MIN(start + spare, bits);
+    return low < high ? (Piece){((1 << high) - (1 << low)) * EACH_BYTE, bits - start} : (Piece){0, 0};
+}
+
+// One block of one stream, as `dot` takes it.
+INLINE void unpack(Ints quads[QUADS], const char *from, int bits, Table table) {
+    typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+    const Words *words = (const Words *)from;
+    UNROLLED for (int quad = 0; quad < QUADS; quad++) {
+        Words codes = {0};
+        if (quad < bits) codes = words[quad] & ((1 << bits) - 1) * EACH_BYTE;
+        else UNROLLED for (int word = 0; word < bits; word++)
+            codes |= words[word] >> piece(bits, quad, word).shift & piece(bits, quad, word).mask;
+        uint8_t levels[16];
+        UNROLLED for (int at = 0; at < 16; at++) levels[at] = LEVELS[table][at] ^ (table == IQ4_NL) * SIGNED_BYTES << 7;
+        quads[quad] = table ? translate(levels, (Ints)codes) : (Ints)codes;
+    }
+}
+
+// A walk through a panel's scales. A weight is its level, as `unpack` gives it, times the scale, less the offset.
+typedef struct {
+    Floats factors[2][STREAMS];  // of scales and of mins
+    const char *next;
+    int64_t groups_left;  // in the span
+    float unit, zero;
+} Walk;
+
+typedef struct {
+    Floats scales[STREAMS], offsets[STREAMS];
+} Group;
+
+INLINE void start_walk(Walk *w, const Matrix *m, int64_t panel) {
+    const Format *f = &m->format;
+    w->next = (const char *)m->scales + panel * f->panel_bytes, w->groups_left = 0;
+    w->unit = f->table == E2M1 ? 0.5f : 1;
+    w->zero = f->table == E2M1 ? 16 : f->table == IQ4_NL ? 128 : f->zero;
+    if (SIGNED_BYTES && level_bits(f->bits, f->table) == 8) w->zero -= 128;
+    for (int s = 0; s < STREAMS; s++) w->factors[0][s] = splat(w->unit), w->factors[1][s] = splat(1);
+}
+
+// Reads one number for each output, and returns their end.
+INLINE const char *read_numbers(Floats to[STREAMS], const char *from, Type type) {
+#define READ(bytes, value)                                                       \
+    ({                                                                           \
+        for (int at = 0; at < bytes * CODED_PANEL; at += 64)                     \
+            __builtin_prefetch(from + AHEAD + at);                               \
+        UNROLLED for (int s = 0; s < STREAMS; s++, from += bytes * LANES) to[s] = value; \
+        from;                                                                    \
+    })
+    if (type == INT8) return READ(1, __builtin_convertvector(widen_bytes(from), Floats));
+    if (type == FLOAT16) return READ(2, widen(from));
+    if (type == BFLOAT16) return READ(2, widen_bfloat16(from));
+    if (type == E4M3) return READ(1, widen_e4m3(from) * 256);
+    if (type == UINT8) return READ(1, __builtin_convertvector(widen_bytes(from) & 255, Floats));
+    return READ(4, load((const float *)from, LANES));
+#undef READ
+}
+
+static __attribute__((noinline)) void next_group(Walk *restrict w, const Format *restrict f, Group *restrict g) {
+    const char *from = w->next;
+    if (f->span && !w->groups_left--) {
+        w->groups_left = f->span - 1;
+        for (int each = 0; each <= f->has_mins; each++) from = read_numbers(w->factors[each], from, f->factor_type);
+        UNROLLED for (int s = 0; s < STREAMS; s++) w->factors[0][s] *= w->unit;
+    }
+    Floats scales[STREAMS], others[STREAMS];
+    from = read_numbers(scales, from, f->scale_type);
+    UNROLLED for (int s = 0; s < STREAMS; s++) g->scales[s] = scales[s] *= w->factors[0][s];
+    if (f->has_mins) {
+        from = read_numbers(others, from, f->scale_type);
+        UNROLLED for (int s = 0; s < STREAMS; s++)
+            g->offsets[s] = madd(others[s], w->factors[1][s], scales[s] * w->zero);
+    } else if (f->has_zeros) {
+        from = read_numbers(others, from, UINT8);
+        UNROLLED for (int s = 0; s < STREAMS; s++) g->offsets[s] = scales[s] * (others[s] + w->zero);
+    } else UNROLLED for (int s = 0; s < STREAMS; s++) g->offsets[s] = scales[s] * w->zero;
+    w->next = from;
+}
+
+typedef struct {
+    const Matrix *m;
+    const uint8_t *codes;  // [outputs, inputs]
+} Packing;
+
+// One output's codes, or zeros for padding. `bits` is a constant in each copy.
+INLINE void pack_row(uint32_t *to, const uint8_t *codes, int64_t count, int64_t blocks, int bits) {
+    for (int64_t at = 0; at < blocks * BLOCK; at += BLOCK) {
+        uint32_t quads[QUADS] = {0};
+        if (at + BLOCK <= count) memcpy(quads, codes + at, BLOCK);
+        else if (at < count) memcpy(quads, codes + at, BLOCK / 2);
+        UNROLLED for (int word = 0; word < bits; word++, to += LANES) {
+            uint32_t all = bits == 8 && SIGNED_BYTES ? quads[word] ^ 128 * EACH_BYTE : quads[word];
+            UNROLLED for (int quad = bits; quad < QUADS; quad++)
+                all |= (quads[quad] & piece(bits, quad, word).mask) << piece(bits, quad, word).shift;
+            *to = all;
+        }
+    }
+}
+
+static void pack_panels(int64_t first, int64_t stop, void *job) {
+    const Packing *p = job;
+    const Matrix *m = p->m;
+    for (int64_t row = first * CODED_PANEL, blocks = count_blocks(m); row < stop * CODED_PANEL; row++) {
+        uint32_t *to = (uint32_t *)codes_of(m, row / LANES % STREAMS, row / CODED_PANEL) + row % LANES;
+        const uint8_t *codes = p->codes + MIN(row, m->outputs) * m->inputs;
+        int64_t count = row < m->outputs ? m->inputs : 0;
+        if (m->format.bits == 4) pack_row(to, codes, count, blocks, 4);
+        else if (m->format.bits == 5) pack_row(to, codes, count, blocks, 5);
+        else if (m->format.bits == 6) pack_row(to, codes, count, blocks, 6);
+        else pack_row(to, codes, count, blocks, 8);
+    }
+}
+
+// Fills the matrix's panels from a byte for each code.
+void pack_codes(const Matrix *m, const uint8_t *codes) {
+    in_parallel(pack_panels, &(Packing){m, codes}, count_panels(m), m->inputs * CODED_PANEL);
+}
+
+typedef struct {
+    const Matrix *m;
+    const int64_t *rows;
+    float *y;  // [rows, inputs]
+} LookUp;
+
+static void widen_rows(int64_t first, int64_t stop, void *job) {
+    const LookUp *l = job;
+    const Matrix *m = l->m;
+    const int bits = m->format.bits, table = m->format.table, is_signed = SIGNED_BYTES && level_bits(bits, table) == 8;
+    for (int64_t index = first; index < stop; index++) {
+        int64_t panel = l->rows[index] / CODED_PANEL, stream = l->rows[index] / LANES % STREAMS;
+        int64_t lane = l->rows[index] % LANES, left = 0;
+        const char *codes = codes_of(m, stream, panel);
+        Walk walk;
+        Group g;
+        Ints quads[QUADS];
+        start_walk(&walk, m, panel);
+        for (int64_t at = 0; at < m->inputs; at += 4, left -= 4) {
+            if (!left) next_group(&walk, &m->format, &g), left = m->group_size;
+            if (at % BLOCK == 0) {
+                const char *block = codes + at / BLOCK * bits * sizeof(Ints);
+                if (table == E2M1) unpack(quads, block, 4, E2M1);
+                else if (table == IQ4_NL) unpack(quads, block, 4, IQ4_NL);
+                else if (bits == 4) unpack(quads, block, 4, NO_TABLE);
+                else if (bits == 5) unpack(quads, block, 5, NO_TABLE);
+                else if (bits == 6) unpack(quads, block, 6, NO_TABLE);
+                else unpack(quads, block, 8, NO_TABLE);
+            }
+            for (int byte = 0; byte < 4; byte++) {
+                uint8_t level = quads[at % BLOCK / 4][lane] >> 8 * byte;
+                l->y[index * m->inputs + at + byte] =
+                    fmaf(is_signed ? (int8_t)level : level, g.scales[stream][lane], -g.offsets[stream][lane]);
+            }
+        }
+    }
+}
+
+// Widens `count` of the matrix's rows. Returns whether one of them does not exist.
+int look_up(const Matrix *m, const int64_t *rows, float *y, int64_t count) {
+    for (int64_t index = 0; index < count; index++)
+        if (rows[index] < 0 || rows[index] >= m->outputs) return 1;
+    in_parallel(widen_rows, &(LookUp){m, rows, y}, count, m->inputs);
+    return 0;
+}

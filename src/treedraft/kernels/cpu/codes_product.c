@@ -1,0 +1,146 @@
+// Products with matrices of codes. Each block of a row of x is rounded to int8, by a scale of its own, so that its dot
+// products are exact integers. Each output is one chain of multiply-adds, block after block.
+#pragma once
+#include "codes.c"
+
+#define CODED_TILE 32                 // most rows that use a block's codes while those are in registers
+#define ABREAST (LANES == 8 ? 1 : 2)  // streams whose blocks fit the registers together
+
+// A block of one row of x.
+typedef struct {
+    int32_t quads[QUADS];
+    float scale;
+    float sums[2];  // of the integers, negated: of all, or of each half if those may be in different groups
+} Rounded;
+
+typedef struct {
+    const Matrix *m;
+    const float *x;  // [rows, inputs]
+    const Result *to;
+    int64_t rows, tiles;
+    Rounded *rounded;  // x, tile after tile, as [blocks, rows of the tile]
+} CodedProduct;
+
+INLINE int has_halves(const Matrix *m) { return m->group_size % BLOCK != 0; }
+
+// Tiles are of nearly equal height.
+INLINE int64_t tile_top(const CodedProduct *p, int64_t tile) { return tile * p->rows / p->tiles; }
+
+// Magnitudes are compared by their bits, so that a NaN wins, and reaches the outputs through the scale.
+INLINE void round_block(Rounded *to, const float *x, int is_halved) {
+    union {
+        int32_t bits[BLOCK];
+        float values[BLOCK];
+    } block;
+    union {
+        int32_t bits;
+        float value;
+    } top = {.value = 1e-30f};
+    memcpy(&block, x, sizeof block);
+    int32_t most = top.bits, sums[2] = {0};
+    for (int at = 0; at < BLOCK; at++) most = MAX(most, block.bits[at] & INT32_MAX);
+    top.bits = most;
+    float factor = 127 / top.value;
+    int8_t bytes[BLOCK];
+    for (int at = 0; at < BLOCK; at++) block.values[at] = block.values[at] * factor + ROUNDER;
+    for (int at = 0; at < BLOCK; at++) bytes[at] = block.bits[at];
+    UNROLLED for (int half = 0; half < 2; half++)
+        for (int at = 0; at < BLOCK / 2; at++) sums[half] -= (int16_t)block.bits[half * BLOCK / 2 + at];
+    memcpy(to->quads, bytes, BLOCK);
+    to->scale = top.value / 127, to->sums[0] = is_halved ? sums[0] : sums[0] + sums[1], to->sums[1] = sums[1];
+}
+
+static void round_tiles(int64_t first, int64_t stop, void *job) {
+    const CodedProduct *p = job;
+    const int64_t inputs = p->m->inputs, blocks = count_blocks(p->m);
+    for (int64_t row = first, tile = 0; row < stop; row++) {
+        while (tile_top(p, tile + 1) <= row) tile++;
+        int64_t top = tile_top(p, tile), rows = tile_top(p, tile + 1) - top;
+        Rounded *to = p->rounded + top * blocks + row - top;
+        float last[BLOCK] = {0};
+        for (int64_t at = 0; at < inputs; at += BLOCK, to += rows) {
+            const float *x = p->x + row * inputs + at;
+            round_block(to, at + BLOCK <= inputs ? x : memcpy(last, x, sizeof last / 2), has_halves(p->m));
+        }
+    }
+}
+
+// One panel for one tile. The last three arguments are constants in each copy. `parts` is 2 if blocks have halves.
+INLINE void multiply_blocks(const Matrix *m, int64_t panel, const Rounded *x, int64_t rows, Floats sums[][STREAMS],
+                            int bits, Table table, int parts) {
+    const int64_t bytes = bits * sizeof(Ints), apart = codes_of(m, 1, 0) - m->panels, size = QUADS / parts;
+    const char *codes = codes_of(m, 0, panel);
+    Walk walk;
+    Group groups[2];
+    start_walk(&walk, m, panel);
+    for (int64_t at = 0, group_end = 0; at < m->inputs; at += BLOCK, codes += bytes, x += rows) {
+        UNROLLED for (int part = 0; part < parts; part++)
+            if (at + part * BLOCK / 2 == group_end && group_end < m->inputs)
+                next_group(&walk, &m->format, groups + part), group_end += m->group_size;
+            else if (parts == 2) groups[part] = groups[!part];
+        for (int first = 0; first < STREAMS; first += ABREAST) {
+            Ints quads[ABREAST][QUADS];
+            Floats scales[ABREAST][2], offsets[ABREAST][2];
+            UNROLLED for (int s = 0; s < ABREAST; s++) {
+                const char *from = codes + (first + s) * apart;
+                UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + AHEAD + line);
+                unpack(quads[s], from, bits, table);
+                UNROLLED for (int part = 0; part < parts; part++)
+                    scales[s][part] = groups[part].scales[first + s], offsets[s][part] = groups[part].offsets[first + s];
+            }
+            Floats *sum = sums[0] + first;
+            const Rounded *row = x;
+            do {
+                Floats terms[ABREAST];
+                UNROLLED for (int s = 0; s < ABREAST; s++) {
+                    terms[s] = offsets[s][0] * row->sums[0];
+                    if (parts == 2) terms[s] = madd(offsets[s][1], splat(row->sums[1]), terms[s]);
+                    UNROLLED for (int part = 0; part < parts; part++) {
+                        Ints dots = dot(quads[s] + part * size, row->quads + part * size, size, level_bits(bits, table));
+                        terms[s] = madd(__builtin_convertvector(dots, Floats), scales[s][part], terms[s]);
+                    }
+                }
+                Floats scale = splat(row->scale);
+                UNROLLED for (int s = 0; s < ABREAST; s++) sum[s] = madd(terms[s], scale, sum[s]);
+            } while (sum += STREAMS, ++row < x + rows);
+        }
+    }
+}
+
+#define COPIES(bits, table)                                                     \
+    if (has_halves(m)) multiply_blocks(m, panel, x, rows, sums, bits, table, 2); \
+    else multiply_blocks(m, panel, x, rows, sums, bits, table, 1)
+
+static void multiply_coded_panels(int64_t first, int64_t stop, void *job) {
+    const CodedProduct *p = job;
+    const Matrix *m = p->m;
+    Floats sums[CODED_TILE][STREAMS];
+    for (int64_t tile = 0; tile < p->tiles; tile++) {
+        int64_t top = tile_top(p, tile), rows = tile_top(p, tile + 1) - top;
+        const Rounded *x = p->rounded + top * count_blocks(m);
+        for (int64_t panel = first; panel < stop; panel++) {
+            memset(sums, 0, rows * sizeof *sums);
+            if (m->format.table == E2M1) { COPIES(4, E2M1); }
+            else if (m->format.table == IQ4_NL) { COPIES(4, IQ4_NL); }
+            else if (m->format.bits == 4) { COPIES(4, NO_TABLE); }
+            else if (m->format.bits == 5) { COPIES(5, NO_TABLE); }
+            else if (m->format.bits == 6) { COPIES(6, NO_TABLE); }
+            else { COPIES(8, NO_TABLE); }
+            for (int64_t index = 0; index < rows * STREAMS; index++) {
+                int64_t row = index / STREAMS, column = panel * CODED_PANEL + index % STREAMS * LANES;
+                put(p->to, top + row, column, sums[row][index % STREAMS], m->outputs - column);
+            }
+        }
+    }
+}
+
+// Returns whether memory ran out.
+static int multiply_codes(const Matrix *m, const float *x, const Result *to, int64_t rows) {
+    Rounded *rounded = malloc(sizeof *rounded * (1 + rows * count_blocks(m)));
+    if (!rounded) return 1;
+    CodedProduct p = {m, x, to, rows, (rows + CODED_TILE - 1) / CODED_TILE, rounded};
+    in_parallel(round_tiles, &p, rows, m->inputs);
+    in_parallel_unevenly(multiply_coded_panels, &p, count_panels(m), m->inputs * CODED_PANEL);
+    free(rounded);
+    return 0;
+}
