@@ -126,10 +126,10 @@ def test_missing_shard_or_broken_index(tmp_path):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (SMALL / "model.safetensors", "is a file. Give the folder"),
+        (SMALL / "model.safetensors", "is a file, but not in the GGUF format. .* the folder"),
         (SMALL / "no" / "such", "neither a folder nor a hub name"),
         ("", "neither a folder nor a hub name"),
-        (None, "A model must be a hub name or a folder"),
+        (None, "A model must be a hub name, a folder or a GGUF file"),
     ],
 )
 def test_not_a_model(model, cause):
@@ -168,6 +168,7 @@ BAD_OPTIONS = {
     "cuda_graphs": ["yes", 0],
     "config_overrides": ['{"rope_theta": 1}', [("rope_theta", 1)]],
     "load_format": ["gguf"],
+    "tokenizer": [3, ""],
 }
 
 

@@ -35,7 +35,7 @@ _CUT = "The reply was cut short: the LLM was closed, or a step was interrupted o
 class LLM:
     """A model, loaded and ready to generate. Calls from several threads, and open streams, are batched together.
 
-    `model` is a hub name or a folder. The options are listed in docs/usage.md; the main ones are `draft` ("auto",
+    `model` is a hub name, a folder or a GGUF file. docs/usage.md lists the options; the main ones are `draft` ("auto",
     "ngram", "none", "mtp", a drafter's hub name or folder, or a list of drafters) and `tree` ("auto", "chain:K",
     "dynamic:DEPTH,TOPK,NODES", or a list of child-rank paths).
 

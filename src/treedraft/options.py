@@ -21,7 +21,7 @@ def described(default: Any, description: str, *, is_secret: bool = False) -> Any
 class Options:
     draft: Name | Sequence[Name] = described(
         "auto",
-        "The drafter: auto (ngram, with the model's own mtp if it fits), ngram, mtp, none, a hub name or a folder.",
+        "The drafter: auto (ngram, with the model's own mtp if it fits), ngram, mtp, none, a hub name or a path.",
     )
     tree: str | Sequence[Sequence[int]] = described(
         "auto", "The trees' shape: auto, chain:K, dynamic:DEPTH,TOPK,NODES, or paths such as [[0],[1],[0,0]]."
@@ -42,6 +42,9 @@ class Options:
         None, "Values that replace those in the model's config.json."
     )
     load_format: str = described("auto", "auto, or dummy for random weights.")
+    tokenizer: Name | None = described(
+        None, "A hub name or a folder whose tokenizer and chat template replace the model's."
+    )
     draft_window: int | None = described(None, "Recent tokens that a neural drafter sees. Default: its own window.")
     draft_config_overrides: Mapping[str, Any] | None = described(
         None, "Values that replace those in the drafter's config."
@@ -78,6 +81,8 @@ class Options:
         checks.flag("prefix_cache", self.prefix_cache)
         checks.integer("tensor_parallel", self.tensor_parallel, 1, 1024)
         self._check_draft()
+        if not isinstance(self.tokenizer, str | os.PathLike | None) or self.tokenizer == "":
+            checks.refuse("tokenizer", self.tokenizer, "a hub name or a folder")
         if self.cuda_graphs is not None:
             checks.flag("cuda_graphs", self.cuda_graphs)
         for name in ("config_overrides", "draft_config_overrides"):
@@ -138,6 +143,7 @@ class OptionKeywords(TypedDict, total=False):
     tensor_parallel: int
     config_overrides: Mapping[str, Any] | None
     load_format: str
+    tokenizer: Name | None
     draft_window: int | None
     draft_config_overrides: Mapping[str, Any] | None
     verify_budget: int | None

@@ -262,7 +262,7 @@ def test_what_we_lack_is_refused_by_name(launch, flag):
         ("--eagle_choices [[0,0]]", "lacks its parent"),
         ("--tool-call-parser mistral", "tool_call_parser must be .* not 'mistral'"),
         ("--reasoning-parser granite", "reasoning_parser must be .* not 'granite'"),
-        ("--load-format gguf", "load_format must be .* not 'gguf'"),
+        ("--load-format npcache", "load_format must be .* not 'npcache'"),
         ("--model other", "MODEL and --model contradict"),
         ("--port 1 --port 2", "--port is given twice"),
         ("--context-length 4096 --max-model-len 8192", "--context-length and --max-model-len contradict"),

@@ -18,7 +18,7 @@ from treedraft.server.settings import ServerSettings
 if TYPE_CHECKING:
     from treedraft.models.files import ModelFiles
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, a folder or a GGUF file.", show_default=False)]
 PromptArgument = Annotated[str | None, typer.Argument(metavar="PROMPT", help="Default: standard input.")]
 PromptFlag = Annotated[str | None, typer.Option("--prompt", "-p", help="The prompt, as a flag.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the prompt as plain text, with no template.")]

@@ -1,5 +1,4 @@
 import logging
-from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +9,7 @@ from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
+from treedraft.weights.tokenizer import first_difference
 
 logger = logging.getLogger(__name__)
 
@@ -51,21 +51,11 @@ class DraftModel(Drafter):
 def check_same_tokenizer(draft: ModelFiles, target: ModelFiles) -> None:
     """Refuses a draft model whose ids mean other text. Added tokens may differ, as they do within model families."""
     remedy = "Use a draft model of the same family."
-    if draft.tokenizer is None or target.tokenizer is None:
+    ours, theirs = draft.pieces(), target.pieces()
+    if not ours or not theirs:
         sizes = draft.config.vocab_size, target.config.vocab_size
         if abs(sizes[0] - sizes[1]) > _MOST_PADDING:
             raise TreedraftError(f"{draft.name} has {sizes[0]} token ids, and {target.name} has {sizes[1]}. {remedy}")
         logger.info("Without both tokenizers, %s is taken to use the ids of %s.", draft.name, target.name)
-        return
-    ours, theirs = _pieces(draft.tokenizer), _pieces(target.tokenizer)
-    for token in sorted(ours.keys() & theirs.keys()):
-        if ours[token] != theirs[token]:
-            raise TreedraftError(
-                f"{draft.name} has another tokenizer than {target.name}: "
-                f"id {token} is {ours[token]!r} in one and {theirs[token]!r} in the other. {remedy}"
-            )
-
-
-def _pieces(tokenizer: Any) -> dict[int, str]:
-    added = tokenizer.get_added_vocab()
-    return {token: piece for piece, token in tokenizer.get_vocab().items() if piece not in added}
+    elif difference := first_difference(ours, theirs):
+        raise TreedraftError(f"{draft.name} has another tokenizer than {target.name}: {difference}. {remedy}")

@@ -17,6 +17,7 @@ _COMMON_SETTINGS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", 
 _SETTINGS = {
     "default": (),
     "linear": ("factor",),
+    "divided": ("divisors",),  # one for each frequency, which is how GGUF keeps Llama 3's scaling
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         *("factor", "original_max_position_embeddings", "attention_factor"),
@@ -75,6 +76,11 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
         return RopeSpec(frequencies, 1.0, max_positions)
     if kind == "linear":
         return RopeSpec(frequencies / number("factor"), 1.0, int(max_positions * max(number("factor"), 1)))
+    if kind == "divided":
+        if not isinstance(given := settings.get("divisors"), list) or len(given) != len(frequencies):
+            checks.refuse("RoPE's divisors", given, f"a list of {len(frequencies)} numbers")
+        divisors = [checks.number("A RoPE divisor", each, 0, 1e30, above=True) for each in given]
+        return RopeSpec(frequencies / torch.tensor(divisors), 1.0, max_positions)
 
     # The other two slow down only the pairs that turn few times within the trained context.
     trained = number("original_max_position_embeddings", max_positions)

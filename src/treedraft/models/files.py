@@ -13,11 +13,13 @@ from treedraft.models.decoder import mismatch
 from treedraft.models.keys import check_switched_on, with_overrides
 from treedraft.models.registry import parse_decoder
 from treedraft.models.vocabulary import Vocabulary
+from treedraft.options import Name
 from treedraft.params import SamplingParams
 from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from treedraft.weights.formats.registry import declared_format
 from treedraft.weights.repo import ModelRepo
 from treedraft.weights.tensor_files import RUNNABLE, check_index, stored_names, stored_tensors
+from treedraft.weights.tokenizer import pieces_of
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 _DEFAULTS["max_new_tokens"] = "max_tokens"
@@ -31,12 +33,14 @@ class ModelFiles:
     raw: dict[str, Any]  # config.json, with overrides
     random_weights: bool
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer_name: Name | None = None  # of the model or folder whose tokenizer replaces its own
 
     @staticmethod
-    def open(repo: ModelRepo, overrides: Mapping[str, Any] | None, random_weights: bool) -> "ModelFiles":
-        return ModelFiles(
-            repo, with_overrides(repo.read_config(), overrides, "config_overrides"), random_weights, overrides or {}
-        )
+    def open(
+        repo: ModelRepo, overrides: Mapping[str, Any] | None, random_weights: bool, tokenizer: Name | None = None
+    ) -> "ModelFiles":
+        raw = with_overrides(repo.read_config(), overrides, "config_overrides")
+        return ModelFiles(repo, raw, random_weights, overrides or {}, tokenizer)
 
     @property
     def name(self) -> str:
@@ -62,7 +66,15 @@ class ModelFiles:
 
     @cached_property
     def tokenizer(self) -> Any | None:
-        return self.repo.load_tokenizer()
+        if self.tokenizer_name is None:
+            return self.repo.load_tokenizer()
+        return self.repo.load_other_tokenizer(self.tokenizer_name)
+
+    def pieces(self) -> dict[int, str]:
+        """Of its tokenizer, if it has one. A GGUF file lists them, even if its way to split text is not known."""
+        if self.repo.gguf and (listed := self.repo.gguf.tokenizer.pieces()):
+            return listed
+        return {} if self.tokenizer is None else pieces_of(self.tokenizer)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

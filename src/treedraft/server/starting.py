@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import multiprocessing
+import os
 import socket
+from dataclasses import replace
 
 from treedraft.common.collector import short_collections
 from treedraft.errors import TreedraftError
@@ -11,7 +13,7 @@ from treedraft.options import Options
 from treedraft.server import wire
 from treedraft.server.settings import ServerSettings
 from treedraft.server.worker import log_to_stderr, work
-from treedraft.weights.hub import pin
+from treedraft.weights.hub import pin, pin_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
     log_to_stderr()
     settings.api_keys()  # an empty one in the environment is refused before anything loads
     # Both processes read the one commit that is pinned here.
+    options = replace(options, tokenizer=options.tokenizer and pin_tokenizer(os.fspath(options.tokenizer)))
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model := pin(model), options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.

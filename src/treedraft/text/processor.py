@@ -32,7 +32,9 @@ class OpenedModel(os.PathLike[str]):
 def open_model(model: str | os.PathLike[str], options: Options) -> ModelFiles:
     if isinstance(model, OpenedModel):
         return model.files
-    return ModelFiles.open(ModelRepo(model), options.config_overrides, options.load_format == "dummy")
+    return ModelFiles.open(
+        ModelRepo(model), options.config_overrides, options.load_format == "dummy", options.tokenizer
+    )
 
 
 class Job(NamedTuple):

@@ -16,7 +16,7 @@ from treedraft.kernels.tables import Weight
 from treedraft.weights.damage import check_tensor, damaged
 from treedraft.weights.formats.base import FLOATS, Format, Linear
 from treedraft.weights.matrix import Matrix, join, tensors_in
-from treedraft.weights.tensor_files import Part, StoredTensor
+from treedraft.weights.stored import Part, StoredTensor
 
 progress = logging.getLogger("treedraft.progress")
 
@@ -152,7 +152,7 @@ class StoredCheckpoint(Checkpoint):
         name, shape = f"{module}.weight", (outputs.size, inputs.size)
         if name in self._tensors and (read_rows := self._tensors[name].read_rows):
             self._use(name, shape)
-            matrix = read_rows(outputs.part).to(self.device).columns(inputs.part)
+            matrix = read_rows(outputs.part, self.device).columns(inputs.part)
             for tensor in tensors_in(matrix):
                 check_tensor(tensor, tensor, name, self.name)
             return matrix

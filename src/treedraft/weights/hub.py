@@ -1,23 +1,27 @@
 """One commit of a model on the Hugging Face hub, read through its cache. This does not import PyTorch."""
 
+import io
 import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import IO, Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import httpx  # whichever fork this release uses
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx  # its own fork of httpx
 
 from treedraft.errors import TreedraftError
+from treedraft.weights.gguf.filenames import choose
 
 logger = logging.getLogger(__name__)
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # or shards, which NAME.index.json lists
 
 _PATIENCE = 3  # seconds for the hub to answer, when the cache could do without it
+_RANGE = 2**22  # bytes that are read at once of a file that is not downloaded
 _FAILURES = (OSError, httpx.HTTPError, RuntimeError)  # the last from the Xet downloader
 _DECISIVE = ("generation_config.json", "tokenizer_config.json")  # a model would run without them, but differently
 
@@ -27,31 +31,63 @@ class Pinned(str):
 
     commit: str
     outage: str | None  # why the hub did not answer, if the commit came from the cache
+    gguf_files: list[str] | None = None  # those that its tag picks
 
 
-def pin(name: str) -> str:
+def without_tag(name: str) -> tuple[str, str | None]:
+    """A path or hub name, and what follows its colon, as in owner/name:Q4_K_M."""
+    place, _, tag = name.rpartition(":")
+    return (place, tag) if place and tag and not os.path.exists(os.path.expanduser(name)) else (name, None)
+
+
+def pin(name: str, needed: str = "config.json") -> str:
     """A hub name at its newest commit, or at the cached one while the hub fails. A path is left as it is."""
-    if isinstance(name, Pinned) or os.path.exists(os.path.expanduser(name)):
+    place, tag = without_tag(name)
+    if isinstance(name, Pinned) or os.path.exists(os.path.expanduser(place)):
         return name
+    if tag is None and name.endswith(".gguf"):
+        raise TreedraftError(f"There is no file {name}. Check the path; a file on the hub is owner/name:FILE.")
     pinned = Pinned(name)
-    with _explained(name, "config.json"):
-        cached = _cached_commit(name)
-        pinned.outage = _outage(name, "config.json") if cached else None
-        if cached and pinned.outage:
-            pinned.commit = cached
-            level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
-            logger.log(level, "Using the cached commit %.8s of %s: %s.", cached, name, pinned.outage)
-        else:
-            pinned.commit = Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+    if tag:
+        with _explained(place, "its list of files"):
+            pinned.commit, pinned.gguf_files, pinned.outage = _pin_gguf(place, tag)
+    else:
+        with _explained(name, needed):
+            pinned.commit, pinned.outage = _pin_commit(name, needed)
+    if pinned.outage:
+        level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
+        logger.log(level, "Using the cached commit %.8s of %s: %s.", pinned.commit, name, pinned.outage)
     return pinned
+
+
+def pin_tokenizer(name: str) -> str:
+    """Its repository need not hold a model."""
+    return pin(name, "tokenizer_config.json")
+
+
+def _pin_commit(name: str, needed: str) -> tuple[str, str | None]:
+    if (cached := _cached_commit(name, needed)) and (outage := _outage(name, needed)):
+        return cached, outage
+    return Path(huggingface_hub.hf_hub_download(name, needed)).parent.name, None
+
+
+def _pin_gguf(name: str, tag: str) -> tuple[str, list[str], str | None]:
+    cached = _cached_gguf(name, tag)
+    try:
+        about = huggingface_hub.model_info(name, timeout=_PATIENCE if cached else constants.HF_HUB_ETAG_TIMEOUT)
+    except _FAILURES as error:
+        if cached:
+            return *cached, f"the hub failed ({_reason(error)})"
+        raise
+    return str(about.sha), choose([each.rfilename for each in about.siblings or ()], tag, name), None
 
 
 class Snapshot:
     """Asks the hub only about files of which the cache knows nothing."""
 
     def __init__(self, name: Pinned) -> None:
-        self._name, self._commit, self.outage = str(name), name.commit, name.outage
-        self.folder = _repository(name) / "snapshots" / name.commit
+        self._name, self._commit, self.outage = name.rpartition(":")[0] or str(name), name.commit, name.outage
+        self.folder = _repository(self._name) / "snapshots" / name.commit
         self._has_weights = _has_weights(self.folder)
 
     def find(self, filename: str) -> Path | None:
@@ -69,6 +105,14 @@ class Snapshot:
             raise self.not_cached(filename)
         return None
 
+    @contextmanager
+    def opened(self, filename: str) -> Iterator[IO[bytes]]:
+        """For reading a little of a large file, which is not downloaded."""
+        with _explained(self._name, filename):
+            path, url = self.folder / filename, huggingface_hub.hf_hub_url(self._name, filename, revision=self._commit)
+            with path.open("rb") if path.is_file() else io.BufferedReader(_Remote(url), _RANGE) as stream:
+                yield stream
+
     def fetch_all(self, directory: str) -> None:
         """The files of a directory, if there is one."""
         if not self.outage:
@@ -80,18 +124,64 @@ class Snapshot:
         return TreedraftError(f"The cached copy of {self._name} lacks {what}, and {self.outage}. Try again later.")
 
 
+class _Remote(io.RawIOBase):
+    """A file on the hub, of which each read fetches a range."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._position, self._size = url, 0, huggingface_hub.get_hf_file_metadata(url).size or 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if (count := min(len(buffer), self._size - self._position)) <= 0:
+            return 0
+        headers = build_hf_headers() | {"Range": f"bytes={self._position}-{self._position + count - 1}"}
+        patience, content = constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
+        with get_session().stream("GET", self._url, headers=headers, timeout=patience, follow_redirects=True) as reply:
+            hf_raise_for_status(reply)
+            unwanted = 0 if reply.status_code == httpx.codes.PARTIAL_CONTENT else self._position  # a mirror sent it all
+            for chunk in reply.iter_bytes():
+                content += chunk[unwanted:]
+                unwanted = max(unwanted - len(chunk), 0)
+                if len(content) >= count:
+                    break
+        if len(content) < count:
+            raise OSError("the hub sent less than was asked for")
+        buffer[:count] = content[:count]
+        self._position += count
+        return count
+
+
 def _repository(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
 
 
-def _cached_commit(name: str) -> str | None:
+def _cached_commit(name: str, needed: str) -> str | None:
     """The one last seen on the main branch, unless its download was cut short and an earlier one is whole."""
-    config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    config = huggingface_hub.try_to_load_from_cache(name, needed)
     if not isinstance(config, str):
         return None
     latest = Path(config).parent
-    others = sorted(latest.parent.glob("*/config.json"), key=lambda path: -path.lstat().st_mtime)
+    others = sorted(latest.parent.glob(f"*/{needed}"), key=lambda path: -path.lstat().st_mtime)
     return next(filter(_has_weights, [latest, *(path.parent for path in others)]), latest).name
+
+
+def _cached_gguf(name: str, tag: str) -> tuple[str, list[str]] | None:
+    """The commit and files of the latest whole copy."""
+    for folder in sorted((_repository(name) / "snapshots").glob("*"), key=lambda path: -path.stat().st_mtime):
+        with suppress(TreedraftError):
+            files = choose([path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")], tag, name)
+            if all((folder / filename).is_file() for filename in files):
+                return folder.name, files
+    return None
 
 
 def _has_weights(folder: Path) -> bool:
@@ -134,7 +224,8 @@ def _explained(name: str, filename: str) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise TreedraftError(f"{name!r} is neither a folder nor a hub name. Check the path.") from error
     except errors.RemoteEntryNotFoundError as error:
-        raise TreedraftError(f"{name} has no {filename}. Give a model in the Hugging Face layout.") from error
+        hint = f" Give a model in the Hugging Face layout, or a GGUF model's type, as in {name}:Q4_K_M."
+        raise TreedraftError(f"{name} has no {filename}.{hint if filename == 'config.json' else ''}") from error
     except _FAILURES as error:
         problem, remedy = f"downloading {filename} failed", "Check the name and your connection."
         if isinstance(error, errors.GatedRepoError):

@@ -4,18 +4,18 @@ transformers' conversions leave out the model's normalisation, its space before 
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+ModelProto = sentencepiece_model_pb2.ModelProto
+
 _SPACE = "▁"
 
 
-def convert(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
-    """`settings` are those of tokenizer_config.json."""
-    saved = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+def convert(saved: Any, settings: Mapping[str, Any]) -> Tokenizer:
+    """From a `ModelProto`. `settings` are those of tokenizer_config.json."""
     trainer, spec, kinds = saved.trainer_spec, saved.normalizer_spec, saved.SentencePiece
     for token, added in settings.get("added_tokens_decoder", {}).items():  # fine-tunes rename spare pieces
         if int(token) < len(saved.pieces):

@@ -7,16 +7,17 @@ import zipfile
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import safetensors
 import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
+from treedraft.weights.gguf.tensors import gguf_tensors
 from treedraft.weights.hub import WEIGHT_FILES
-from treedraft.weights.matrix import Matrix
 from treedraft.weights.repo import ModelRepo
+from treedraft.weights.stored import Part, StoredTensor
 
 RUNNABLE = "Use a 16-bit, float32 or block-scaled FP8 checkpoint."
 _LFS_POINTER = b"version https://git-lfs"
@@ -29,39 +30,29 @@ _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<s
 _WRAPPED, _VISION = re.compile(r"^model\.language_model\."), "model.visual."
 
 T = TypeVar("T")
-Part = tuple[slice, ...]  # of a tensor; () is all of it
-
-
-class StoredTensor(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[Part], Tensor]
-    dtype: torch.dtype | str = ""  # or the file's name for a type that PyTorch lacks
-    read_rows: Callable[[slice], Matrix] | None = None  # if it holds codes and their scales together
-
-    @staticmethod
-    def of_codes(shape: tuple[int, int], kind: str, read_rows: Callable[[slice], Matrix]) -> "StoredTensor":
-        """A matrix that stays packed, unless it is taken as a tensor. All of one `kind` have the same form."""
-
-        def read(part: Part) -> Tensor:
-            rows, columns = part or (slice(0, shape[0]), slice(None))
-            return read_rows(rows).widened()[:, columns]
-
-        return StoredTensor(shape, read, kind, read_rows)
 
 
 def stored_tensors(repo: ModelRepo) -> dict[str, StoredTensor]:
+    if repo.gguf:
+        return gguf_tensors(repo.gguf, lambda filename: _shard(repo, filename))
     stored = (pair for path in _paths(repo) for pair in _of_text(_open(path)).items())
     return {name: tensor for pair in stored for name, tensor in _each_expert(*pair).items()}
 
 
 def stored_names(repo: ModelRepo) -> list[str]:
     """From the index if there is one, so that no shard is downloaded for a model that is then refused."""
+    if repo.gguf:
+        return list(stored_tensors(repo))
     layout = _layout(repo)
     return list(_of_text(_open(layout) if isinstance(layout, Path) else layout))
 
 
 def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | None]) -> None:
     """Refuses, before any shard is downloaded, a model with whose tensors' names `mismatch` finds fault."""
+    if repo.gguf:
+        if problem := mismatch(stored_names(repo)):
+            raise TreedraftError(f"{repo.name} {problem}")
+        return
     for filename in WEIGHT_FILES:
         if (repo.folder / filename).is_file():  # which is read instead of any shards
             return
@@ -92,7 +83,7 @@ def _layout(repo: ModelRepo) -> Path | dict[str, Any]:
     raise repo.missing(
         "its weights",
         f"{repo.name} has no model.safetensors, pytorch_model.bin or index of shards. "
-        'Download its weights, or use load_format="dummy" for random ones.',
+        'Download its weights, add a GGUF model\'s type as in :Q4_K_M, or use load_format="dummy" for random ones.',
     )
 
 

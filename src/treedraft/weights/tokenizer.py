@@ -57,7 +57,7 @@ def load_tokenizer(repo: "ModelRepo") -> Tokenizer | None:
             for name in texts:
                 content = (repo.folder / name).read_bytes()
                 Path(copy, name).write_bytes(content.decode(json.detect_encoding(content)).encode())
-            return _load(copy, vocabulary, settings, repo.read_config())
+            return _load(copy, vocabulary, settings, repo.read_json("config.json") or {})
     except ModuleNotFoundError as error:
         raise TreedraftError(
             f"Reading {vocabulary.name} of {repo.name} needs sentencepiece and protobuf ({error}). Install them."
@@ -66,6 +66,18 @@ def load_tokenizer(repo: "ModelRepo") -> Tokenizer | None:
         raise TreedraftError(
             f"The tokenizer of {repo.name} cannot be loaded from {vocabulary.name} ({error}). Download it again."
         ) from error
+
+
+def pieces_of(tokenizer: Tokenizer) -> dict[int, str]:
+    """By id, without the added tokens, which differ within a family of models."""
+    added = tokenizer.get_added_vocab()
+    return {token: piece for piece, token in tokenizer.get_vocab().items() if piece not in added}
+
+
+def first_difference(ours: Mapping[int, str], theirs: Mapping[int, str]) -> str | None:
+    """Between two tokenizers' pieces."""
+    token = min((token for token, piece in ours.items() if theirs.get(token, piece) != piece), default=None)
+    return None if token is None else f"id {token} is {ours[token]!r} in one and {theirs[token]!r} in the other"
 
 
 def _texts(repo: "ModelRepo", vocabulary: str) -> list[str]:
@@ -83,9 +95,9 @@ def _load(folder: str, vocabulary: Path, settings: Mapping[str, Any], config: Ma
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or config.get("model_type"))
     kind, adds_bos = transformers.TokenizersBackend, settings.get("add_bos_token")
     if vocabulary.name == "tokenizer.model":
-        from treedraft.weights.sentence_pieces import convert
+        from treedraft.weights.sentence_pieces import ModelProto, convert
 
-        convert(vocabulary, settings).save(f"{folder}/tokenizer.json")
+        convert(ModelProto.FromString(vocabulary.read_bytes()), settings).save(f"{folder}/tokenizer.json")
         named, adds_bos = "LlamaTokenizer", adds_bos is not False
     elif vocabulary.name == "vocab.json":  # which does not say how text is split
         kind = transformers.Qwen2Tokenizer if named.lower().startswith("qwen") else transformers.GPT2Tokenizer

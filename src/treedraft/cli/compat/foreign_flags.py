@@ -13,6 +13,7 @@ def _table(rows: dict[str, str]) -> dict[str, str]:
 RENAMED = _table(
     {
         "--model --model-path": "MODEL",
+        "--tokenizer-path": "--tokenizer",
         "--mem-fraction-static --gpu-memory-utilization": "--memory-fraction",
         "--max-total-tokens": "--kv-cache-tokens",
         "--context-length": "--max-model-len",
@@ -76,7 +77,7 @@ LACKING = {
         ("--cpu-offload-gb", "offloading", "0"),
         ("--enable-lora --lora-paths --lora-modules", "LoRA", ""),
         (f"--revision --speculative-draft-model-revision {SPEC}.revision", "choosing a revision", "main"),
-        ("--tokenizer --tokenizer-path --tokenizer-mode", "a tokenizer other than the model's", "auto"),
+        ("--tokenizer-mode", "another kind of tokenizer", "auto"),
         ("--generation-config --override-generation-config", "replacing the model's sampling defaults", "auto"),
         ("--seed --random-seed", "a seed for the whole server", ""),
         ("--config", "reading flags from a file", ""),
@@ -89,7 +90,7 @@ LACKING = {
 # Their names for the values of our flags.
 VALUES = {
     "--dtype": _table({"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"}),
-    "--load-format": _table({"safetensors pt": "auto"}),
+    "--load-format": _table({"safetensors pt gguf": "auto"}),
     "--tool-call-parser": {alias: name for name, each in FORMATS.items() for alias in each.aliases},
     "--reasoning-parser": _table({"qwen3 qwen3-thinking deepseek-r1 deepseek_r1 deepseek-v3 deepseek_v3": "think"}),
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.weights.matrix import Matrix
-from treedraft.weights.tensor_files import Part, StoredTensor
+from treedraft.weights.stored import Part, StoredTensor
 
 FLOATS, E4M3 = (torch.bfloat16, torch.float16, torch.float32), torch.float8_e4m3fn
 

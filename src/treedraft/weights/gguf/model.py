@@ -1,0 +1,63 @@
+"""A model in one GGUF file or several. Opening it reads only their headers, so it downloads no weights."""
+
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import IO, Any
+
+from gguf import GGMLQuantizationType
+
+from treedraft.errors import TreedraftError
+from treedraft.weights.gguf.blocks import FLOATS, PACKED, WIDENED
+from treedraft.weights.gguf.config import model_config, sampling_defaults
+from treedraft.weights.gguf.header import Entry, Header, read_header
+from treedraft.weights.gguf.names import sources
+from treedraft.weights.gguf.tokenizer import StoredTokenizer
+
+Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
+
+_MOST_PAIRS = 256
+
+
+class GGUFModel:
+    def __init__(self, name: str, filenames: Sequence[str], opened: Opener) -> None:
+        self.name, self.filenames, headers = name, filenames, []
+        for filename in filenames:
+            with opened(filename) as stream:
+                shown = name if name.endswith(filename) else f"{filename} of {name}"
+                headers.append(read_header(stream, filename, shown))
+        metadata = headers[0].metadata
+        self.entries = {tensor: entry for header in headers for tensor, entry in header.entries.items()}
+        if (metadata.get("split.count") or 1) != len(filenames):
+            raise TreedraftError(
+                f"{name} is split into {metadata.get('split.count') or 1} files, says its header. "
+                "Keep them together, with names that end as in -00001-of-00002.gguf."
+            )
+        if (metadata.get("split.tensors.count") or len(self.entries)) != len(self.entries):
+            raise TreedraftError(f"The files of {name} do not belong together. Download them again.")
+        divisors = _divisors(entry, opened, name) if (entry := self.entries.pop("rope_freqs.weight", None)) else None
+        header = Header(metadata, self.entries)
+        self.config = model_config(header, divisors, name)
+        for tensor, entry in self.entries.items():
+            if entry.kind not in (*FLOATS, *PACKED, *WIDENED):
+                raise TreedraftError(
+                    f"The tensor {tensor!r} of {name} has the type {entry.kind.name}, which is not supported. "
+                    "Use another quantisation, such as Q4_K_M."
+                )
+        self.architecture: str = metadata["general.architecture"]
+        self.tokenizer = StoredTokenizer(metadata, name)
+        self.config["eos_token_id"] = self.tokenizer.stop_ids()
+        self.sources = sources(name, self.architecture, self.config, self.entries)
+        self.json_files: dict[str, dict[str, Any]] = {
+            "config.json": self.config,
+            "generation_config.json": sampling_defaults(header),
+        }
+
+
+def _divisors(entry: Entry, opened: Opener, name: str) -> list[float]:
+    """Of RoPE's frequencies, which is all that a file keeps of Llama 3's scaling."""
+    if entry.kind != GGMLQuantizationType.F32 or entry.num_bytes > 4 * _MOST_PAIRS:
+        raise TreedraftError(f"The tensor rope_freqs of {name} is no short list of float32. Download it again.")
+    with opened(entry.file) as stream:
+        stream.seek(entry.start)
+        return [value for (value,) in struct.iter_unpack("<f", stream.read(entry.num_bytes))]

@@ -1,0 +1,27 @@
+"""Each family's file, as llama.cpp's converter wrote it, against the checkpoint that it was made from."""
+
+import json
+
+import pytest
+from gguf_support import CONVERTED, PROMPT, checksum
+
+from random_models import complete
+from treedraft.weights.repo import ModelRepo
+from treedraft.weights.tensor_files import stored_tensors
+
+EXPECTED = json.loads((CONVERTED / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_tensors_are_the_original_ones(name, caplog):
+    tensors = stored_tensors(ModelRepo(CONVERTED / f"{name}.gguf"))
+    sums = {key: checksum(tensor.read(())) for key, tensor in tensors.items()}
+    assert sums == pytest.approx(EXPECTED[name]["checksums"], abs=1e-4)
+    assert not caplog.records  # every setting was known
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_logprobs_are_those_of_transformers(name):
+    [completion] = complete(CONVERTED / f"{name}.gguf", [PROMPT])
+    ours = [entry[token] for token, entry in zip(PROMPT[1:], completion.prompt_logprobs[1:], strict=True)]
+    assert ours == pytest.approx(EXPECTED[name]["logprobs"], abs=1e-4)
