@@ -6,6 +6,8 @@ import pytest
 from gguf_support import CONVERTED, PROMPT, checksum
 
 from random_models import complete
+from treedraft.weights.gguf.blocks import decode
+from treedraft.weights.matrix import Matrix
 from treedraft.weights.repo import ModelRepo
 from treedraft.weights.tensor_files import stored_tensors
 
@@ -20,8 +22,14 @@ def test_the_tensors_are_the_original_ones(name, caplog):
     assert not caplog.records  # every setting was known
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_the_logprobs_are_those_of_transformers(name):
+def errors(name):
     [completion] = complete(CONVERTED / f"{name}.gguf", [PROMPT])
-    ours = [entry[token] for token, entry in zip(PROMPT[1:], completion.prompt_logprobs[1:], strict=True)]
-    assert ours == pytest.approx(EXPECTED[name]["logprobs"], abs=1e-4)
+    entries = zip(PROMPT[1:], completion.prompt_logprobs[1:], EXPECTED[name]["logprobs"], strict=True)
+    return sorted(abs(entry[token] - expected) for token, entry, expected in entries)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_the_logprobs_are_those_of_transformers(name, monkeypatch):
+    assert errors(name)[len(PROMPT) // 2] < 0.05  # a CPU rounds the inputs of codes to 8 bits
+    monkeypatch.setattr("treedraft.weights.gguf.tensors.decode", lambda *block: Matrix(decode(*block)).widened())
+    assert errors(name)[-1] < 1e-4
