@@ -17,11 +17,13 @@
 
 const int64_t coded_panel_size = CODED_PANEL;
 
-// As `_TABLES` in codes.py. E2M1's levels are doubled, and raised by 16. The others are as `dot` takes 8 bits.
+// As `_TABLES` in codes.py. E2M1's levels are doubled, and raised by 16. The others are as `add_dots` takes 8 bits.
 typedef enum { NO_TABLE, E2M1, IQ4_NL } Table;
+#define BYTE(level) (uint8_t)(level + (SIGNED_BYTES ? 0 : 128))
 static const uint8_t LEVELS[][16] = {
     [E2M1] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4},
-    [IQ4_NL] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241},
+    [IQ4_NL] = {BYTE(-127), BYTE(-104), BYTE(-83), BYTE(-65), BYTE(-49), BYTE(-35), BYTE(-22), BYTE(-10), BYTE(1),
+                BYTE(13), BYTE(25), BYTE(38), BYTE(53), BYTE(69), BYTE(89), BYTE(113)},
 };
 
 INLINE int level_bits(int bits, Table table) { return table == E2M1 ? 5 : table == IQ4_NL ? 8 : bits; }
@@ -45,19 +47,15 @@ INLINE Piece piece(int bits, int quad, int word) {
     return low < high ? (Piece){((1 << high) - (1 << low)) * EACH_BYTE, bits - start} : (Piece){0, 0};
 }
 
-// One block of one stream, as `dot` takes it.
-INLINE void unpack(Ints quads[QUADS], const char *from, int bits, Table table) {
+// The levels of one quad of a stream's block, as `add_dots` takes them.
+INLINE Ints unpack(const char *block, int quad, int bits, Table table) {
     typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-    const Words *words = (const Words *)from;
-    UNROLLED for (int quad = 0; quad < QUADS; quad++) {
-        Words codes = {0};
-        if (quad < bits) codes = words[quad] & ((1 << bits) - 1) * EACH_BYTE;
-        else UNROLLED for (int word = 0; word < bits; word++)
-            codes |= words[word] >> piece(bits, quad, word).shift & piece(bits, quad, word).mask;
-        uint8_t levels[16];
-        UNROLLED for (int at = 0; at < 16; at++) levels[at] = LEVELS[table][at] ^ (table == IQ4_NL) * SIGNED_BYTES << 7;
-        quads[quad] = table ? translate(levels, (Ints)codes) : (Ints)codes;
-    }
+    const Words *words = (const Words *)block;
+    Words codes = {0};
+    if (quad < bits) codes = words[quad] & ((1 << bits) - 1) * EACH_BYTE;
+    else UNROLLED for (int word = 0; word < bits; word++)
+        codes |= words[word] >> piece(bits, quad, word).shift & piece(bits, quad, word).mask;
+    return table ? translate(LEVELS[table], (Ints)codes) : (Ints)codes;
 }
 
 // A walk through a panel's scales. A weight is its level, as `unpack` gives it, times the scale, less the offset.
@@ -175,21 +173,12 @@ static void widen_rows(int64_t first, int64_t stop, void *job) {
         const char *codes = codes_of(m, stream, panel);
         Walk walk;
         Group g;
-        Ints quads[QUADS];
         start_walk(&walk, m, panel);
         for (int64_t at = 0; at < m->inputs; at += 4, left -= 4) {
             if (!left) next_group(&walk, &m->format, &g), left = m->group_size;
-            if (at % BLOCK == 0) {
-                const char *block = codes + at / BLOCK * bits * sizeof(Ints);
-                if (table == E2M1) unpack(quads, block, 4, E2M1);
-                else if (table == IQ4_NL) unpack(quads, block, 4, IQ4_NL);
-                else if (bits == 4) unpack(quads, block, 4, NO_TABLE);
-                else if (bits == 5) unpack(quads, block, 5, NO_TABLE);
-                else if (bits == 6) unpack(quads, block, 6, NO_TABLE);
-                else unpack(quads, block, 8, NO_TABLE);
-            }
+            Ints quads = unpack(codes + at / BLOCK * bits * sizeof(Ints), at % BLOCK / 4, bits, table);
             for (int byte = 0; byte < 4; byte++) {
-                uint8_t level = quads[at % BLOCK / 4][lane] >> 8 * byte;
+                uint8_t level = quads[lane] >> 8 * byte;
                 l->y[index * m->inputs + at + byte] =
                     fmaf(is_signed ? (int8_t)level : level, g.scales[stream][lane], -g.offsets[stream][lane]);
             }

@@ -3,8 +3,7 @@
 #pragma once
 #include "codes.c"
 
-#define CODED_TILE 32                 // most rows that use a block's codes while those are in registers
-#define ABREAST (LANES == 8 ? 1 : 2)  // streams whose blocks fit the registers together
+#define CODED_TILE 32  // most rows that use a block's codes while those are in registers
 
 // A block of one row of x.
 typedef struct {
@@ -65,44 +64,56 @@ static void round_tiles(int64_t first, int64_t stop, void *job) {
     }
 }
 
+// The dot products of one block, [parts, rows, STREAMS], through `finish_dots`. Half a block of two streams at a time
+// fills the registers.
+INLINE void find_dots(Ints dots[][CODED_TILE][STREAMS], const char *codes, int64_t apart, const Rounded *x,
+                      int64_t rows, int bits, Table table, int parts) {
+    UNROLLED for (int first = 0; first < STREAMS; first += 2)
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Ints weights[2][4];
+            UNROLLED for (int s = 0; s < 2; s++) {
+                const char *from = codes + (first + s) * apart;
+                UNROLLED for (int line = 64 * half; line < bits * 4 * LANES; line += 128)
+                    __builtin_prefetch(from + AHEAD + line);
+                UNROLLED for (int at = 0; at < 4; at++) weights[s][at] = unpack(from, 4 * half + at, bits, table);
+            }
+            Ints *to = dots[half % parts][0] + first;
+            const Rounded *row = x;
+            do {
+                Ints sums[2] = {0};
+                if (half == parts) sums[0] = to[0], sums[1] = to[1];
+                add_dots(sums, weights, row->quads + 4 * half, level_bits(bits, table));
+                to[0] = sums[0], to[1] = sums[1], to += STREAMS;
+            } while (++row < x + rows);
+        }
+}
+
 // One panel for one tile. The last three arguments are constants in each copy. `parts` is 2 if blocks have halves.
 INLINE void multiply_blocks(const Matrix *m, int64_t panel, const Rounded *x, int64_t rows, Floats sums[][STREAMS],
                             int bits, Table table, int parts) {
-    const int64_t bytes = bits * sizeof(Ints), apart = codes_of(m, 1, 0) - m->panels, size = QUADS / parts;
+    const int64_t apart = codes_of(m, 1, 0) - m->panels;
     const char *codes = codes_of(m, 0, panel);
     Walk walk;
     Group groups[2];
+    Ints dots[2][CODED_TILE][STREAMS];
     start_walk(&walk, m, panel);
-    for (int64_t at = 0, group_end = 0; at < m->inputs; at += BLOCK, codes += bytes, x += rows) {
+    for (int64_t at = 0, group_end = 0; at < m->inputs; at += BLOCK, codes += bits * sizeof(Ints), x += rows) {
         UNROLLED for (int part = 0; part < parts; part++)
             if (at + part * BLOCK / 2 == group_end && group_end < m->inputs)
                 next_group(&walk, &m->format, groups + part), group_end += m->group_size;
             else if (parts == 2) groups[part] = groups[!part];
-        for (int first = 0; first < STREAMS; first += ABREAST) {
-            Ints quads[ABREAST][QUADS];
-            Floats scales[ABREAST][2], offsets[ABREAST][2];
-            UNROLLED for (int s = 0; s < ABREAST; s++) {
-                const char *from = codes + (first + s) * apart;
-                UNROLLED for (int line = 0; line < bytes; line += 64) __builtin_prefetch(from + AHEAD + line);
-                unpack(quads[s], from, bits, table);
-                UNROLLED for (int part = 0; part < parts; part++)
-                    scales[s][part] = groups[part].scales[first + s], offsets[s][part] = groups[part].offsets[first + s];
-            }
-            Floats *sum = sums[0] + first;
-            const Rounded *row = x;
-            do {
-                Floats terms[ABREAST];
-                UNROLLED for (int s = 0; s < ABREAST; s++) {
-                    terms[s] = offsets[s][0] * row->sums[0];
-                    if (parts == 2) terms[s] = madd(offsets[s][1], splat(row->sums[1]), terms[s]);
-                    UNROLLED for (int part = 0; part < parts; part++) {
-                        Ints dots = dot(quads[s] + part * size, row->quads + part * size, size, level_bits(bits, table));
-                        terms[s] = madd(__builtin_convertvector(dots, Floats), scales[s][part], terms[s]);
-                    }
+        find_dots(dots, codes, apart, x, rows, bits, table, parts);
+        for (int64_t r = 0; r < rows; r++) {
+            Floats scale = splat(x[r].scale), totals[2] = {splat(x[r].sums[0]), splat(x[r].sums[1])};
+            UNROLLED for (int s = 0; s < STREAMS; s++) {
+                Floats term = groups[0].offsets[s] * totals[0];
+                if (parts == 2) term = madd(groups[1].offsets[s], totals[1], term);
+                UNROLLED for (int part = 0; part < parts; part++) {
+                    Ints dot = finish_dots(dots[part][r][s], level_bits(bits, table));
+                    term = madd(__builtin_convertvector(dot, Floats), groups[part].scales[s], term);
                 }
-                Floats scale = splat(row->scale);
-                UNROLLED for (int s = 0; s < ABREAST; s++) sum[s] = madd(terms[s], scale, sum[s]);
-            } while (sum += STREAMS, ++row < x + rows);
+                sums[r][s] = madd(term, scale, sums[r][s]);
+            }
         }
     }
 }

@@ -2,8 +2,9 @@
 #pragma once
 #include "common.h"
 
-// `dot` multiplies `count` vectors of quads, 4 or 8, by as many quads of x, which are within 127 of 0. If the weights
-// need 8 `bits`, they are signed where SIGNED_BYTES says so. `translate` gives a table's entry for each byte below 16.
+// `add_dots` multiplies four quads of each of two streams by four of x, which are within 127 of 0. Weights that need 8
+// `bits` are signed where SIGNED_BYTES says so. Sums take at most two such steps, and are then read by `finish_dots`.
+// `translate` gives a table's entry for each byte below 16.
 #ifdef __x86_64__
 #if LANES == 16
 #define WIDE(name) _mm512_##name
@@ -17,7 +18,7 @@ INLINE Wide repeat_table(const void *table) { return _mm256_broadcastsi128_si256
 INLINE Wide times_sign(Wide x, Wide of) { return _mm256_sign_epi8(x, of); }
 #endif
 
-INLINE Ints translate(const void *table, Ints codes) { return (Ints)WIDE(shuffle_epi8)(repeat_table(table), (Wide)codes); }
+INLINE Ints translate(const void *table, Ints x) { return (Ints)WIDE(shuffle_epi8)(repeat_table(table), (Wide)x); }
 
 #if defined(__AVX512VNNI__) || (LANES == 8 && defined(__AVXVNNI__))
 #define SIGNED_BYTES 0
@@ -26,29 +27,37 @@ INLINE Ints translate(const void *table, Ints codes) { return (Ints)WIDE(shuffle
 #else
 #define ADD_QUADS _mm256_dpbusd_avx_epi32
 #endif
-INLINE Ints dot(const Ints *weights, const int32_t *x, int count, int bits) {
-    Wide sums = {0};
-    UNROLLED for (int at = 0; at < count; at++) sums = ADD_QUADS(sums, (Wide)weights[at], WIDE(set1_epi32)(x[at]));
-    return (Ints)sums;
+INLINE void add_dots(Ints sums[2], Ints weights[2][4], const int32_t *x, int bits) {
+    UNROLLED for (int at = 0; at < 4; at++)
+        UNROLLED for (int s = 0; s < 2; s++)
+            sums[s] = (Ints)ADD_QUADS((Wide)sums[s], (Wide)weights[s][at], WIDE(set1_epi32)(x[at]));
 }
+INLINE Ints finish_dots(Ints sums, int bits) { return sums; }
 #else
 #define SIGNED_BYTES 1
 // Pairs of products are summed in int16 for as long as they fit. One factor must be unsigned, and even a single pair
 // fits only if it is at most 128, so weights of 8 bits hand their signs to x.
-INLINE Ints dot(const Ints *weights, const int32_t *x, int count, int bits) {
-    const int run = bits == 8 ? 1 : MIN(128 >> bits, count);
-    Ints sums = {0};
-    UNROLLED for (int first = 0; first < count; first += run) {
-        Wide pairs = {0};
-        UNROLLED for (int at = first; at < first + run; at++) {
-            Wide some = (Wide)weights[at], quad = WIDE(set1_epi32)(x[at]);
-            if (bits == 8) quad = times_sign(quad, some), some = WIDE(abs_epi8)(some);
-            pairs = WIDE(add_epi16)(pairs, WIDE(maddubs_epi16)(some, quad));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+INLINE Ints add_pairs(Wide pairs) { return (Ints)WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1)); }
+
+INLINE void add_dots(Ints sums[2], Ints weights[2][4], const int32_t *x, int bits) {
+    const int run = bits == 8 ? 1 : 128 >> bits;
+    Wide pairs[2];
+    UNROLLED for (int at = 0; at < 4; at++) {
+        Wide quad = WIDE(set1_epi32)(x[at]);
+        UNROLLED for (int s = 0; s < 2; s++) {
+            Wide some = (Wide)weights[s][at];
+            Wide more = bits == 8 ? WIDE(maddubs_epi16)(WIDE(abs_epi8)(some), times_sign(quad, some))
+                                  : WIDE(maddubs_epi16)(some, quad);
+            if (bits == 4) sums[s] = (Ints)((Shorts)sums[s] + (Shorts)more);
+            else pairs[s] = at % run ? WIDE(add_epi16)(pairs[s], more) : more;
+            if (bits != 4 && (at + 1) % run == 0) sums[s] += add_pairs(pairs[s]);
+            if (bits == 4 || (at + 1) % run == 0) __asm__ volatile("" : "+v"(sums[s]));
         }
-        sums += (Ints)WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1));
     }
-    return sums;
 }
+INLINE Ints finish_dots(Ints sums, int bits) { return bits == 4 ? add_pairs((Wide)sums) : sums; }
 #endif
 
 #else
@@ -63,15 +72,14 @@ INLINE int32x4_t add_quads(int32x4_t sums, int8x16_t a, int8x16_t b) {
     return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 #endif
-INLINE Ints dot(const Ints *weights, const int32_t *x, int count, int bits) {
-    int32x4_t sums = {0};
-    UNROLLED for (int at = 0; at < count; at += 4) {
-        int8x16_t quads = (int8x16_t)vld1q_s32(x + at);
-        sums = ADD_QUADS(sums, (int8x16_t)weights[at], quads, 0);
-        sums = ADD_QUADS(sums, (int8x16_t)weights[at + 1], quads, 1);
-        sums = ADD_QUADS(sums, (int8x16_t)weights[at + 2], quads, 2);
-        sums = ADD_QUADS(sums, (int8x16_t)weights[at + 3], quads, 3);
+INLINE void add_dots(Ints sums[2], Ints weights[2][4], const int32_t *x, int bits) {
+    int8x16_t quads = (int8x16_t)vld1q_s32(x);
+    UNROLLED for (int s = 0; s < 2; s++) {
+        int32x4_t some = ADD_QUADS((int32x4_t)sums[s], (int8x16_t)weights[s][0], quads, 0);
+        some = ADD_QUADS(some, (int8x16_t)weights[s][1], quads, 1);
+        some = ADD_QUADS(some, (int8x16_t)weights[s][2], quads, 2);
+        sums[s] = (Ints)ADD_QUADS(some, (int8x16_t)weights[s][3], quads, 3);
     }
-    return (Ints)sums;
 }
+INLINE Ints finish_dots(Ints sums, int bits) { return sums; }
 #endif
