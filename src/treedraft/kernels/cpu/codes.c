@@ -1,8 +1,8 @@
 // How matrices of codes are kept, at the size that they have in their files.
 //
-// A panel has LANES outputs in each stream. The codes are [STREAMS, panels, blocks, bits, LANES] words, where a block of
-// 32 inputs is 8 quads. Each byte of its first `bits` quads has a word's low bits to itself. The other quads' bits fill
-// what is left above those, in order.
+// A panel has LANES outputs in each stream. The codes are [STREAMS, panels, blocks, bits, LANES] words, where a block
+// of 32 inputs is 8 quads. Each of its first `bits` quads has the low bits of one word's bytes. The other quads' bits
+// fill what is left above those, in order.
 //
 // A panel's scales are apart from its codes, in the order of their use: for each span its factors, and then for each of
 // its groups the scales, any mins and any zeros. Each is one number for every output of the panel.
@@ -58,21 +58,24 @@ INLINE Ints unpack(const char *block, int quad, int bits, Table table) {
     return table ? translate(LEVELS[table], (Ints)codes) : (Ints)codes;
 }
 
-// A walk through a panel's scales. A weight is its level, as `unpack` gives it, times the scale, less the offset.
-typedef struct {
-    Floats factors[2][STREAMS];  // of scales and of mins
-    const char *next;
-    int64_t groups_left;  // in the span
-    float unit, zero;
-} Walk;
-
+// A weight is its level, as `unpack` gives it, times the scale, less the offset.
 typedef struct {
     Floats scales[STREAMS], offsets[STREAMS];
 } Group;
 
+// A walk through a panel's scales.
+typedef struct {
+    Floats factors[2][STREAMS];  // of scales and of mins
+    const Group *latest;
+    const char *next;
+    int64_t at, group_end, span_end;  // inputs
+    float unit, zero;
+} Walk;
+
 INLINE void start_walk(Walk *w, const Matrix *m, int64_t panel) {
     const Format *f = &m->format;
-    w->next = (const char *)m->scales + panel * f->panel_bytes, w->groups_left = 0;
+    w->next = (const char *)m->scales + panel * f->panel_bytes;
+    w->at = w->group_end = 0, w->span_end = f->span ? 0 : -1;
     w->unit = f->table == E2M1 ? 0.5f : 1;
     w->zero = f->table == E2M1 ? 16 : f->table == IQ4_NL ? 128 : f->zero;
     if (SIGNED_BYTES && level_bits(f->bits, f->table) == 8) w->zero -= 128;
@@ -81,41 +84,61 @@ INLINE void start_walk(Walk *w, const Matrix *m, int64_t panel) {
 
 // Reads one number for each output, and returns their end.
 INLINE const char *read_numbers(Floats to[STREAMS], const char *from, Type type) {
-#define READ(bytes, value)                                                       \
-    ({                                                                           \
-        for (int at = 0; at < bytes * CODED_PANEL; at += 64)                     \
-            __builtin_prefetch(from + AHEAD + at);                               \
-        UNROLLED for (int s = 0; s < STREAMS; s++, from += bytes * LANES) to[s] = value; \
-        from;                                                                    \
-    })
-    if (type == INT8) return READ(1, __builtin_convertvector(widen_bytes(from), Floats));
-    if (type == FLOAT16) return READ(2, widen(from));
-    if (type == BFLOAT16) return READ(2, widen_bfloat16(from));
-    if (type == E4M3) return READ(1, widen_e4m3(from) * 256);
-    if (type == UINT8) return READ(1, __builtin_convertvector(widen_bytes(from) & 255, Floats));
-    return READ(4, load((const float *)from, LANES));
-#undef READ
+    const int bytes = type == FLOAT32 ? 4 : type == FLOAT16 || type == BFLOAT16 ? 2 : 1;
+    for (int line = 0; line < bytes * CODED_PANEL; line += 64) __builtin_prefetch(from + AHEAD + line);
+    UNROLLED for (int s = 0; s < STREAMS; s++, from += bytes * LANES)
+        to[s] = type == INT8       ? __builtin_convertvector(widen_bytes(from), Floats)
+                : type == UINT8    ? __builtin_convertvector(widen_bytes(from) & 255, Floats)
+                : type == FLOAT16  ? widen(from)
+                : type == BFLOAT16 ? widen_bfloat16(from)
+                : type == E4M3     ? widen_e4m3(from) * 256
+                                   : load((const float *)from, LANES);
+    return from;
 }
 
-static __attribute__((noinline)) void next_group(Walk *restrict w, const Format *restrict f, Group *restrict g) {
+INLINE void read_groups_of(Type type, Walk *restrict w, const Matrix *restrict m, Group *g, int count, int size) {
+    const Format *f = &m->format;
     const char *from = w->next;
-    if (f->span && !w->groups_left--) {
-        w->groups_left = f->span - 1;
-        for (int each = 0; each <= f->has_mins; each++) from = read_numbers(w->factors[each], from, f->factor_type);
-        UNROLLED for (int s = 0; s < STREAMS; s++) w->factors[0][s] *= w->unit;
+    const Floats zero = splat(w->zero);
+    const Group *latest = w->latest;
+    int64_t at = w->at, group_end = w->group_end;
+    for (Group *end = g + count; g < end; latest = g++, at += size) {
+        if (at < group_end || at == m->inputs) {
+            UNROLLED for (int s = 0; s < STREAMS; s++)
+                g->scales[s] = latest->scales[s], g->offsets[s] = latest->offsets[s];
+            continue;
+        }
+        group_end += m->group_size;
+        if (at == w->span_end) {
+            w->span_end += f->span * m->group_size;
+            for (int each = 0; each <= f->has_mins; each++)
+                from = f->factor_type == FLOAT16 ? read_numbers(w->factors[each], from, FLOAT16)
+                                                 : read_numbers(w->factors[each], from, FLOAT32);
+            if (f->table == E2M1) UNROLLED for (int s = 0; s < STREAMS; s++) w->factors[0][s] *= w->unit;
+        }
+        Floats scales[STREAMS], others[STREAMS];
+        from = read_numbers(scales, from, type);
+        UNROLLED for (int s = 0; s < STREAMS; s++) g->scales[s] = scales[s] *= w->factors[0][s];
+        if (f->has_mins) {
+            from = read_numbers(others, from, type);
+            UNROLLED for (int s = 0; s < STREAMS; s++) others[s] *= w->factors[1][s];
+            if (f->bits == 8) UNROLLED for (int s = 0; s < STREAMS; s++) others[s] = madd(scales[s], zero, others[s]);
+        } else if (f->has_zeros) {
+            from = read_numbers(others, from, UINT8);
+            UNROLLED for (int s = 0; s < STREAMS; s++) others[s] = scales[s] * (others[s] + zero);
+        } else UNROLLED for (int s = 0; s < STREAMS; s++) others[s] = scales[s] * zero;
+        UNROLLED for (int s = 0; s < STREAMS; s++) g->offsets[s] = others[s];
     }
-    Floats scales[STREAMS], others[STREAMS];
-    from = read_numbers(scales, from, f->scale_type);
-    UNROLLED for (int s = 0; s < STREAMS; s++) g->scales[s] = scales[s] *= w->factors[0][s];
-    if (f->has_mins) {
-        from = read_numbers(others, from, f->scale_type);
-        UNROLLED for (int s = 0; s < STREAMS; s++)
-            g->offsets[s] = madd(others[s], w->factors[1][s], scales[s] * w->zero);
-    } else if (f->has_zeros) {
-        from = read_numbers(others, from, UINT8);
-        UNROLLED for (int s = 0; s < STREAMS; s++) g->offsets[s] = scales[s] * (others[s] + w->zero);
-    } else UNROLLED for (int s = 0; s < STREAMS; s++) g->offsets[s] = scales[s] * w->zero;
-    w->next = from;
+    w->next = from, w->latest = latest, w->at = at, w->group_end = group_end;
+}
+
+// The groups of the next `count` runs of `size` inputs. The last of them must be left as it is until the next call.
+static __attribute__((noinline)) void read_groups(Walk *w, const Matrix *m, Group *groups, int count, int size) {
+    if (m->format.scale_type == INT8) read_groups_of(INT8, w, m, groups, count, size);
+    else if (m->format.scale_type == FLOAT16) read_groups_of(FLOAT16, w, m, groups, count, size);
+    else if (m->format.scale_type == BFLOAT16) read_groups_of(BFLOAT16, w, m, groups, count, size);
+    else if (m->format.scale_type == E4M3) read_groups_of(E4M3, w, m, groups, count, size);
+    else read_groups_of(FLOAT32, w, m, groups, count, size);
 }
 
 typedef struct {
@@ -169,13 +192,13 @@ static void widen_rows(int64_t first, int64_t stop, void *job) {
     const int bits = m->format.bits, table = m->format.table, is_signed = SIGNED_BYTES && level_bits(bits, table) == 8;
     for (int64_t index = first; index < stop; index++) {
         int64_t panel = l->rows[index] / CODED_PANEL, stream = l->rows[index] / LANES % STREAMS;
-        int64_t lane = l->rows[index] % LANES, left = 0;
+        int64_t lane = l->rows[index] % LANES;
         const char *codes = codes_of(m, stream, panel);
         Walk walk;
         Group g;
         start_walk(&walk, m, panel);
-        for (int64_t at = 0; at < m->inputs; at += 4, left -= 4) {
-            if (!left) next_group(&walk, &m->format, &g), left = m->group_size;
+        for (int64_t at = 0; at < m->inputs; at += 4) {
+            if (at % (BLOCK / 2) == 0) read_groups(&walk, m, &g, 1, BLOCK / 2);
             Ints quads = unpack(codes + at / BLOCK * bits * sizeof(Ints), at % BLOCK / 4, bits, table);
             for (int byte = 0; byte < 4; byte++) {
                 uint8_t level = quads[lane] >> 8 * byte;

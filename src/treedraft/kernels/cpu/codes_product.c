@@ -4,6 +4,7 @@
 #include "codes.c"
 
 #define CODED_TILE 32  // most rows that use a block's codes while those are in registers
+#define STAGE 8        // most blocks that take each step together, so that no step waits for the one before
 
 // A block of one row of x.
 typedef struct {
@@ -49,7 +50,7 @@ INLINE void round_block(Rounded *to, const float *x, int is_halved) {
     to->scale = top.value / 127, to->sums[0] = is_halved ? sums[0] : sums[0] + sums[1], to->sums[1] = sums[1];
 }
 
-static void round_tiles(int64_t first, int64_t stop, void *job) {
+static void round_rows(int64_t first, int64_t stop, void *job) {
     const CodedProduct *p = job;
     const int64_t inputs = p->m->inputs, blocks = count_blocks(p->m);
     for (int64_t row = first, tile = 0; row < stop; row++) {
@@ -64,63 +65,76 @@ static void round_tiles(int64_t first, int64_t stop, void *job) {
     }
 }
 
-// The dot products of one block, [parts, rows, STREAMS], through `finish_dots`. Half a block of two streams at a time
-// fills the registers.
-INLINE void find_dots(Ints dots[][CODED_TILE][STREAMS], const char *codes, int64_t apart, const Rounded *x,
-                      int64_t rows, int bits, Table table, int parts) {
-    UNROLLED for (int first = 0; first < STREAMS; first += 2)
-        UNROLLED for (int half = 0; half < 2; half++) {
-            Ints weights[2][4];
-            UNROLLED for (int s = 0; s < 2; s++) {
-                const char *from = codes + (first + s) * apart;
-                UNROLLED for (int line = 64 * half; line < bits * 4 * LANES; line += 128)
-                    __builtin_prefetch(from + AHEAD + line);
-                UNROLLED for (int at = 0; at < 4; at++) weights[s][at] = unpack(from, 4 * half + at, bits, table);
+// The dot products [blocks, rows, parts, STREAMS]. Half a block of two streams at a time fills the registers.
+INLINE void find_dots(Ints *dots, const char *codes, int64_t apart, const Rounded *x, int64_t blocks, int64_t rows,
+                      int bits, Table table, int parts) {
+    UNROLLED for (int half = 0; half < 2; half++)
+        for (int64_t block = 0; block < blocks; block++)
+            UNROLLED for (int first = 0; first < STREAMS; first += 2) {
+                Ints weights[2][4];
+                UNROLLED for (int s = 0; s < 2; s++) {
+                    const char *from = codes + (first + s) * apart + block * bits * sizeof(Ints);
+                    UNROLLED for (int line = 64 * half; line < bits * 4 * LANES; line += 128)
+                        __builtin_prefetch(from + AHEAD + line);
+                    UNROLLED for (int at = 0; at < 4; at++) weights[s][at] = unpack(from, 4 * half + at, bits, table);
+                }
+                Ints *to = dots + (block * rows * parts + half % parts) * STREAMS + first;
+                const Rounded *row = x + block * rows, *end = row + rows;
+                do {
+                    Ints sums[2] = {0};
+                    if (half == parts) sums[0] = to[0], sums[1] = to[1];
+                    add_dots(sums, weights, row->quads + 4 * half, level_bits(bits, table));
+                    to[0] = sums[0], to[1] = sums[1], to += parts * STREAMS;
+                } while (++row < end);
             }
-            Ints *to = dots[half % parts][0] + first;
-            const Rounded *row = x;
-            do {
-                Ints sums[2] = {0};
-                if (half == parts) sums[0] = to[0], sums[1] = to[1];
-                add_dots(sums, weights, row->quads + 4 * half, level_bits(bits, table));
-                to[0] = sums[0], to[1] = sums[1], to += STREAMS;
-            } while (++row < x + rows);
-        }
+}
+
+// Adds the dot products, scaled, to the sums [rows, STREAMS].
+INLINE void scale_dots(Floats *sums, const Ints *dots, const Group *groups, const Rounded *x, int64_t blocks,
+                       int64_t rows, int bits, int parts) {
+    for (int64_t block = 0; block < blocks; block++, groups += parts) {
+        Floats scales[2][STREAMS], offsets[2][STREAMS];  // copies, which can live in registers
+        UNROLLED for (int part = 0; part < parts; part++)
+            UNROLLED for (int s = 0; s < STREAMS; s++)
+                scales[part][s] = groups[part].scales[s], offsets[part][s] = groups[part].offsets[s];
+        Floats *sum = sums;
+        do {
+            Floats scale = splat(x->scale), totals[2] = {splat(x->sums[0]), splat(x->sums[1])};
+            UNROLLED for (int s = 0; s < STREAMS; s++) {
+                Floats term = offsets[0][s] * totals[0];
+                if (parts == 2) term = madd(offsets[1][s], totals[1], term);
+                UNROLLED for (int part = 0; part < parts; part++) {
+                    Ints dot = finish_dots(dots[part * STREAMS + s], bits);
+                    term = madd(__builtin_convertvector(dot, Floats), scales[part][s], term);
+                }
+                sum[s] = madd(term, scale, sum[s]);
+            }
+            x++, dots += parts * STREAMS, sum += STREAMS;
+        } while (sum < sums + rows * STREAMS);
+    }
 }
 
 // One panel for one tile. The last three arguments are constants in each copy. `parts` is 2 if blocks have halves.
 INLINE void multiply_blocks(const Matrix *m, int64_t panel, const Rounded *x, int64_t rows, Floats sums[][STREAMS],
                             int bits, Table table, int parts) {
-    const int64_t apart = codes_of(m, 1, 0) - m->panels;
+    const int64_t apart = codes_of(m, 1, 0) - m->panels, stage = MIN(CODED_TILE / rows, STAGE);
     const char *codes = codes_of(m, 0, panel);
     Walk walk;
-    Group groups[2];
-    Ints dots[2][CODED_TILE][STREAMS];
+    Group groups[2 * STAGE];
+    Ints dots[CODED_TILE * 2 * STREAMS];
     start_walk(&walk, m, panel);
-    for (int64_t at = 0, group_end = 0; at < m->inputs; at += BLOCK, codes += bits * sizeof(Ints), x += rows) {
-        UNROLLED for (int part = 0; part < parts; part++)
-            if (at + part * BLOCK / 2 == group_end && group_end < m->inputs)
-                next_group(&walk, &m->format, groups + part), group_end += m->group_size;
-            else if (parts == 2) groups[part] = groups[!part];
-        find_dots(dots, codes, apart, x, rows, bits, table, parts);
-        for (int64_t r = 0; r < rows; r++) {
-            Floats scale = splat(x[r].scale), totals[2] = {splat(x[r].sums[0]), splat(x[r].sums[1])};
-            UNROLLED for (int s = 0; s < STREAMS; s++) {
-                Floats term = groups[0].offsets[s] * totals[0];
-                if (parts == 2) term = madd(groups[1].offsets[s], totals[1], term);
-                UNROLLED for (int part = 0; part < parts; part++) {
-                    Ints dot = finish_dots(dots[part][r][s], level_bits(bits, table));
-                    term = madd(__builtin_convertvector(dot, Floats), groups[part].scales[s], term);
-                }
-                sums[r][s] = madd(term, scale, sums[r][s]);
-            }
-        }
+    for (int64_t left = count_blocks(m); left > 0; left -= stage) {
+        int64_t blocks = MIN(left, stage);
+        read_groups(&walk, m, groups, blocks * parts, BLOCK / parts);
+        find_dots(dots, codes, apart, x, blocks, rows, bits, table, parts);
+        scale_dots(sums[0], dots, groups, x, blocks, rows, level_bits(bits, table), parts);
+        codes += blocks * bits * sizeof(Ints), x += blocks * rows;
     }
 }
 
-#define COPIES(bits, table)                                                     \
-    if (has_halves(m)) multiply_blocks(m, panel, x, rows, sums, bits, table, 2); \
-    else multiply_blocks(m, panel, x, rows, sums, bits, table, 1)
+#define COPIES(bits, table)                                                   \
+    (has_halves(m) ? multiply_blocks(m, panel, x, rows, sums, bits, table, 2) \
+                   : multiply_blocks(m, panel, x, rows, sums, bits, table, 1))
 
 static void multiply_coded_panels(int64_t first, int64_t stop, void *job) {
     const CodedProduct *p = job;
@@ -131,12 +145,12 @@ static void multiply_coded_panels(int64_t first, int64_t stop, void *job) {
         const Rounded *x = p->rounded + top * count_blocks(m);
         for (int64_t panel = first; panel < stop; panel++) {
             memset(sums, 0, rows * sizeof *sums);
-            if (m->format.table == E2M1) { COPIES(4, E2M1); }
-            else if (m->format.table == IQ4_NL) { COPIES(4, IQ4_NL); }
-            else if (m->format.bits == 4) { COPIES(4, NO_TABLE); }
-            else if (m->format.bits == 5) { COPIES(5, NO_TABLE); }
-            else if (m->format.bits == 6) { COPIES(6, NO_TABLE); }
-            else { COPIES(8, NO_TABLE); }
+            if (m->format.table == E2M1) COPIES(4, E2M1);
+            else if (m->format.table == IQ4_NL) COPIES(4, IQ4_NL);
+            else if (m->format.bits == 4) COPIES(4, NO_TABLE);
+            else if (m->format.bits == 5) COPIES(5, NO_TABLE);
+            else if (m->format.bits == 6) COPIES(6, NO_TABLE);
+            else COPIES(8, NO_TABLE);
             for (int64_t index = 0; index < rows * STREAMS; index++) {
                 int64_t row = index / STREAMS, column = panel * CODED_PANEL + index % STREAMS * LANES;
                 put(p->to, top + row, column, sums[row][index % STREAMS], m->outputs - column);
@@ -150,7 +164,7 @@ static int multiply_codes(const Matrix *m, const float *x, const Result *to, int
     Rounded *rounded = malloc(sizeof *rounded * (1 + rows * count_blocks(m)));
     if (!rounded) return 1;
     CodedProduct p = {m, x, to, rows, (rows + CODED_TILE - 1) / CODED_TILE, rounded};
-    in_parallel(round_tiles, &p, rows, m->inputs);
+    in_parallel(round_rows, &p, rows, m->inputs);
     in_parallel_unevenly(multiply_coded_panels, &p, count_panels(m), m->inputs * CODED_PANEL);
     free(rounded);
     return 0;

@@ -35,12 +35,15 @@ INLINE void add_dots(Ints sums[2], Ints weights[2][4], const int32_t *x, int bit
 INLINE Ints finish_dots(Ints sums, int bits) { return sums; }
 #else
 #define SIGNED_BYTES 1
-// Pairs of products are summed in int16 for as long as they fit. One factor must be unsigned, and even a single pair
-// fits only if it is at most 128, so weights of 8 bits hand their signs to x.
+#ifndef KEEP_ORDER  // or the compiler puts the additions off, and runs out of registers
+#define KEEP_ORDER(sums) __asm__ volatile("" : "+v"(sums))
+#endif
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
 INLINE Ints add_pairs(Wide pairs) { return (Ints)WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1)); }
 
+// Pairs of products are summed in int16 for as long as they fit. One factor must be unsigned, and even a single pair
+// fits only if it is at most 128, so weights of 8 bits hand their signs to x.
 INLINE void add_dots(Ints sums[2], Ints weights[2][4], const int32_t *x, int bits) {
     const int run = bits == 8 ? 1 : 128 >> bits;
     Wide pairs[2];
@@ -53,7 +56,7 @@ INLINE void add_dots(Ints sums[2], Ints weights[2][4], const int32_t *x, int bit
             if (bits == 4) sums[s] = (Ints)((Shorts)sums[s] + (Shorts)more);
             else pairs[s] = at % run ? WIDE(add_epi16)(pairs[s], more) : more;
             if (bits != 4 && (at + 1) % run == 0) sums[s] += add_pairs(pairs[s]);
-            if (bits == 4 || (at + 1) % run == 0) __asm__ volatile("" : "+v"(sums[s]));
+            if (bits == 4 || (at + 1) % run == 0) KEEP_ORDER(sums[s]);
         }
     }
 }

@@ -1,4 +1,4 @@
-// Products with packed floats, or a drafter's int8. Each output is one chain of multiply-adds, in the order of the inputs.
+// Products with packed floats, or a drafter's int8. Each output is one chain of multiply-adds, input after input.
 //
 // The panels are [STREAMS, panels, cycles, TURN, PANEL]. E4M3 has scales [panels, groups, PANEL], each times 256. With
 // PAIRS, which has one for each output, two inputs a cycle apart count as one: a word is two int16, and a sum int32.
@@ -100,7 +100,8 @@ INLINE void multiply_tile(const Product *p, int64_t panel, int64_t top, int rows
             UNROLLED for (int at = 0; at < TURN * line; at += 64) __builtin_prefetch(early + stream * apart + at);
             UNROLLED for (int turn = 0; turn < TURN; turn++) {
                 const char *from = weights + stream * apart + turn * line;
-                Floats low = load_weights(from, type, scales), high = load_weights(from + line / 2, type, scales + LANES);
+                Floats low = load_weights(from, type, scales);
+                Floats high = load_weights(from + line / 2, type, scales + LANES);
                 UNROLLED for (int r = 0; r < rows; r++) {
                     const int32_t *word = words + r * CYCLE + stream * TURN + turn;
                     sums[r][0] = add_product(word, low, sums[r][0], type);
@@ -153,7 +154,8 @@ static int multiply_floats(const Matrix *m, const float *x, const Result *to, in
     int64_t bytes = cycles * TURN * PANEL * WEIGHT_BYTES(m->type);
     float *scratch = malloc(sizeof(float) * (1 + rows * (cycles * CYCLE + 1)));
     if (!scratch) return 1;
-    Product p = {*m, x, to, rows, cycles, tiles, bytes, count * bytes, (Words *)scratch, scratch + rows * cycles * CYCLE};
+    float *row_scales = scratch + rows * cycles * CYCLE;
+    Product p = {*m, x, to, rows, cycles, tiles, bytes, count * bytes, (Words *)scratch, row_scales};
     in_parallel(arrange_tiles, &p, tiles, m->inputs);
     in_parallel_unevenly(multiply_panels, &p, count, m->inputs * PANEL);
     free(scratch);
