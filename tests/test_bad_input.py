@@ -36,7 +36,10 @@ def each_value(table):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": None, "model_type": "gemma"}, "architecture gemma"),
         ({"architectures": None, "model_type": ["llama"]}, "architecture"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq. Use a 16-bit"),
+        (
+            {"quantization_config": {"quant_method": "bitsandbytes"}},
+            "with bitsandbytes, which is not supported. Use a 16-bit",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act must be one of silu"),
         ({"hidden_size": None}, "hidden_size must be an integer"),
         ({"num_hidden_layers": "2"}, "num_hidden_layers must be an integer"),

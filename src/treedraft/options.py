@@ -11,6 +11,11 @@ from treedraft.common.constants import MAX_NODES, MAX_ROUND_ROWS, MAX_SOURCES, P
 
 Name = str | os.PathLike[str]
 
+_FILE_METHODS = (  # other engines' names for the format of a file that is quantised already
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "w8a8_int8", "w8a8_fp8"),
+    *("modelopt", "modelopt_fp8", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gguf"),
+)
+
 
 def described(default: Any, description: str, *, is_secret: bool = False) -> Any:
     """A field with the help text of its flag."""
@@ -45,6 +50,10 @@ class Options:
     tokenizer: Name | None = described(
         None, "A hub name or a folder whose tokenizer and chat template replace the model's."
     )
+    quantization: str | None = described(
+        None, "Round a 16-bit model as it loads: int4, int8 or fp8. Changes the output."
+    )
+    lora: Name | None = described(None, "A PEFT LoRA adapter, merged as the model loads: a hub name or a folder.")
     draft_window: int | None = described(None, "Recent tokens that a neural drafter sees. Default: its own window.")
     draft_config_overrides: Mapping[str, Any] | None = described(
         None, "Values that replace those in the drafter's config."
@@ -78,11 +87,14 @@ class Options:
     def __post_init__(self) -> None:
         checks.choice("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
         checks.choice("load_format", self.load_format, ("auto", "dummy"))
+        if self.quantization not in (None, *_FILE_METHODS):
+            checks.choice("quantization", self.quantization, ("int4", "int8", "fp8"))
         checks.flag("prefix_cache", self.prefix_cache)
         checks.integer("tensor_parallel", self.tensor_parallel, 1, 1024)
         self._check_draft()
-        if not isinstance(self.tokenizer, str | os.PathLike | None) or self.tokenizer == "":
-            checks.refuse("tokenizer", self.tokenizer, "a hub name or a folder")
+        for name in ("tokenizer", "lora"):
+            if not isinstance(place := getattr(self, name), str | os.PathLike | None) or place == "":
+                checks.refuse(name, place, "a hub name or a folder")
         if self.cuda_graphs is not None:
             checks.flag("cuda_graphs", self.cuda_graphs)
         for name in ("config_overrides", "draft_config_overrides"):
@@ -143,7 +155,9 @@ class OptionKeywords(TypedDict, total=False):
     tensor_parallel: int
     config_overrides: Mapping[str, Any] | None
     load_format: str
+    quantization: str | None
     tokenizer: Name | None
+    lora: Name | None
     draft_window: int | None
     draft_config_overrides: Mapping[str, Any] | None
     verify_budget: int | None

@@ -30,6 +30,7 @@ from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import BudgetRule
 from treedraft.models.files import ModelFiles
+from treedraft.models.footprint import Footprint
 from treedraft.planner.auto import PlanAheadPlanner
 from treedraft.planner.plan import BatchStats, Buckets
 from treedraft.runner.memory import check_weights_fit
@@ -184,27 +185,28 @@ def test_a_gpu_may_verify_small_trees_where_each_row_reads_experts(has_experts, 
 
 
 def test_sizes_equal_those_of_the_stored_matrices():
-    config, tensors = ModelFiles.open(ModelRepo(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
+    files, tensors = ModelFiles.open(ModelRepo(TRAINED), None, False), load_file(TRAINED / "model.safetensors")
+    footprint = Footprint(files.checkpoint(torch.device("cpu"), torch.bfloat16, torch.bfloat16), files.config)
 
     def stored(wanted):
         return sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 2 and wanted(name))
 
     for layer in (0, 1):
-        assert config.layer_bytes(layer, 2) == stored(lambda name, layer=layer: f"layers.{layer}." in name)
+        assert sum(footprint.layers[layer]) == stored(lambda name, layer=layer: f"layers.{layer}." in name)
     unread = ("embed_tokens", "layers.3.", *(f"experts.{index}." for index in range(2, 8)))
-    assert config.bytes_per_step(2) == pytest.approx(stored(lambda name: not any(part in name for part in unread)))
+    assert footprint.bytes_per_step() == pytest.approx(stored(lambda name: not any(part in name for part in unread)))
 
 
 def test_the_memory_check_counts_the_mtp_layer_and_ranks_that_share_memory(monkeypatch):
-    config, tensors = ModelFiles.open(ModelRepo(TRAINED), None, False).config, load_file(TRAINED / "model.safetensors")
+    files, tensors = ModelFiles.open(ModelRepo(TRAINED), None, False), load_file(TRAINED / "model.safetensors")
     size = sum(tensor.nbytes for name, tensor in tensors.items() if tensor.ndim == 2 and "layers.3." not in name)
     monkeypatch.setattr("treedraft.runner.memory.free_memory", lambda device: size)
     with pytest.raises(TreedraftError, match="with its MTP layer need"):
         make_llm(TRAINED, draft="mtp", dtype="bfloat16")
-    check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 2)
-    check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 1, with_mtp=True)
+    check_weights_fit(files, torch.device("cpu"), torch.bfloat16, 2, 2)
+    check_weights_fit(files, torch.device("cpu"), torch.bfloat16, 2, 1, with_mtp=True)
     with pytest.raises(TreedraftError, match="GB for 2 ranks"):
-        check_weights_fit("it", config, torch.device("cpu"), torch.bfloat16, 2, 2, with_mtp=True)
+        check_weights_fit(files, torch.device("cpu"), torch.bfloat16, 2, 2, with_mtp=True)
 
 
 def test_a_missing_mtp_layer_is_known_from_the_index_alone(tmp_path):

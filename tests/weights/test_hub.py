@@ -195,8 +195,8 @@ def with_tensor(name):
     [
         (
             "hf_quant_config.json",
-            lambda _: {"quantization": {"quant_algo": "NVFP4"}},
-            "quantised with ModelOpt's NVFP4",
+            lambda _: {"quantization": {"quant_algo": "W4A8_AWQ"}},
+            "ModelOpt's quant_algo must be one of .*W4A8_AWQ",
         ),
         ("config.json", lambda raw: raw | {"quantization": {"bits": 4}}, "quantised with an unnamed method"),
         ("config.json", lambda raw: raw | {"num_hidden_layers": 3}, "lacks the tensors model.layers.2"),

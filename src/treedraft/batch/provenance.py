@@ -26,6 +26,8 @@ class Provenance:
         self._files = files
         settings = {name: value for name, value in vars(params).items() if name not in _ONLY_SPEED}
         settings |= {name: getattr(options, name) for name in ("max_model_len", "config_overrides", "load_format")}
+        settings["quantization"] = files.quantization  # not the option, which may only name the file's format
+        settings["lora"] = files.adapter and files.adapter.fingerprint()
         dtype = choose_dtype(options, files, choose_device(options.device))
         settings |= {"system": system, "raw": raw, "dtype": str(dtype).removeprefix("torch.")}
         if min(thresholds := [getattr(options, name) for name in _THRESHOLDS]) < 1:  # drafts then change the output

@@ -16,7 +16,6 @@ import torch
 from treedraft.bench.figures import Wave, ratio
 from treedraft.common.constants import PAGE_SIZE
 from treedraft.engine.engine import Engine
-from treedraft.kernels.packing import weight_itemsizes
 from treedraft.kernels.transfer import working_on
 from treedraft.runner.memory import free_memory
 from treedraft.runner.stopwatch import Stopwatch
@@ -54,9 +53,8 @@ def read_bandwidth(device: torch.device) -> float:
 
 def bytes_per_round(engine: Engine, waves: Sequence[Wave]) -> float:
     """What the target's pass must move on one rank, on average: weights, keys and values, and states in and out."""
-    config, stack = engine.runner.target.config, engine.runner.target.stack
-    itemsizes = weight_itemsizes(stack.cache.device, stack.cache.dtype, config.stored_dtype)
-    weights = cache(lambda num_rows: config.bytes_per_step(*itemsizes, num_rows) / engine.runner.target.ranks.count)
+    target, stack = engine.runner.target, engine.runner.target.stack
+    weights = cache(lambda num_rows: target.footprint.bytes_per_step(num_rows) / target.ranks.count)
     state_bytes = 2 * stack.states.bytes_per_state if stack.states else 0
     sizes = [
         weights(trace.timing.num_rows)

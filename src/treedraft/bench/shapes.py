@@ -27,6 +27,7 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+_LLAMA_8B = _LLAMA | {"rope_scaling": _LLAMA3_ROPE}
 _QWEN = _LLAMA | {
     "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": 151936,
@@ -46,6 +47,18 @@ _DSPARK = {
     "confidence_head_with_markov": True,
 }
 _FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+_INTEGERS = {"type": "int", "group_size": 128}
+_INT4 = {  # symmetric, with bfloat16 scales; the head has 8 bits, as with quantization="int4"
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "config_groups": {
+            "layers": {"targets": ["Linear"], "weights": _INTEGERS | {"num_bits": 4}},
+            "head": {"targets": ["lm_head"], "weights": _INTEGERS | {"num_bits": 8}},
+        },
+    }
+}
+_NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}  # with a 16-bit head
+_Q4_K = {"quantization_config": {"quant_method": "random_q4_k"}}  # with a Q6_K head
 _QWEN_MOE = _QWEN | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "hidden_size": 2048,
@@ -135,10 +148,14 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen-8b-fp8": _QWEN | _FP8,
     "qwen-30b-a3b": _QWEN_MOE,
     "qwen3.5-27b": _HYBRID,
+    "qwen3.5-27b-int4": _HYBRID | _INT4,
     "qwen3.5-27b-dflash2": _DFLASH2,
     "qwen3.5-35b-a3b": _HYBRID_MOE,
     "deepseek-v3-7-layers": _DEEPSEEK,
-    "llama-8b": _LLAMA | {"rope_scaling": _LLAMA3_ROPE},
+    "llama-8b": _LLAMA_8B,
+    "llama-8b-int4": _LLAMA_8B | _INT4,
+    "llama-8b-nvfp4": _LLAMA_8B | _NVFP4,
+    "llama-8b-q4_k": _LLAMA_8B | _Q4_K,
     "llama-8b-eagle3": _LLAMA
     | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1, "draft_vocab_size": 32000},
 }

@@ -29,7 +29,7 @@ def why_no_mtp(target: ModelFiles) -> str | None:
     if not (config.num_mtp_layers and config.mtp_names):
         return f'draft="mtp" needs a model with an MTP layer, and {target.name} has none: {_INSTEAD}.'
     names = target.tensor_names()
-    if names is not None and f"{mtp_prefix(config)}{config.mtp_names.fc}.weight" not in names:
+    if names is not None and not any(name.startswith(f"{mtp_prefix(config)}{config.mtp_names.fc}.") for name in names):
         return (
             f"The config of {target.name} promises an MTP layer, but its files lack {mtp_prefix(config)}*, as "
             f"fine-tunes and quantised copies often do. Get a copy that has it, or {_INSTEAD}."

@@ -23,7 +23,6 @@ from treedraft.models.files import ModelFiles
 from treedraft.models.keys import check_not_next_n, with_overrides
 from treedraft.options import Options
 from treedraft.weights.checkpoint import Checkpoint
-from treedraft.weights.formats.registry import declared_format
 from treedraft.weights.hub import pin
 from treedraft.weights.repo import ModelRepo
 
@@ -78,10 +77,9 @@ def _open(name: str | os.PathLike[str], options: Options, target: ModelFiles) ->
         repo = ModelRepo(name)
         saved = ModelFiles(repo, repo.read_config(), target.random_weights)
     check_not_next_n(saved.raw, saved.name)
-    saved.check_not_modelopt()
+    _ = saved.format
     overrides = options.draft_config_overrides and detection.flattened(options.draft_config_overrides)
     try:
-        declared_format(saved.raw)
         raw = with_overrides(
             detection.flattened(saved.raw), overrides, "draft_config_overrides", detection.OPTIONAL_KEYS
         )
@@ -119,7 +117,7 @@ def _naming_the_kinds() -> Iterator[None]:
 
 def _own_layer(target: ModelFiles, options: Options) -> DrafterSpec:
     config, prefix = mtp_config(target), mtp_prefix(target.config)
-    return _trained_on_features(Mtp, config, target, options, lambda name: not name.startswith(prefix))
+    return _trained_on_features(Mtp, config, target.unaltered, options, lambda name: not name.startswith(prefix))
 
 
 def _trained_on_features(

@@ -148,7 +148,7 @@ def _with_named_drafters(options: Options, files: ModelFiles, device: torch.devi
         return options
     if why_no_mtp(files):
         return replace(options, draft="ngram")
-    if not mtp_fits(options, files.config, device, choose_dtype(options, files, device)):
+    if not mtp_fits(options, files, device, choose_dtype(options, files, device)):
         logger.info(
             'The MTP layer of %s would leave little memory, so only n-grams draft. See draft="mtp".', files.name
         )
@@ -185,7 +185,7 @@ def _assemble(
 
     free_at_start = free_memory(device)
     sharing = member.local_count if member and not on_gpu else 1  # ranks that use this device's memory
-    weights = check_weights_fit(files.name, config, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
+    weights = check_weights_fit(files, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
     num_states = 0
     if state_bytes := config.state_bytes(dtype.itemsize if on_gpu else 4) * sharing // ranks.count:
         count = count_states(options, device, free_at_start, weights, state_bytes)
@@ -197,7 +197,7 @@ def _assemble(
     loaded = []
     for drafter in drafters:
         if drafter.model:
-            check_weights_fit(drafter.model.name, drafter.model.config, device, dtype, ranks.count, sharing)
+            check_weights_fit(drafter.model, device, dtype, ranks.count, sharing)
         loaded.append(drafter.load(context))
     loaded.append(Ngram(context, slots.predictions))
     buckets = Buckets(

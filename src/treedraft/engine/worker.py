@@ -20,7 +20,6 @@ from treedraft.engine.startup import choose_device, start_runner
 from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options
-from treedraft.weights.repo import ModelRepo
 
 
 def work_under_torchrun(model: str | os.PathLike[str], options: Options) -> NoReturn:
@@ -53,7 +52,7 @@ def _work(worker: Worker, store: torch.distributed.Store, place: Place) -> NoRet
     if device.type == "cuda":
         torch.cuda.set_device(device)
     worker.join(store, device, place.local_count)
-    files = ModelFiles.open(ModelRepo(model), options.config_overrides, options.load_format == "dummy")
+    files = ModelFiles.of(model, options)
     runner = start_runner(files, options, device, worker)
     with torch.inference_mode():
         while True:

@@ -18,10 +18,9 @@ def is_packing(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype in (torch.float32, *_HALVES) and library.is_available()
 
 
-def weight_itemsizes(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> tuple[int, int]:
-    """The bytes that a weight takes in memory if it is `stored` so, and if it is stored in FP8."""
-    itemsize = 2 if is_packing(device, dtype) and stored in _HALVES else dtype.itemsize
-    return itemsize, dtype.itemsize if device.type == "cpu" and not is_packing(device, dtype) else 1
+def weight_itemsize(device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> int:
+    """The bytes that a weight takes in memory if it is `stored` so."""
+    return 2 if is_packing(device, dtype) and stored in _HALVES else dtype.itemsize
 
 
 def make_weight(matrix: Tensor, bias: Tensor | None, dtype: torch.dtype, *, heads: int | None = None) -> Weight:

@@ -36,8 +36,9 @@ class GQASpec(HeadsSpec):
     def load(self, checkpoint: Checkpoint, module: str, hidden: int, eps: float) -> "GQA":
         return GQA(checkpoint, module, self, hidden, eps)
 
-    def num_weights(self, hidden: int) -> int:
-        return 2 * (self.num_heads + self.num_kv_heads) * self.head_size * hidden
+    def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
+        queries, keys = self.num_heads * self.head_size, (self.num_kv_heads * self.head_size, hidden)
+        return {"q_proj": (queries, hidden), "k_proj": keys, "v_proj": keys, "o_proj": (hidden, queries)}
 
     def sharded_sizes(self, num_ranks: int) -> dict[str, int]:
         """Those that the ranks must share equally, by their keys in config.json. Few KV heads are replicated."""

@@ -23,8 +23,8 @@ class GatedGQASpec(GQASpec):
     def load(self, checkpoint: Checkpoint, module: str, hidden: int, eps: float) -> "GatedGQA":
         return GatedGQA(checkpoint, module, self, hidden, eps)
 
-    def num_weights(self, hidden: int) -> int:
-        return super().num_weights(hidden) + self.num_heads * self.head_size * hidden
+    def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
+        return super().matrices(hidden) | {"q_proj": (2 * self.num_heads * self.head_size, hidden)}
 
 
 class GatedGQA(GQA):

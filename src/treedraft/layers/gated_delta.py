@@ -18,8 +18,10 @@ class GatedDeltaSpec(DeltaSpec):
     def load(self, checkpoint: Checkpoint, module: str, hidden: int, eps: float) -> "GatedDelta":
         return GatedDelta(checkpoint, module, self, hidden, eps)
 
-    def num_weights(self, hidden: int) -> int:
-        return (self.channels + 2 * self.value_heads * (self.size + 1)) * hidden
+    def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
+        values = self.value_heads * self.size
+        outputs = {"qkv": self.channels, "z": values, "b": self.value_heads, "a": self.value_heads}
+        return {f"in_proj_{name}": (count, hidden) for name, count in outputs.items()} | {"out_proj": (hidden, values)}
 
     def sharded_sizes(self, num_ranks: int) -> dict[str, int]:
         return {"linear_num_key_heads": self.key_heads}

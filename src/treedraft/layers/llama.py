@@ -27,6 +27,18 @@ class LayerSpec:
     def is_recurrent(self) -> bool:
         return isinstance(self.attention, GatedDeltaSpec)
 
+    @property
+    def attention_name(self) -> str:
+        return "linear_attn" if self.is_recurrent else "self_attn"
+
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """Each module's outputs and inputs."""
+        parts = {
+            self.attention_name: self.attention.matrices(self.hidden_size),
+            "mlp": self.mlp.matrices(self.hidden_size),
+        }
+        return {f"{owner}.{name}": sides for owner, part in parts.items() for name, sides in part.items()}
+
     def with_attention(self, **changes: Any) -> Self:
         return replace(self, attention=replace(self.attention, **changes))
 
@@ -34,8 +46,7 @@ class LayerSpec:
 class LlamaLayer:
     def __init__(self, checkpoint: Checkpoint, prefix: str, spec: LayerSpec, *, input_norm: bool = True) -> None:
         self.spec, self.ranks, hidden = spec, checkpoint.ranks, spec.hidden_size
-        module = f"{prefix}.linear_attn" if spec.is_recurrent else f"{prefix}.self_attn"
-        self.attention = spec.attention.load(checkpoint, module, hidden, spec.eps)
+        self.attention = spec.attention.load(checkpoint, f"{prefix}.{spec.attention_name}", hidden, spec.eps)
         self.input_norm = checkpoint.norm(f"{prefix}.input_layernorm", hidden, spec.norm_offset) if input_norm else None
         self.mlp_norm = checkpoint.norm(f"{prefix}.post_attention_layernorm", hidden, spec.norm_offset)
         self.mlp = spec.mlp.load(checkpoint, f"{prefix}.mlp", hidden)

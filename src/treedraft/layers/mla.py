@@ -31,11 +31,14 @@ class MLASpec(HeadsSpec):
     def load(self, checkpoint: Checkpoint, module: str, hidden: int, eps: float) -> "MLA":
         return MLA(checkpoint, module, self, hidden)
 
-    def num_weights(self, hidden: int) -> int:
-        compressing = ((self.query_rank or 0) + self.rank + self.rope_dim) * hidden
-        queries = (self.query_rank or hidden) * (self.nope_dim + self.rope_dim)
-        each_head = queries + self.rank * (self.nope_dim + self.value_size) + self.value_size * hidden
-        return compressing + self.num_heads * each_head
+    def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
+        queries, rank = self.num_heads * (self.nope_dim + self.rope_dim), self.query_rank
+        return {
+            **({"q_a_proj": (rank, hidden), "q_b_proj": (queries, rank)} if rank else {"q_proj": (queries, hidden)}),
+            "kv_a_proj_with_mqa": (self.rank + self.rope_dim, hidden),
+            "kv_b_proj": (self.num_heads * (self.nope_dim + self.value_size), self.rank),
+            "o_proj": (hidden, self.num_heads * self.value_size),
+        }
 
     def sharded_sizes(self, num_ranks: int) -> dict[str, int]:
         return {"num_attention_heads": self.num_heads}

@@ -17,9 +17,10 @@ class MLPSpec:
     def load(self, checkpoint: Checkpoint, module: str, hidden: int) -> "MLP":
         return MLP(checkpoint, module, self, hidden)
 
-    def num_weights(self, hidden: int, num_rows: int | None) -> tuple[float, int]:
-        """That a pass of so many rows reads, or else all: of the matrices that may be quantised, and of the others."""
-        return 3 * self.inner_size * hidden, 0
+    def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
+        return dict.fromkeys(("gate_proj", "up_proj"), (self.inner_size, hidden)) | {
+            "down_proj": (hidden, self.inner_size)
+        }
 
     def sharded_sizes(self) -> dict[str, int]:
         return {"intermediate_size": self.inner_size}

@@ -11,7 +11,7 @@ from treedraft import kernels
 from treedraft.kernels import dispatch
 from treedraft.kernels.tables import Experts, Routing, Weight
 from treedraft.layers.base import ForwardBatch
-from treedraft.layers.mlp import gate_and_up
+from treedraft.layers.mlp import MLPSpec, gate_and_up
 from treedraft.weights.checkpoint import Checkpoint, Shard
 from treedraft.weights.matrix import Matrix, Pile, join, stack
 
@@ -27,11 +27,16 @@ class MoESpec:
     def load(self, checkpoint: Checkpoint, module: str, hidden: int) -> "MoE":
         return MoE(checkpoint, module, self, hidden)
 
-    def num_weights(self, hidden: int, num_rows: int | None) -> tuple[float, int]:
-        """As `MLPSpec`'s, if experts are equally likely. The router is never quantised."""
-        routing = self.routing
-        unused = 0 if num_rows is None else (1 - routing.chosen / routing.routed) ** num_rows
-        return 3 * (routing.routed * (1 - unused) + routing.shared) * self.inner_size * hidden, routing.routed * hidden
+    def matrices(self, hidden: int) -> dict[str, tuple[int, int]]:
+        """Of the routed experts, only the first's."""
+        widths = {"experts.0": self.inner_size, self.shared_name: self.routing.shared * self.inner_size}
+        mlps = {owner: MLPSpec(width).matrices(hidden) for owner, width in widths.items() if width}
+        experts = {f"{owner}.{name}": sides for owner, mlp in mlps.items() for name, sides in mlp.items()}
+        return experts | {"gate": (self.routing.routed, hidden)}
+
+    def share_used(self, num_rows: int) -> float:
+        """Of the routed experts, if they are equally likely."""
+        return 1 - (1 - self.routing.chosen / self.routing.routed) ** num_rows
 
     def sharded_sizes(self) -> dict[str, int]:
         return {"moe_intermediate_size": self.inner_size}
@@ -91,7 +96,7 @@ def _runs(
         )
         if piles and not all(map(Pile.takes, piles, pair)):
             yield finished()
-        piles = piles or [Pile(matrix, count - index, dtype) for matrix in pair]
+        piles = piles or [Pile(matrix, (count - index) * matrix.shape[0], dtype) for matrix in pair]
         for pile, matrix in zip(piles, pair, strict=True):
             pile.add(matrix)
     yield finished()

@@ -14,6 +14,10 @@ from treedraft.layers.moe import MoESpec
 from treedraft.weights.checkpoint import Checkpoint, check_shared
 
 
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}"
+
+
 class Architecture(Protocol):
     """A family of models. `registry.py` lists each under the name that its configs give."""
 
@@ -45,7 +49,6 @@ class ModelConfig:
     specs: tuple[LayerSpec, ...]  # one for each layer
     tied_head: bool
     stored_dtype: torch.dtype
-    is_fp8: bool  # the layers' matrices
     mtp_specs: tuple[LayerSpec, ...] = ()
     mtp_names: MtpNames | None = None
 
@@ -83,19 +86,7 @@ class ModelConfig:
             for key, size in sizes.items():
                 check_shared(key, size, num_ranks)
 
-    def layer_bytes(self, layer: int, itemsize: int, fp8_size: int = 1, num_rows: int | None = None) -> float:
-        """Of its matrices: all of them, or those that a pass of so many rows reads. MTP layers follow the others."""
-        spec = (self.specs + self.mtp_specs)[layer]
-        count, unquantised = spec.mlp.num_weights(spec.hidden_size, num_rows)
-        count += spec.attention.num_weights(spec.hidden_size)
-        return count * (fp8_size if self.is_fp8 else itemsize) + unquantised * itemsize
-
     def state_bytes(self, itemsize: int) -> int:
         """Of a request's recurrent layers; 0 if there are none."""
         parts = (spec.attention for spec in self.specs)
         return sum(part.state_bytes(itemsize) for part in parts if isinstance(part, GatedDeltaSpec))
-
-    def bytes_per_step(self, itemsize: int, fp8_size: int = 1, num_rows: int = 1) -> float:
-        """Of the weights that a pass must read."""
-        layers = sum(self.layer_bytes(layer, itemsize, fp8_size, num_rows) for layer in range(self.num_layers))
-        return layers + self.vocab_size * self.hidden_size * itemsize

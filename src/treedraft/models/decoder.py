@@ -7,19 +7,18 @@ from treedraft import kernels
 from treedraft.kernels.tables import Rows, Weight
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.layers.stack import Stack
-from treedraft.models.config import ModelConfig
+from treedraft.models.config import ModelConfig, layer_name
+from treedraft.models.footprint import Footprint, embedding_name
 from treedraft.weights.checkpoint import Checkpoint
+from treedraft.weights.formats.base import SPARE, Format
 from treedraft.weights.matrix import Matrix, are_equal
 from treedraft.weights.tensor_files import RUNNABLE
 
 _DECODER_TENSOR = re.compile(
     r"(lm_head|mtp\..+|model\.(embed_tokens|norm|rotary_emb|layers\.(?P<layer>\d+)\..+))"
-    r"\.(weight|bias|e_score_correction_bias|inv_freq|A_log|dt_bias|gate_up_proj|down_proj)(_scale_inv)?"
+    r"\.((?P<fused>gate_up_proj|down_proj)(?=_|$))?(?P<last>\w*)"
 )
-
-
-def layer_name(index: int) -> str:
-    return f"model.layers.{index}"
+_PLAIN = "weight", "bias", "e_score_correction_bias", "inv_freq", "A_log", "dt_bias"
 
 
 class Decoder:
@@ -34,6 +33,7 @@ class Decoder:
         self._norm = checkpoint.norm("model.norm", config.hidden_size, config.norm_offset)
         mtp_layers = tuple(f"{layer_name(config.num_layers + index)}." for index in range(config.num_mtp_layers))
         checkpoint.finish(lambda name: name.startswith((*mtp_layers, "mtp.")))
+        self.footprint = Footprint(checkpoint, config)
 
     def forward(self, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
         """The last residual stream [N, size], and the streams after each count of layers in `taps`."""
@@ -49,13 +49,8 @@ class Decoder:
 
 def _embedding_and_head(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Embedding, Projection]:
     """If they are equal they share their memory, unless a CPU packs the head in panels."""
-    has_head = checkpoint.has_matrix("lm_head", usually=False)
-    # Some tools save a tied pair under the head's name alone.
-    is_renamed = config.tied_head and has_head and not checkpoint.has_matrix("model.embed_tokens", usually=True)
-    embed = Embedding.load(
-        checkpoint, "lm_head" if is_renamed else "model.embed_tokens", config.vocab_size, config.hidden_size
-    )
-    if has_head or not config.tied_head:
+    embed = Embedding.load(checkpoint, embedding_name(checkpoint, config), config.vocab_size, config.hidden_size)
+    if checkpoint.has_matrix("lm_head", usually=False) or not config.tied_head:
         matrix = checkpoint.matrix("lm_head", checkpoint.shard(config.vocab_size), config.hidden_size)
         if not are_equal(matrix.values, embed.table):
             head = checkpoint.weight([matrix])
@@ -65,14 +60,14 @@ def _embedding_and_head(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Em
     return embed, Projection(head, checkpoint.ranks)
 
 
-def mismatch(config: ModelConfig, names: Collection[str]) -> str | None:
+def mismatch(config: ModelConfig, declared: Format | None, names: Collection[str]) -> str | None:
     """Why a `Decoder` would not load tensors with these names."""
-    layers = set()
+    layers, known = set(), (*_PLAIN, *declared.tensors, *SPARE) if declared else _PLAIN
     for name in names:
         match = _DECODER_TENSOR.fullmatch(name)
         layer = int(match["layer"]) if match and match["layer"] else 0
-        is_stray_scale = name.endswith("_scale_inv") and not config.is_fp8
-        if not match or is_stray_scale or layer >= config.num_layers + config.num_mtp_layers:
+        is_known = match and ("weight" if match["fused"] else "") + match["last"] in known
+        if not is_known or layer >= config.num_layers + config.num_mtp_layers:
             return (
                 f"has tensors that its config does not account for: {name}. "
                 f"It may be quantised, or a variant that is not supported. {RUNNABLE}"

@@ -9,8 +9,7 @@ from treedraft.layers.mla import MLASpec
 from treedraft.layers.mlp import MLPSpec
 from treedraft.layers.moe import MoESpec
 from treedraft.layers.rope import latent_gain, rope_settings
-from treedraft.models.config import ModelConfig, MtpNames
-from treedraft.models.decoder import layer_name
+from treedraft.models.config import ModelConfig, MtpNames, layer_name
 from treedraft.models.keys import MAX_LAYERS, Raw, is_on, size_of
 from treedraft.models.llama import Llama, rope_of
 

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,15 +10,19 @@ from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
 from treedraft.models.config import ModelConfig
 from treedraft.models.decoder import mismatch
-from treedraft.models.keys import check_switched_on, with_overrides
+from treedraft.models.keys import check_switched_on, is_on, with_overrides
 from treedraft.models.registry import parse_decoder
 from treedraft.models.vocabulary import Vocabulary
-from treedraft.options import Name
+from treedraft.options import Name, Options
 from treedraft.params import SamplingParams
 from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from treedraft.weights.formats.base import Format
 from treedraft.weights.formats.registry import declared_format
+from treedraft.weights.gguf.blocks import FLOATS
+from treedraft.weights.lora import Adapter, is_adapter
 from treedraft.weights.repo import ModelRepo
-from treedraft.weights.tensor_files import RUNNABLE, check_index, stored_names, stored_tensors
+from treedraft.weights.rounding import METHODS
+from treedraft.weights.tensor_files import check_index, stored_names, stored_tensors
 from treedraft.weights.tokenizer import pieces_of
 
 _DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
@@ -34,6 +38,34 @@ class ModelFiles:
     random_weights: bool
     overrides: Mapping[str, Any] = field(default_factory=dict)
     tokenizer_name: Name | None = None  # of the model or folder whose tokenizer replaces its own
+    quantization: str | None = None  # how it is rounded as it loads
+    adapter: Adapter | None = None
+    other_name: str | None = None  # the adapter's, if that was given as the model
+
+    @staticmethod
+    def of(model: Name, options: Options) -> "ModelFiles":
+        """The target. If it is an adapter, that names the base model."""
+        repo, is_random, other_name = ModelRepo(model), options.load_format == "dummy", None
+        adapter = None if options.lora is None else Adapter(ModelRepo(options.lora))
+        if is_adapter(repo):
+            if adapter:
+                raise TreedraftError(f"{repo.name} is an adapter itself, and only one can be merged. Leave lora out.")
+            adapter, other_name = Adapter(repo), repo.name
+            try:
+                repo = ModelRepo(adapter.base_name())
+            except TreedraftError as error:
+                raise TreedraftError(f"The base model of {other_name} cannot be opened: {error}") from error
+        files = ModelFiles.open(repo, options.config_overrides, is_random, options.tokenizer)
+        if adapter and is_random:
+            raise TreedraftError(f'load_format="dummy" reads no weights, so the adapter {adapter.name} has no use.')
+        if adapter and files.is_quantised:
+            raise TreedraftError(
+                f"{repo.name} is quantised, and merging the adapter {adapter.name} would round most of it away. "
+                'Use the 16-bit base model, with quantization="int4" or "int8", which rounds after merging.'
+            )
+        raw = adapter.config(files.raw) if adapter else files.raw
+        rounding = files._rounding(options.quantization)
+        return replace(files, raw=raw, quantization=rounding, adapter=adapter, other_name=other_name)
 
     @staticmethod
     def open(
@@ -44,30 +76,66 @@ class ModelFiles:
 
     @property
     def name(self) -> str:
-        return self.repo.name
+        return self.other_name or self.repo.name
 
     @cached_property
     def config(self) -> ModelConfig:
         """Of a whole language model."""
         config = parse_decoder(self.raw, self.name)
         check_switched_on(config, self.overrides, self.name)
-        self.check_not_modelopt()
+        declared = self.format
         if not self.random_weights:
-            check_index(self.repo, partial(mismatch, config))
+            check_index(self.repo, partial(mismatch, config, declared))
+        if self.adapter:
+            self.adapter.check(stored_names(self.repo), self.repo.name)
         return config
 
-    def check_not_modelopt(self) -> None:
-        """NVIDIA's FP8 and FP4 builds declare their quantisation in a file of its own."""
-        settings = (self.repo.read_json("hf_quant_config.json") or {}).get("quantization")
-        if isinstance(settings, dict) and (method := settings.get("quant_algo")):
+    @cached_property
+    def format(self) -> Format | None:
+        """Of a safetensors checkpoint that is quantised."""
+        try:
+            return declared_format(self.raw, self.repo)
+        except TreedraftError as error:
+            raise TreedraftError(f"The config of {self.repo.name} cannot be used: {error}") from None
+
+    @property
+    def is_quantised(self) -> bool:
+        kinds = [entry.kind for entry in self.repo.gguf.entries.values()] if self.repo.gguf else []
+        return self.format is not None or any(kind not in FLOATS for kind in kinds)
+
+    @property
+    def unaltered(self) -> "ModelFiles":
+        """As its MTP layer reads it."""
+        return replace(self, quantization=None, adapter=None) if self.quantization or self.adapter else self
+
+    def stand_ins(self) -> list["ModelFiles"]:
+        """For weighing it: random weights need no download, but a quantised model's own tensors say more."""
+        declared = replace(self, random_weights=True)
+        if self.random_weights or not self.is_quantised:
+            return [declared]
+        return [self] if self.repo.gguf else [declared, self]
+
+    def _rounding(self, asked: str | None) -> str | None:
+        """None if what is asked for only names the file's format."""
+        names = ("gguf",) if self.repo.gguf else self.format.names if self.format else ()
+        if asked is None or asked in names:
+            return None
+        if self.is_quantised:
             raise TreedraftError(
-                f"{self.name} is quantised with ModelOpt's {method}, says its hf_quant_config.json. {RUNNABLE}"
+                f"quantization is {asked!r}, but {self.name} is quantised already. "
+                f"Leave the option out{f', say {names[0]!r}' if names else ''}, or use a 16-bit checkpoint."
             )
+        if asked not in METHODS:
+            raise TreedraftError(
+                f"quantization is {asked!r}, but {self.name} is not quantised. "
+                f"Leave the option out, or round it with one of {', '.join(METHODS)}."
+            )
+        return asked
 
     @cached_property
     def tokenizer(self) -> Any | None:
         if self.tokenizer_name is None:
-            return self.repo.load_tokenizer()
+            return (self.adapter and self.adapter.repo.load_tokenizer()) or self.repo.load_tokenizer()
         return self.repo.load_other_tokenizer(self.tokenizer_name)
 
     def pieces(self) -> dict[int, str]:
@@ -83,9 +151,17 @@ class ModelFiles:
     def checkpoint(
         self, device: torch.device, dtype: torch.dtype, stored_dtype: torch.dtype, ranks: TPGroup = ALONE
     ) -> Checkpoint:
+        checkpoint: Checkpoint
         if self.random_weights:
-            return RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, declared_format(self.raw))
-        return StoredCheckpoint(self.name, stored_tensors(self.repo), device, dtype, ranks, declared_format(self.raw))
+            checkpoint = RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, self.format)
+        else:
+            tensors = stored_tensors(self.repo)
+            if self.adapter:
+                base = with_overrides(self.repo.read_config(), self.overrides, "config_overrides")
+                tensors = self.adapter.tensors(tensors, is_on(base, "tie_word_embeddings"))
+            checkpoint = StoredCheckpoint(self.name, tensors, device, dtype, ranks, self.format, self.adapter)
+        checkpoint.quantization = self.quantization
+        return checkpoint
 
     def tensor_names(self) -> list[str] | None:
         return None if self.random_weights else stored_names(self.repo)

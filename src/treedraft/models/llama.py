@@ -16,7 +16,6 @@ from treedraft.layers.rope import RopeSpec, make_rope, rope_settings
 from treedraft.models.config import ModelConfig
 from treedraft.models.keys import MAX_LAYERS, Raw, is_on, size_of
 from treedraft.weights.checkpoint import DTYPES, Checkpoint
-from treedraft.weights.formats.registry import declared_format
 
 
 class Llama:
@@ -25,7 +24,6 @@ class Llama:
 
     def parse(self, raw: Raw) -> ModelConfig:
         raw = {**self.defaults, **raw}
-        is_fp8 = declared_format(raw) is not None
         checks.choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
         hidden, eps = size_of(raw, "hidden_size"), checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1)
         attention = self.attention(raw)
@@ -36,7 +34,7 @@ class Llama:
         )
         stored = DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32)
         is_tied = is_on(raw, "tie_word_embeddings")
-        return ModelConfig(self, size_of(raw, "vocab_size"), hidden, eps, specs, is_tied, stored, is_fp8)
+        return ModelConfig(self, size_of(raw, "vocab_size"), hidden, eps, specs, is_tied, stored)
 
     def layer(self, checkpoint: Checkpoint, prefix: str, spec: LayerSpec) -> Layer:
         return LlamaLayer(checkpoint, prefix, spec)

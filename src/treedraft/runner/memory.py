@@ -2,16 +2,18 @@
 
 import logging
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
 from treedraft.common.constants import PAGE_SIZE, pages_for
+from treedraft.distributed.group import ALONE
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import is_packing, weight_itemsizes
-from treedraft.models.config import ModelConfig
+from treedraft.models.files import ModelFiles
+from treedraft.models.footprint import Footprint, mtp_bytes
 from treedraft.options import Options
 
 logger = logging.getLogger(__name__)
@@ -41,28 +43,29 @@ def gigabytes(count: float) -> str:
     return f"{max(count, 0) / 1e9:,.2f} GB"
 
 
-def weight_bytes(config: ModelConfig, device: torch.device, dtype: torch.dtype, with_mtp: bool) -> float:
-    """Of a whole language model, over all ranks."""
-    itemsize, fp8_size = weight_itemsizes(device, dtype, config.stored_dtype)
-    num_tables = 1 if config.tied_head and not is_packing(device, dtype) else 2
-    size: float = num_tables * config.vocab_size * config.hidden_size * itemsize
-    size += sum(config.layer_bytes(layer, itemsize, fp8_size) for layer in range(config.num_layers))
-    if with_mtp:  # a layer, and the projection of its two inputs
-        size += config.layer_bytes(config.num_layers, itemsize, fp8_size) + 2 * config.hidden_size**2 * itemsize
-    return size
-
-
-def mtp_fits(options: Options, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> bool:
+def mtp_fits(options: Options, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the MTP layer and its 8-bit head would leave most of the memory that the model does."""
-    share = 1 / options.tensor_parallel if device.type == "cuda" else 1
-    bare, whole = (share * weight_bytes(config, device, dtype, with_mtp) for with_mtp in (False, True))
-    extra = whole - bare + share * config.vocab_size * config.hidden_size
-    return extra <= _MTP_FRACTION * (_fraction(options, device) * free_memory(device) - bare)
+    config, share = files.config, 1 / options.tensor_parallel if device.type == "cuda" else 1
+    footprint, mtp = next(_estimates(files, device, dtype, options.tensor_parallel, with_mtp=True))
+    head = config.vocab_size * config.hidden_size
+    extra = mtp + (head if footprint.head >= 2 * head else 0)  # a quantised head is shared
+    return share * extra <= _MTP_FRACTION * (_fraction(options, device) * free_memory(device) - share * footprint.total)
+
+
+def _estimates(
+    files: ModelFiles, device: torch.device, dtype: torch.dtype, num_ranks: int, *, with_mtp: bool
+) -> Iterator[tuple[Footprint, float]]:
+    """The model and the bytes of its MTP layer: as the config has them, and then as a quantised model's tensors do."""
+    ranks = replace(ALONE, count=num_ranks)
+    for each in files.stand_ins():
+        checkpoints = (
+            one.checkpoint(device, dtype, files.config.stored_dtype, ranks) for one in (each, each.unaltered)
+        )
+        yield Footprint(next(checkpoints), files.config), mtp_bytes(next(checkpoints), files.config) if with_mtp else 0
 
 
 def check_weights_fit(
-    name: str,
-    config: ModelConfig,
+    files: ModelFiles,
     device: torch.device,
     dtype: torch.dtype,
     num_ranks: int,
@@ -70,14 +73,15 @@ def check_weights_fit(
     with_mtp: bool = False,
 ) -> float:
     """Returns the bytes that so many `sharing` ranks need of this memory. On a CPU, running out would be fatal."""
-    size, free = weight_bytes(config, device, dtype, with_mtp) * sharing / num_ranks, free_memory(device)
-    if size > free:
-        where = "" if num_ranks == 1 else " on each rank" if sharing == 1 else f" for {sharing} ranks"
-        raise TreedraftError(
-            f"The weights of {name}{' with its MTP layer' if with_mtp else ''} need {gigabytes(size)}{where}, "
-            f"and {gigabytes(free)} of memory is free. "
-            "Free some, raise tensor_parallel, or use a smaller model or a 16-bit dtype."
-        )
+    for footprint, mtp in _estimates(files, device, dtype, num_ranks, with_mtp=with_mtp):
+        size, free = (footprint.total + mtp) * sharing / num_ranks, free_memory(device)
+        if size > free:
+            where = "" if num_ranks == 1 else " on each rank" if sharing == 1 else f" for {sharing} ranks"
+            raise TreedraftError(
+                f"The weights of {files.name}{' with its MTP layer' if with_mtp else ''} "
+                f"need {gigabytes(size)}{where}, and {gigabytes(free)} of memory is free. "
+                "Free some, raise tensor_parallel, or use quantization, a smaller model or a 16-bit dtype."
+            )
     return size
 
 

@@ -25,6 +25,7 @@ def run(model: str, options: Options, settings: ServerSettings) -> int:
     settings.api_keys()  # an empty one in the environment is refused before anything loads
     # Both processes read the one commit that is pinned here.
     options = replace(options, tokenizer=options.tokenizer and pin_tokenizer(os.fspath(options.tokenizer)))
+    options = replace(options, lora=options.lora and pin(os.fspath(options.lora)))
     with _bind(settings) as listener, contextlib.closing(EngineProcess(model := pin(model), options)) as engine:
         logger.info("Loading %s", model)
         # Imported last, so that the two processes wait for PyTorch at the same time.

@@ -16,7 +16,6 @@ from treedraft.text.grammars import Grammars, is_strict
 from treedraft.text.prompts import ChatPrompt, Encoder
 from treedraft.text.style import function_name, reasoning_after, special_tokens
 from treedraft.text.tool_formats.registry import NO_KNOWN_CALLS
-from treedraft.weights.repo import ModelRepo
 
 
 class OpenedModel(os.PathLike[str]):
@@ -32,9 +31,7 @@ class OpenedModel(os.PathLike[str]):
 def open_model(model: str | os.PathLike[str], options: Options) -> ModelFiles:
     if isinstance(model, OpenedModel):
         return model.files
-    return ModelFiles.open(
-        ModelRepo(model), options.config_overrides, options.load_format == "dummy", options.tokenizer
-    )
+    return ModelFiles.of(model, options)
 
 
 class Job(NamedTuple):

@@ -1,9 +1,10 @@
 """A model's tensors. Loading is strict: each must be present, have the expected shape, and be used."""
 
 import logging
+import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,17 +12,22 @@ from torch import Tensor
 
 from treedraft.distributed.group import ALONE, TPGroup
 from treedraft.errors import TreedraftError
-from treedraft.kernels.packing import in_8_bits
+from treedraft.kernels.packing import in_8_bits, weight_itemsize
 from treedraft.kernels.tables import Weight
 from treedraft.weights.damage import check_tensor, damaged
-from treedraft.weights.formats.base import FLOATS, Format, Linear
-from treedraft.weights.matrix import Matrix, join, tensors_in
+from treedraft.weights.formats.base import FLOATS, SPARE, Format, Linear
+from treedraft.weights.formats.random import Draw
+from treedraft.weights.lora import Adapter
+from treedraft.weights.matrix import Matrix, join, stack, tensors_in
+from treedraft.weights.rounding import UNPACKED, rounded
 from treedraft.weights.stored import Part, StoredTensor
 
 progress = logging.getLogger("treedraft.progress")
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _INTEGERS = torch.int32, torch.int64, torch.bool
+_SAMPLE_ROWS, _SAMPLE_WIDTH = 128, 2**16
+_SPLIT_BY_INPUTS = "o_proj", "out_proj", "down_proj"
 
 
 class Shard(NamedTuple):
@@ -56,11 +62,14 @@ class Checkpoint(ABC):
 
     is_rounded = False
     """Whether its large matrices are held in 8 bits, as a drafter's may be."""
+    quantization: str | None = None
+    """How its plain matrices are rounded as they are read."""
 
     def __init__(
         self, name: str, device: torch.device, dtype: torch.dtype, ranks: TPGroup, declared: Format | None
     ) -> None:
         self.name, self.device, self.dtype, self.ranks, self._format = name, device, dtype, ranks, declared
+        self._sizes: dict[Hashable, float] = {}
 
     @abstractmethod
     def has(self, name: str, *, usually: bool) -> bool:
@@ -76,8 +85,25 @@ class Checkpoint(ABC):
     @abstractmethod
     def _quantised(self, module: str, outputs: Shard, inputs: Shard) -> Matrix | None: ...
 
+    @abstractmethod
+    def _sample(self, module: str, outputs: int, inputs: int) -> tuple[Shard, int, Hashable]:
+        """A few rows that stand for the matrix, their width, and what else decides its bytes for each weight."""
+
     def has_matrix(self, module: str, *, usually: bool) -> bool:
-        return self.has(f"{module}.weight", usually=usually)
+        return any(self.has(name, usually=usually) for name in self._names_of(module))
+
+    def weigh(self, module: str, outputs: int, inputs: int) -> float:
+        """The bytes that a matrix takes once it is loaded, over all ranks."""
+        rows, width, kind = self._sample(module, outputs, inputs)
+        if (key := (re.sub(r"\d+", "", module), inputs, kind)) not in self._sizes:
+            last = width - width // self.ranks.count if module.endswith(_SPLIT_BY_INPUTS) else 0
+            matrix = self.matrix(module, rows, Shard(width, last, width))  # the last rank's cut can cost the most
+            if isinstance(matrix.values, Tensor):
+                self._sizes[key] = weight_itemsize(self.device, self.dtype, matrix.values.dtype)
+            else:
+                weight = stack([matrix]).weight(self.dtype, heads=1 if UNPACKED.search(module) else None)
+                self._sizes[key] = sum(tensor.nbytes for tensor in tensors_in(weight)) / matrix.shape.numel()
+        return self._sizes[key] * outputs * inputs
 
     def shard(self, count: int, unit: int = 1) -> Shard:
         """Of so many units, such as heads. If there are fewer than ranks, neighbouring ranks hold the same one."""
@@ -97,8 +123,10 @@ class Checkpoint(ABC):
 
     def matrix(self, module: str, outputs: Shard | int, inputs: Shard | int) -> Matrix:
         """In whichever format its tensors have."""
-        quantised = self._quantised(module, Shard.of(outputs), Shard.of(inputs))
-        return quantised or Matrix(self.take(f"{module}.weight", outputs, inputs))
+        if quantised := self._quantised(module, Shard.of(outputs), Shard.of(inputs)):
+            return quantised
+        values = self.take(f"{module}.weight", outputs, inputs)
+        return rounded(module, values, self.quantization) if self.quantization else Matrix(values)
 
     def stacked(
         self, modules: Mapping[str, Shard | int], inputs: Shard | int, bias: bool = False
@@ -116,6 +144,9 @@ class Checkpoint(ABC):
         weight = join(matrices, self.dtype, bias)
         return in_8_bits(weight) if self.is_rounded else weight
 
+    def _names_of(self, module: str) -> list[str]:
+        return [f"{module}.{last}" for last in ("weight", *(self._format.tensors if self._format else ()))]
+
     def _take(self, name: str, sides: tuple[Shard | int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
         shards = [Shard.of(side) for side in sides]
         is_whole = all(shard.length == shard.size for shard in shards)
@@ -132,21 +163,31 @@ class StoredCheckpoint(Checkpoint):
         dtype: torch.dtype,
         ranks: TPGroup = ALONE,
         declared: Format | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         super().__init__(name, device, dtype, ranks, declared)
-        self._tensors = tensors
+        self._tensors, self._adapter = tensors, adapter
         self._unused, self._percent = set(self._tensors), 0
 
     def has(self, name: str, *, usually: bool) -> bool:
         return name in self._tensors
 
     def finish(self, is_spare: Callable[[str], bool] = lambda name: False) -> None:
-        if unused := sorted(name for name in self._unused if not (is_spare(name) or name.endswith("emb.inv_freq"))):
+        if unused := sorted(name for name in self._unused if not (is_spare(name) or self._is_idle(name))):
             names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
             raise TreedraftError(
                 f"{self.name} has tensors that its config does not account for: {names}. "
                 "It may be a variant that is not supported; check that the weights and config.json belong together."
             )
+
+    def _is_idle(self, name: str) -> bool:
+        if self._format and name.endswith(".bias"):  # AutoGPTQ saves zeros for a layer that has none
+            return not self._tensors[name].read(()).any()
+        return name.endswith("emb.inv_freq") or (self._format is not None and name.rpartition(".")[2] in SPARE)
+
+    def _sample(self, module: str, outputs: int, inputs: int) -> tuple[Shard, int, Hashable]:
+        stored = filter(None, map(self._tensors.get, self._names_of(module)))
+        return Shard(outputs, 0, min(outputs, _SAMPLE_ROWS)), inputs, tuple((each.shape, each.dtype) for each in stored)
 
     def _quantised(self, module: str, outputs: Shard, inputs: Shard) -> Matrix | None:
         name, shape = f"{module}.weight", (outputs.size, inputs.size)
@@ -168,7 +209,7 @@ class StoredCheckpoint(Checkpoint):
             )
         loaded = tensor.to(self.device).contiguous()
         check_tensor(tensor, loaded, name, self.name)
-        return loaded
+        return self._adapter.merged(name, loaded, part, self.dtype) if self._adapter else loaded
 
     def _use(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if name not in self._tensors:
@@ -219,8 +260,11 @@ class RandomCheckpoint(Checkpoint):
     def _quantised(self, module: str, outputs: Shard, inputs: Shard) -> Matrix | None:
         if self._format is None:
             return None
-        whole = self._format.random(module, (outputs.size, inputs.size), self._generator(module))
+        whole = self._format.random(module, Draw(outputs.size, inputs.size, self._generator(module)))
         return whole and whole.rows(outputs.part).columns(inputs.part)
+
+    def _sample(self, module: str, outputs: int, inputs: int) -> tuple[Shard, int, Hashable]:
+        return Shard.of(min(outputs, _SAMPLE_ROWS)), min(inputs, _SAMPLE_WIDTH), None
 
     def _generator(self, name: str) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))

@@ -19,6 +19,7 @@ from treedraft.weights.gguf.filenames import choose
 logger = logging.getLogger(__name__)
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # or shards, which NAME.index.json lists
+ADAPTER_CONFIG = "adapter_config.json"  # which a LoRA adapter has in place of config.json
 
 _PATIENCE = 3  # seconds for the hub to answer, when the cache could do without it
 _RANGE = 2**22  # bytes that are read at once of a file that is not downloaded
@@ -66,9 +67,16 @@ def pin_tokenizer(name: str) -> str:
 
 
 def _pin_commit(name: str, needed: str) -> tuple[str, str | None]:
-    if (cached := _cached_commit(name, needed)) and (outage := _outage(name, needed)):
+    known = needed if needed != "config.json" or _cached_commit(name, needed) else ADAPTER_CONFIG
+    if (cached := _cached_commit(name, known)) and (outage := _outage(name, known)):
         return cached, outage
-    return Path(huggingface_hub.hf_hub_download(name, needed)).parent.name, None
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, needed)).parent.name, None
+    except _FAILURES as error:
+        if needed == "config.json" and _is_absent(error):
+            with _unless_absent():
+                return Path(huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG)).parent.name, None
+        raise
 
 
 def _pin_gguf(name: str, tag: str) -> tuple[str, list[str], str | None]:
@@ -211,10 +219,14 @@ def _unless_absent() -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
-        cause = _cause(error)
-        is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
-        if not is_404 or isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+        if not _is_absent(error):
             raise
+
+
+def _is_absent(error: BaseException) -> bool:
+    cause = _cause(error)
+    is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+    return is_404 and not isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
 
 
 @contextmanager

@@ -88,12 +88,21 @@ class Matrix(NamedTuple):
         """For arithmetic in `dtype`, whatever the order. It may keep or overwrite this matrix's memory."""
         if isinstance(self.values, Grouped) and heads is None:
             return kernels.pack_grouped(self.values, dtype)
-        if isinstance(fp8 := self.values, Fp8) and dispatch.uses_triton(fp8.values):
+        if isinstance(fp8 := self.values, Fp8) and (heads is None or dispatch.uses_triton(fp8.values)):
             rows, spans = _repeats(fp8.scales, FP8_BLOCK), _repeats(fp8.scales.T, FP8_BLOCK // fp8.span)
             if spans * fp8.span >= 2 * SCALE_GRAIN and self.shape[1] % SCALE_GRAIN == 0:
                 scales = fp8.scales[::rows, ::spans].clone(memory_format=torch.contiguous_format)
                 return pack_fp8(fp8.values, None, scales, (rows, spans * fp8.span))
         return make_weight(self.widened(), None, dtype, heads=heads)
+
+
+def in_blocks(values: Tensor, scales: Tensor, block: tuple[int, int], first: tuple[int, int] = (0, 0)) -> Matrix:
+    """From a part of an FP8 matrix, which starts at the `first` row and column, and the scales of all its blocks."""
+    (rows, columns), device = values.shape, values.device
+    span = math.gcd(FP8_BLOCK, *range(block[1] - first[1] % block[1], columns, block[1]))
+    of_rows = torch.arange(first[0], first[0] + rows, device=device) // block[0]
+    of_spans = torch.arange(first[1], first[1] + columns, span, device=device) // block[1]
+    return Matrix(Fp8(values, scales.float()[:, of_spans][of_rows], span))
 
 
 def ordered(codes: Grouped, order: Tensor) -> Matrix:
@@ -124,25 +133,24 @@ def join(matrices: Sequence[Matrix], dtype: torch.dtype, bias: Tensor | None = N
 
 
 class Pile:
-    """Up to `most` matrices that are alike and of one shape, stacked as they come, so that none is held twice."""
+    """Matrices that are alike, of up to `num_rows` in all, stacked as they come, so that none is held twice."""
 
-    def __init__(self, first: Matrix, most: int, dtype: torch.dtype) -> None:
+    def __init__(self, first: Matrix, num_rows: int, dtype: torch.dtype) -> None:
         like = first.widened()[:0].to(dtype) if first.is_plain else first.values
-        values = _mapped(lambda tensor: tensor.new_empty(most * first.shape[0], *tensor.shape[1:]), like)
-        self._whole, self._step, self._most, self.count = Matrix(values), first.shape[0], most, 0
-        self._dtype = dtype
+        self._whole = Matrix(_mapped(lambda tensor: tensor.new_empty(num_rows, *tensor.shape[1:]), like))
+        self._dtype, self._filled, self.count = dtype, 0, 0
 
     def takes(self, matrix: Matrix) -> bool:
         return self._whole.is_like(matrix)
 
     def add(self, matrix: Matrix) -> None:
-        place = self._whole.rows(slice(self.count * self._step, (self.count + 1) * self._step))
-        _mapped(Tensor.copy_, place.values, matrix.weight(self._dtype).matrix if matrix.is_plain else matrix.values)
-        self.count += 1
+        start, self._filled, self.count = self._filled, self._filled + matrix.shape[0], self.count + 1
+        values = matrix.weight(self._dtype).matrix if matrix.is_plain else matrix.values
+        _mapped(Tensor.copy_, self._whole.rows(slice(start, self._filled)).values, values)
 
     def stacked(self) -> Matrix:
-        filled = self._whole.rows(slice(self.count * self._step))
-        return filled if self.count > 0.95 * self._most else stack([filled])  # which frees the rest
+        filled = self._whole.rows(slice(self._filled))
+        return filled if self._filled > 0.95 * self._whole.shape[0] else stack([filled])  # which frees the rest
 
 
 def tensors_in(nest: object) -> Iterator[Tensor]:

@@ -19,14 +19,14 @@ from treedraft.weights.hub import WEIGHT_FILES
 from treedraft.weights.repo import ModelRepo
 from treedraft.weights.stored import Part, StoredTensor
 
-RUNNABLE = "Use a 16-bit, float32 or block-scaled FP8 checkpoint."
+RUNNABLE = "Use a 16-bit checkpoint, or one in FP8, compressed-tensors, AWQ, GPTQ, ModelOpt or GGUF."
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool, "U8": torch.uint8},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
 }
-_FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<scales>_scale_inv)?")
+_FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<suffix>_scale_inv|_blocks|_scales)?")
 _WRAPPED, _VISION = re.compile(r"^model\.language_model\."), "model.visual."
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ T = TypeVar("T")
 def stored_tensors(repo: ModelRepo) -> dict[str, StoredTensor]:
     if repo.gguf:
         return gguf_tensors(repo.gguf, lambda filename: _shard(repo, filename))
-    stored = (pair for path in _paths(repo) for pair in _of_text(_open(path)).items())
+    stored = (pair for path in _paths(repo) for pair in of_text(open_tensors(path)).items())
     return {name: tensor for pair in stored for name, tensor in _each_expert(*pair).items()}
 
 
@@ -44,7 +44,7 @@ def stored_names(repo: ModelRepo) -> list[str]:
     if repo.gguf:
         return list(stored_tensors(repo))
     layout = _layout(repo)
-    return list(_of_text(_open(layout) if isinstance(layout, Path) else layout))
+    return list(of_text(open_tensors(layout) if isinstance(layout, Path) else layout))
 
 
 def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | None]) -> None:
@@ -57,12 +57,12 @@ def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | Non
         if (repo.folder / filename).is_file():  # which is read instead of any shards
             return
         if names := _index(repo, filename):
-            if (problem := mismatch(_of_text(names))) and not repo.find(filename):
+            if (problem := mismatch(of_text(names))) and not repo.find(filename):
                 raise TreedraftError(f"{repo.name} {problem}")
             return
 
 
-def _of_text(by_name: Mapping[str, T]) -> dict[str, T]:
+def of_text(by_name: Mapping[str, T]) -> dict[str, T]:
     """Without a vision wrapper's own tensors, and with the others under the names that a text-only copy gives them."""
     return {_WRAPPED.sub("model.", name): each for name, each in by_name.items() if not name.startswith(_VISION)}
 
@@ -102,7 +102,7 @@ def _shard(repo: ModelRepo, filename: str) -> Path:
     raise repo.missing(what, f"{repo.name} lacks {what}, which its index names. Download it again.")
 
 
-def _open(path: Path) -> dict[str, StoredTensor]:
+def open_tensors(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as start:
             if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -145,17 +145,17 @@ def _read(path: Path, start: int, name: str, entry: Mapping[str, Any], part: Par
 
 def _each_expert(name: str, fused: StoredTensor) -> dict[str, StoredTensor]:
     """transformers 5 can save a layer's experts as [experts, out, in], with each gate above its up projection."""
-    if not (match := _FUSED.fullmatch(name)) or len(fused.shape) != 3:
+    if not (match := _FUSED.fullmatch(name)) or len(fused.shape) < 3:
         return {name: fused}
     kinds = ("gate", "up") if match["kind"] == "gate_up" else ("down",)
-    count, rows, columns = fused.shape[0], fused.shape[1] // len(kinds), fused.shape[2]
+    count, rows = fused.shape[0], fused.shape[1] // len(kinds)
 
     def read(expert: int, first: int, part: Part) -> Tensor:
         return fused.read((slice(expert, expert + 1), slice(first, first + rows)))[0][part]
 
     return {
-        f"{match['experts']}.{expert}.{kind}_proj.weight{match['scales'] or ''}": StoredTensor(
-            (rows, columns), partial(read, expert, index * rows), fused.dtype
+        f"{match['experts']}.{expert}.{kind}_proj.weight{match['suffix'] or ''}": StoredTensor(
+            (rows, *fused.shape[2:]), partial(read, expert, index * rows), fused.dtype
         )
         for expert in range(count)
         for index, kind in enumerate(kinds)

@@ -77,7 +77,7 @@ class Line:
             self._repeated.append(given)
         elif name.startswith("--no-"):
             self._set(f"--{name[5:]}", Given(flag, False))
-        elif name in _SIZES and value in ("-1", "auto"):  # our defaults already fit the cache
+        elif (name == "--quantization" and value.lower() == "none") or (name in _SIZES and value in ("-1", "auto")):
             self._idle.append(f"{flag} {value}")
         elif name in _SIZES and (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value)):
             self._set(name, Given(flag, int(float(size[1]) * _UNITS[size[2]])))

@@ -66,5 +66,5 @@ def detect(raw: Mapping[str, Any], tensor_names: Callable[[], Collection[str] | 
     tensors = tensor_names()
     if "midlayer.hidden_norm.weight" in (tensors or ()):
         return "eagle3"
-    is_eagle = raw.get("num_hidden_layers") == 1 if tensors is None else "fc.weight" in tensors
+    is_eagle = raw.get("num_hidden_layers") == 1 if tensors is None else any(name.startswith("fc.") for name in tensors)
     return "eagle1" if is_eagle else "model"
