@@ -1,8 +1,9 @@
 """SmolLM2-1.7B with the 135M and n-gram as drafters, beside transformers in float32: greedy, one request at a time.
 
-Each file of prompts is one kind of text, and three built-in code edits are another.
+Each file of prompts is one kind of text, and built-in code edits are another.
 """
 
+from itertools import accumulate
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -21,14 +22,27 @@ from treedraft.weights.repo import ModelRepo
 from treedraft.weights.tensor_files import _paths
 
 
-def compare(arguments, status):
-    model, params = arguments.model, greedy(arguments.max_tokens, seed=0)
-    options = Options(draft=[arguments.draft, "ngram"], device="cpu")
+def kinds_of_prompts(arguments, model, options, status):
+    params = greedy(arguments.max_tokens, seed=0)
     kinds = [
         (path.stem, read_prompts(path, model, False, params, options, status)[: arguments.each])
         for path in arguments.files
     ]
-    kinds.append(("code edits", [Prompt.chat(params, edit) for edit in EDITS]))
+    return [*kinds, ("code edits", [Prompt.chat(params, edit) for edit in EDITS[: arguments.each]])]
+
+
+def spans_of(kinds):
+    """Each kind's name, with its count, and its place among all the prompts."""
+    stops = accumulate(len(some) for _, some in kinds)
+    return [
+        (f"{kind} ({len(some)})", slice(stop - len(some), stop))
+        for (kind, some), stop in zip(kinds, stops, strict=True)
+    ]
+
+
+def compare(arguments, status):
+    model, options = arguments.model, Options(draft=[arguments.draft, "ngram"], device="cpu")
+    kinds = kinds_of_prompts(arguments, model, options, status)
     prompts = [prompt for _, some in kinds for prompt in some]
     check_settings([prompt.params for prompt in prompts])
 
@@ -39,14 +53,13 @@ def compare(arguments, status):
 
     print(f"{report.title}\n{report.machine}\nDecoding tokens/s, for up to {arguments.max_tokens} tokens\n")
     print("| Prompts | transformers, assisted | Plain | Speculative | Tokens per round |\n|---|---|---|---|---|")
-    over_peer, over_plain, start = [], [], 0
-    for kind, some in kinds:
-        span, start = slice(start, start + len(some)), start + len(some)
+    over_peer, over_plain = [], []
+    for kind, span in spans_of(kinds):
         theirs, plain, ours = (
             Speed.of(run[span]).tokens_per_second for run in (assisted, race.plain, race.speculative)
         )
         gained = tokens_per_round([wave.completions[0] for wave in race.speculative[span]])
-        print(f"| {kind} ({len(some)}) | {theirs:.1f} | {plain:.1f} | {ours:.1f} | {gained:.2f} |")
+        print(f"| {kind} | {theirs:.1f} | {plain:.1f} | {ours:.1f} | {gained:.2f} |")
         over_peer.append((ours / theirs, kind))
         over_plain.append((ours / plain, kind))
 
@@ -74,13 +87,10 @@ def compare(arguments, status):
         raise TreedraftError("A reply differs from plain decoding's.")
 
 
-def main():
-    parser = command_line(__doc__)
+def run_on_prompts(parser, compare):
     parser.add_argument("files", nargs="*", type=Path, help="of prompts, as for `treedraft bench --prompts`")
-    parser.add_argument("--each", type=int, default=3, help="prompts to take from each file")
+    parser.add_argument("--each", type=int, default=3, help="prompts to take of each kind")
     parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--model", default=TARGET)
-    parser.add_argument("--draft", default=DRAFT, help="a draft model")
     arguments = parser.parse_args()
     if arguments.each < 1 or arguments.max_tokens < 2:
         parser.error("--each must be at least 1, and --max-tokens at least 2")
@@ -89,6 +99,13 @@ def main():
             compare(arguments, status)
         except TreedraftError as error:
             raise SystemExit(f"Error: {error}") from None
+
+
+def main():
+    parser = command_line(__doc__)
+    parser.add_argument("--model", default=TARGET)
+    parser.add_argument("--draft", default=DRAFT, help="a draft model")
+    run_on_prompts(parser, compare)
 
 
 if __name__ == "__main__":

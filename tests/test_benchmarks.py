@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = [path.stem for path in sorted((ROOT / "benchmarks").glob("*.py")) if '"__main__"' in path.read_text()]
+SCRIPTS.remove("cpu_llama_cpp")  # which tests/bench gives a stand-in for llama-server
 ARGUMENTS = {"tune_linear": ["llama-8b", "1"]}
 
 

@@ -174,6 +174,7 @@ def test_the_peer_loads_once_our_cache_is_freed_and_may_fail(command, monkeypatc
         (["--concurrency=5"], "--max-requests (4)"),
         (["--max-tokens=1"], "--max-tokens"),
         (["--peer=vllm"], "--peer"),
+        (["--llama-server=a"], "goes with --peer llama.cpp"),
         (["--plot=a.png"], "End its name with .svg"),
         (["--plot=old.svg"], "old.svg already exists"),
         (["--plot=nowhere/a.svg"], "cannot be written"),

@@ -15,6 +15,7 @@ from treedraft import __version__
 from treedraft.bench import machine
 from treedraft.bench.engines import Engines, Task
 from treedraft.bench.figures import Phases, Speed, Wave, differences, ratio, tokens_per_round, was_disturbed
+from treedraft.bench.llama_cpp import LlamaCpp, find_program, gguf_path
 from treedraft.bench.peer import Peer, check_settings
 from treedraft.bench.prompts import Prompt
 from treedraft.bench.report import BenchReport, EngineResult, PeerResult, Result
@@ -22,12 +23,18 @@ from treedraft.common.collector import short_collections
 from treedraft.drafters.draft_model import DraftModel
 from treedraft.drafters.registry import pin_drafters
 from treedraft.engine.engine import Engine
+from treedraft.errors import TreedraftError
 from treedraft.llm import LLM
 from treedraft.options import Name, Options
 from treedraft.text.processor import open_model
 from treedraft.weights.hub import pin
 
 progress = logging.getLogger("treedraft.progress")
+
+_NOT_FOLLOWED: dict[str | None, tuple[str, ...]] = {
+    "transformers": ("lora",),
+    "llama.cpp": ("lora", "quantization", "config_overrides"),
+}
 
 
 @dataclass(frozen=True)
@@ -64,10 +71,18 @@ class Measured(NamedTuple):
     draft_model: Name | None  # the first drafter that is a whole language model
 
 
-def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool) -> BenchReport:
-    if with_peer:
-        check_settings([prompt.params for prompt in workload.prompts])
+def benchmark(
+    model: Name, options: Options, workload: Workload, peer_name: str | None, llama_server: Name | None = None
+) -> BenchReport:
+    program = find_program(llama_server) if peer_name == "llama.cpp" else None
+    if peer_name:
+        check_settings([prompt.params for prompt in workload.prompts], peer_name)
         model, options = pin(model) if isinstance(model, str) else model, pin_drafters(options)  # same commits
+    if program:
+        gguf_path(open_model(model, options))  # refuses any other model before the long part
+    for name in _NOT_FOLLOWED.get(peer_name, ()):
+        if getattr(options, name):
+            raise TreedraftError(f"{peer_name} would run the model without {name}. Leave out that, or --peer.")
     measured = measure(model, options, workload)
     report = measured.report
     progress.info("Measuring the memory's bandwidth")
@@ -78,11 +93,11 @@ def benchmark(model: Name, options: Options, workload: Workload, with_peer: bool
         ours.times_floor = ratio(ours.phases.round_seconds, ours.floor_seconds)
     if any(ours.times_floor < 1 for ours in runs):
         report.notes.append("A round beat the memory floor: caches served it, or the bandwidth was measured too low.")
-    if with_peer:
+    if peer_name:
         try:
-            peer = open_peer(model, options, measured)
+            peer = open_peer(model, options, measured, program)
             for result, race in zip(report.results, measured.races, strict=True):
-                result.transformers = _peer_result(peer, race, report.random_weights)
+                setattr(result, peer_name.replace(".", "_"), _peer_result(peer, race, report.random_weights))
         except Exception as error:  # it can raise anything, and our own figures are still worth having
             report.peer_error = f"{type(error).__name__}: {error}"
     return report
@@ -97,11 +112,13 @@ def measure(model: Name, options: Options, workload: Workload) -> Measured:
     return measured
 
 
-def open_peer(model: Name, options: Options, measured: Measured) -> Peer:
-    progress.info("Loading the model in transformers")
+def open_peer(model: Name, options: Options, measured: Measured, llama_server: str | None = None) -> Peer | LlamaCpp:
     draft = None
     if measured.draft_model is not None:
         draft = open_model(measured.draft_model, replace(options, config_overrides=options.draft_config_overrides))
+    if llama_server:
+        return LlamaCpp(llama_server, open_model(model, options), draft, measured.device)
+    progress.info("Loading the model in transformers")
     return Peer(open_model(model, options), draft, measured.device, measured.dtype)
 
 
@@ -160,7 +177,7 @@ def _engine_result(engine: Engine, waves: Sequence[Wave]) -> EngineResult:
     return EngineResult(Speed.of(waves), Phases.of(waves), gained, machine.bytes_per_round(engine, waves))
 
 
-def _peer_result(peer: Peer, race: Race, random_weights: bool) -> PeerResult:
+def _peer_result(peer: Peer | LlamaCpp, race: Race, random_weights: bool) -> PeerResult:
     runs = {mode: peer.measure(mode, race.waves) for mode in peer.modes(len(race.waves[0]))}
     speeds = {mode: Speed.of(waves) for mode, waves in runs.items()}
     # A mode that gave each reply in one piece has no decoding speed.

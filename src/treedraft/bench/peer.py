@@ -26,13 +26,13 @@ _FOLLOWED = ("max_tokens", "temperature", "top_p", "ignore_eos")
 _LOOKUP_TOKENS = 10  # as transformers' documentation suggests
 
 
-def check_settings(all_params: Sequence[SamplingParams]) -> None:
-    """A batch in transformers has one set of settings, and only some of ours mean the same there."""
+def check_settings(all_params: Sequence[SamplingParams], peer: str = "transformers") -> None:
+    """A batch in transformers has one set of settings, and only some of ours mean the same in any peer."""
     for params in all_params:
         for name in (field.name for field in fields(params) if field.name != "seed"):
             if getattr(params, name) != getattr(all_params[0] if name in _FOLLOWED else SamplingParams(), name):
                 raise TreedraftError(
-                    f"A row of the prompts sets {name}, which transformers would not follow. "
+                    f"A row of the prompts sets {name}, which {peer} would not follow. "
                     "Take it out of the rows, or leave out --peer."
                 )
 

@@ -36,11 +36,17 @@ class Result:
     speed_up: float  # in decoding tokens a second, in total
     differences: list[Difference]
     transformers: PeerResult | None = None
+    llama_cpp: PeerResult | None = None
+
+    @property
+    def peers(self) -> dict[str, PeerResult]:
+        named = {"transformers": self.transformers, "llama.cpp": self.llama_cpp}
+        return {name: peer for name, peer in named.items() if peer}
 
     @property
     def speeds(self) -> dict[str, Speed]:
         speeds = {"plain": self.plain.speed, "speculative": self.speculative.speed}
-        return speeds if self.transformers is None else speeds | {"transformers": self.transformers.speed}
+        return speeds | {name: peer.speed for name, peer in self.peers.items()}
 
 
 @dataclass

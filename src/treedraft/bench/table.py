@@ -75,10 +75,10 @@ def _verdicts(result: Result) -> list[str]:
         f"{each.plain_token}."
         for each in result.differences
     ]
-    if theirs := result.transformers:
+    for name, theirs in result.peers.items():
         rates = "; ".join(f"{mode} {figure(speed.tokens_per_second)}" for mode, speed in theirs.modes.items())
         tried = f" (tokens/s: {rates})" if len(theirs.modes) > 1 else ""
-        lines.append(f"The mode of transformers: {theirs.mode}{tried}.")
+        lines.append(f"The mode of {name}: {theirs.mode}{tried}.")
         if theirs.same_replies is not None:
-            lines.append(f"Identical to transformers: {theirs.same_replies} of {result.requests} replies.")
+            lines.append(f"Identical to {name}: {theirs.same_replies} of {result.requests} replies.")
     return lines

@@ -52,7 +52,12 @@ def bench(
     top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens that add up to this probability.")] = 1.0,
     seed: Annotated[int, typer.Option(help="For sampling and for random prompts.")] = 0,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Give every reply its full length.")] = False,
-    peer: Annotated[str | None, typer.Option(metavar="transformers", help="Also run this engine's best mode.")] = None,
+    peer: Annotated[
+        str | None, typer.Option(metavar="ENGINE", help="Also run the best mode of transformers or llama.cpp.")
+    ] = None,
+    llama_server: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The program for --peer llama.cpp. Default: the one on PATH.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of the table.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw the speeds in this new SVG.")] = None,
     options: Options,
@@ -61,7 +66,9 @@ def bench(
     checks.integer("--max-tokens", max_tokens, 2)
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed)
     if peer is not None:
-        checks.choice("--peer", peer, ["transformers"])
+        checks.choice("--peer", peer, ["transformers", "llama.cpp"])
+    if llama_server is not None and peer != "llama.cpp":
+        raise TreedraftError("--llama-server goes with --peer llama.cpp. Add that, or leave it out.")
     if requests is not None:
         checks.integer("--requests", requests, 1, 10**6)
     if plot is not None and plot.suffix.lower() != ".svg":
@@ -97,14 +104,14 @@ def bench(
             from treedraft.bench.benchmark import Workload, benchmark
 
             workload = Workload(description, prompts, count, loads)
-            report = benchmark(target, settings, workload, with_peer=peer is not None)
+            report = benchmark(target, settings, workload, peer, llama_server)
         report.model = model
         if any(map(_is_shape, options.drafters)):  # by name, not by folder
             report.drafters = [os.fspath(name) for name in options.drafters]
         write(json_line(asdict(report)) if as_json else as_text(report))
         if fill:
             fill(rendering.plot(report))
-    _refuse_failures(report)
+    _refuse_failures(report, peer)
 
 
 def read_prompts(
@@ -163,9 +170,9 @@ def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
     return shapes.folder(model) if _is_shape(model) else model, options
 
 
-def _refuse_failures(report: BenchReport) -> None:
+def _refuse_failures(report: BenchReport, peer: str | None) -> None:
     failures = [] if report.identical else ["The output with speculation differs from plain decoding's."]
     if report.peer_error is not None:
-        failures.append(f"transformers failed, so its figures are missing ({report.peer_error}).")
+        failures.append(f"{peer} failed, so its figures are missing ({report.peer_error}).")
     if failures:
         raise TreedraftError(" ".join(failures))
