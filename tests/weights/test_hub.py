@@ -4,10 +4,12 @@ import hashlib
 import json
 import pickle
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
+from gguf_support import CONVERTED, PROMPT, edited
 from huggingface_hub import constants
 from safetensors.torch import load_file, save
 
@@ -37,13 +39,19 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, filename = path.partition("/tree/" if "/tree/" in path else "/resolve/")[2].partition("/")
         hub.asked.append((revision, filename))
         refusal = hub.on_request(filename)
-        commit = hub.main if revision == "main" else revision
+        commit = hub.main if revision in ("main", "") else revision
         files = hub.commits[commit]
         body = files.get(filename)
         if "/tree/" in path and (names := [name for name in files if name.startswith(filename)]):
             body = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]).encode()
+        elif path == f"/api/models/{NAME}":
+            body = json.dumps({"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}).encode()
         status, headers = refusal or ((404, hub.absent) if body is None else (200, {}))
         body = body if status == 200 else b""
+        if status == 200 and hub.has_ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            status, body = 206, body[first : last + 1]
+        hub.sent[filename] += len(body) * (self.command == "GET")
         self.send_response(status)
         usual = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
         for header in (usual | headers).items():
@@ -62,6 +70,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.commits, server.main, server.asked = {OLD: repository(), NEW: repository(factor=0.5)}, OLD, []
         server.on_request, server.absent = lambda filename: None, {"X-Error-Code": "EntryNotFound"}
+        server.has_ranges, server.sent = True, Counter()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -219,3 +228,78 @@ def test_a_drafter_for_another_model_is_refused_before_its_weights(hub, drafter)
     with pytest.raises(TreedraftError, match="trained for another model"):
         complete(SMALL, ["Hi"], draft=NAME)
     assert (OLD, "model.safetensors") not in hub.asked
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path, monkeypatch):
+    """Its Q8_0 model is split, and in a folder."""
+    monkeypatch.setattr(our_hub, "_RANGE", 1000)
+    (folder := tmp_path / "published").mkdir()
+    edited(folder / "m-Q8_0.gguf", split_max_tensors=12)
+    files = {f"Q8_0/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    hub.commits = {OLD: files | {"m-Q4_0.gguf": (CONVERTED / "qwen3.gguf").read_bytes()}}
+    return hub
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_a_gguf_model_by_its_type(gguf_hub, has_ranges):
+    gguf_hub.has_ranges, expected = has_ranges, complete(CONVERTED / "llama.gguf", [PROMPT])
+    assert_same(complete(f"{NAME}:Q8_0", [PROMPT]), expected)
+    assert not gguf_hub.sent["m-Q4_0.gguf"]
+    for status in (None, 503):
+        gguf_hub.asked.clear()
+        gguf_hub.on_request = lambda filename, status=status: status and (status, {})
+        [completion] = complete(f"{NAME}:q8_0", [PROMPT], draft=f"{NAME}:Q8_0", tree="chain:2")
+        assert_same([completion], expected)
+        assert completion.speculation.accepted > 0
+        assert gguf_hub.asked == [("", "")] * 2  # the list of files, for each of the two
+
+
+def test_a_gguf_name_takes_its_files_to_other_processes(gguf_hub):
+    sent = pickle.dumps(our_hub.pin(f"{NAME}:m-Q4_0.gguf"))
+    gguf_hub.main = NEW
+    assert ModelRepo(pickle.loads(sent)).read_config()["architectures"] == ["Qwen3ForCausalLM"]
+
+
+def test_half_a_cached_gguf_model_is_not_used(gguf_hub):
+    repo = ModelRepo(f"{NAME}:Q8_0")
+    repo.find(repo.gguf.filenames[0])
+    refuse(gguf_hub, 503, Message="Back soon")
+    with pytest.raises(TreedraftError, match="HTTP 503: Back soon"):
+        ModelRepo(f"{NAME}:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "length", "cause"),
+    [
+        ({"general.architecture": "gemma3"}, None, "architecture 'gemma3'"),
+        ({"llama.block_count": 2}, None, "lacks the tensors model.layers.1"),
+        ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.tokens": ["a"]}, None, "pattern that is not known"),
+        ({}, 20000, "is truncated"),
+    ],
+)
+def test_a_gguf_model_is_refused_before_its_download(gguf_hub, tmp_path, metadata, length, cause):
+    gguf_hub.commits[OLD]["m-Q4_0.gguf"] = edited(tmp_path / "m.gguf", metadata=metadata).read_bytes()[:length]
+    with pytest.raises(TreedraftError, match=f"{NAME}:Q4_0 .*{cause}"):
+        complete(f"{NAME}:Q4_0", [PROMPT])
+    assert 0 < gguf_hub.sent["m-Q4_0.gguf"] < 5000
+
+
+@pytest.mark.parametrize(("tag", "cause"), [("", f"as in {NAME}:Q4_K_M"), (":Q6_K", "no GGUF model .*m-Q4_0.gguf")])
+def test_a_gguf_model_needs_a_type_that_is_there(gguf_hub, tag, cause):
+    with pytest.raises(TreedraftError, match=cause):
+        ModelRepo(NAME + tag)
+
+
+def test_a_tokenizer_from_a_repository_without_a_model(hub):
+    hub.commits[OLD] = {name: content for name, content in hub.commits[OLD].items() if name.startswith("tokenizer")}
+    for _ in ("downloaded", "cached"):
+        assert ModelRepo(CONVERTED / "llama.gguf").load_other_tokenizer(NAME).eos_token_id == 510
+        refuse(hub, 503)
+
+
+def test_a_gguf_model_that_cannot_fit_is_not_downloaded(gguf_hub, monkeypatch):
+    monkeypatch.setattr("treedraft.runner.memory.free_memory", lambda device: 10_000)
+    with pytest.raises(TreedraftError, match="GB"):
+        complete(f"{NAME}:Q4_0", [PROMPT])
+    assert gguf_hub.sent["m-Q4_0.gguf"] < 5000

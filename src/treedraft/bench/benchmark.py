@@ -80,6 +80,8 @@ def benchmark(
         model, options = pin(model) if isinstance(model, str) else model, pin_drafters(options)  # same commits
     if program:
         gguf_path(open_model(model, options))  # refuses any other model before the long part
+    elif peer_name and open_model(model, options).repo.gguf:
+        raise TreedraftError(f"transformers would widen the GGUF model {model}. Use --peer llama.cpp.")
     for name in _NOT_FOLLOWED.get(peer_name, ()):
         if getattr(options, name):
             raise TreedraftError(f"{peer_name} would run the model without {name}. Leave out that, or --peer.")
@@ -118,6 +120,8 @@ def open_peer(model: Name, options: Options, measured: Measured, llama_server: s
         draft = open_model(measured.draft_model, replace(options, config_overrides=options.draft_config_overrides))
     if llama_server:
         return LlamaCpp(llama_server, open_model(model, options), draft, measured.device)
+    if draft and draft.repo.gguf:
+        raise TreedraftError(f"its assistant cannot be the GGUF model {draft.name}")
     progress.info("Loading the model in transformers")
     return Peer(open_model(model, options), draft, measured.device, measured.dtype)
 

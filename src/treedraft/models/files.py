@@ -19,6 +19,7 @@ from treedraft.weights.checkpoint import Checkpoint, RandomCheckpoint, StoredChe
 from treedraft.weights.formats.base import Format
 from treedraft.weights.formats.registry import declared_format
 from treedraft.weights.gguf.blocks import FLOATS
+from treedraft.weights.gguf.tensors import gguf_tensors
 from treedraft.weights.lora import Adapter, is_adapter
 from treedraft.weights.repo import ModelRepo
 from treedraft.weights.rounding import METHODS
@@ -41,6 +42,7 @@ class ModelFiles:
     quantization: str | None = None  # how it is rounded as it loads
     adapter: Adapter | None = None
     other_name: str | None = None  # the adapter's, if that was given as the model
+    is_blank: bool = False  # whether a GGUF model's tensors read as zeros, for which its headers are enough
 
     @staticmethod
     def of(model: Name, options: Options) -> "ModelFiles":
@@ -111,9 +113,11 @@ class ModelFiles:
     def stand_ins(self) -> list["ModelFiles"]:
         """For weighing it: random weights need no download, but a quantised model's own tensors say more."""
         declared = replace(self, random_weights=True)
+        if self.repo.gguf and self.is_quantised and not self.random_weights:
+            return [replace(self, is_blank=True)]
         if self.random_weights or not self.is_quantised:
             return [declared]
-        return [self] if self.repo.gguf else [declared, self]
+        return [declared, self]
 
     def _rounding(self, asked: str | None) -> str | None:
         """None if what is asked for only names the file's format."""
@@ -155,7 +159,8 @@ class ModelFiles:
         if self.random_weights:
             checkpoint = RandomCheckpoint(self.name, device, dtype, stored_dtype, ranks, self.format)
         else:
-            tensors = stored_tensors(self.repo)
+            gguf = self.repo.gguf
+            tensors = gguf_tensors(gguf, None) if gguf and self.is_blank else stored_tensors(self.repo)
             if self.adapter:
                 base = with_overrides(self.repo.read_config(), self.overrides, "config_overrides")
                 tensors = self.adapter.tensors(tensors, is_on(base, "tie_word_embeddings"))

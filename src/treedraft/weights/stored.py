@@ -23,7 +23,7 @@ class StoredTensor(NamedTuple):
         """A matrix that stays packed, unless it is taken as a tensor. All of one `kind` have the same form."""
 
         def read(part: Part) -> Tensor:
-            rows, columns = part or (slice(0, shape[0]), slice(None))
-            return read_rows(rows, torch.device("cpu")).widened()[:, columns]
+            rows, *columns = part or (slice(0, shape[0]),)
+            return read_rows(rows, torch.device("cpu")).widened()[:, *columns]
 
         return StoredTensor(shape, read, kind, read_rows)

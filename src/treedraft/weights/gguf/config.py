@@ -76,7 +76,7 @@ def model_config(header: Header, rope_divisors: list[float] | None, name: str) -
         config |= own_keys(settings, config)
     except TreedraftError as error:
         raise TreedraftError(f"The metadata of {name} cannot be used: {error}") from None
-    if unknown := sorted(key for key in settings.unread if settings.get(key)):
+    if unknown := [key for key in sorted(settings.unread) if settings.get(key)]:
         logger.warning("%s has settings that are not known, and so not followed: %r.", name, unknown)
     return config
 

@@ -1,7 +1,9 @@
 """A model in one GGUF file or several. Opening it reads only their headers, so it downloads no weights."""
 
+import logging
+import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, Any
 
@@ -13,6 +15,8 @@ from treedraft.weights.gguf.config import model_config, sampling_defaults
 from treedraft.weights.gguf.header import Entry, Header, read_header
 from treedraft.weights.gguf.names import sources
 from treedraft.weights.gguf.tokenizer import StoredTokenizer
+
+logger = logging.getLogger(__name__)
 
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
@@ -38,12 +42,7 @@ class GGUFModel:
         divisors = _divisors(entry, opened, name) if (entry := self.entries.pop("rope_freqs.weight", None)) else None
         header = Header(metadata, self.entries)
         self.config = model_config(header, divisors, name)
-        for tensor, entry in self.entries.items():
-            if entry.kind not in (*FLOATS, *PACKED, *WIDENED):
-                raise TreedraftError(
-                    f"The tensor {tensor!r} of {name} has the type {entry.kind.name}, which is not supported. "
-                    "Use another quantisation, such as Q4_K_M."
-                )
+        _check_types(self.entries, name)
         self.architecture: str = metadata["general.architecture"]
         self.tokenizer = StoredTokenizer(metadata, name)
         self.config["eos_token_id"] = self.tokenizer.stop_ids()
@@ -52,6 +51,19 @@ class GGUFModel:
             "config.json": self.config,
             "generation_config.json": sampling_defaults(header),
         }
+
+
+def _check_types(entries: Mapping[str, Entry], name: str) -> None:
+    for tensor, entry in entries.items():
+        if entry.kind not in (*FLOATS, *PACKED, *WIDENED):
+            raise TreedraftError(
+                f"The tensor {tensor!r} of {name} has the type {entry.kind.name}, which is not supported. "
+                "Use another quantisation, such as Q4_K_M."
+            )
+    if wide := [entry for entry in entries.values() if entry.kind in WIDENED]:
+        kinds = ", ".join(sorted({entry.kind.name for entry in wide}))
+        size = sum(2 * math.prod(entry.shape) for entry in wide) / 1e9
+        logger.warning("The %s tensors of %s are widened to 16 bits, and then take %.2f GB.", kinds, name, size)
 
 
 def _divisors(entry: Entry, opened: Opener, name: str) -> list[float]:

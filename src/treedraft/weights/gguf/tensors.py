@@ -15,12 +15,14 @@ from treedraft.weights.gguf.names import Source
 from treedraft.weights.matrix import Matrix, ordered
 from treedraft.weights.stored import Part, StoredTensor
 
+Fetch = Callable[[str], Path]
+
 _BY_HEAD, _BY_VALUE = ("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), ("attn_gate", "attn_qkv", "ssm_conv1d")
 
 
-def gguf_tensors(model: GGUFModel, fetch: Callable[[str], Path]) -> dict[str, StoredTensor]:
-    """`fetch` puts a file on disk, which waits until one of its tensors is read."""
-    fetch = cache(fetch)
+def gguf_tensors(model: GGUFModel, fetch: Fetch | None) -> dict[str, StoredTensor]:
+    """`fetch` puts a file on disk, which waits until one of its tensors is read. Without it, all bytes are zeros."""
+    fetch = fetch and cache(fetch)
     tensors = {name: _Tensor(model, source, fetch).stored() for name, source in model.sources.items()}
     for name in [name for name in tensors if ".k_b_proj." in name and name.replace(".k_b_", ".v_b_") in tensors]:
         keys, values = tensors.pop(name), tensors.pop(name.replace(".k_b_", ".v_b_"))
@@ -37,7 +39,7 @@ def _expansion(keys: StoredTensor, values: StoredTensor, part: Part) -> Tensor:
 
 
 class _Tensor:
-    def __init__(self, model: GGUFModel, source: Source, fetch: Callable[[str], Path]) -> None:
+    def __init__(self, model: GGUFModel, source: Source, fetch: Fetch | None) -> None:
         self._model, self._source, self._entry = model, source, model.entries[source.tensor]
         self._fetch, self._is_hybrid = fetch, model.architecture.startswith("qwen35")
 
@@ -55,8 +57,8 @@ class _Tensor:
         return StoredTensor(shape, lambda part: self._small().to(dtype).view(shape)[part], dtype)
 
     def _dense(self, part: Part) -> Tensor:
-        rows, columns = part or (slice(None), slice(None))
-        return self._matrix(rows, torch.device("cpu")).widened()[:, columns]
+        rows, *columns = part or (slice(None),)
+        return self._matrix(rows, torch.device("cpu")).widened()[:, *columns]
 
     def _matrix(self, rows: slice, device: torch.device) -> Matrix:
         (start, stop, _), order = rows.indices(self._source.shape[0]), self._row_order()
@@ -83,7 +85,10 @@ class _Tensor:
 
     def _rows(self, first: int, count: int) -> Tensor:
         """Their bytes. They are read, not mapped, so that none of the file's pages count against this process."""
-        path, raw = self._fetch(self._entry.file), torch.empty(count, self._entry.row_bytes, dtype=torch.uint8)
+        raw = torch.empty(count, self._entry.row_bytes, dtype=torch.uint8)
+        if self._fetch is None:
+            return raw.zero_()
+        path = self._fetch(self._entry.file)
         try:
             with path.open("rb") as file:
                 file.seek(self._entry.start + first * self._entry.row_bytes)

@@ -45,9 +45,10 @@ _SCHEMES = {
         "smollm starcoder refact": _Scheme((r"\p{N}", _GPT2)),
         "llama3 llama-v3 llama-bpe": _Scheme((_LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": _Scheme((_LLAMA3,)),
-        "tekken": _Scheme((_TEKKEN,), whole_words=True, adds_bos=True),
+        "tekken pixtral": _Scheme((_TEKKEN,), whole_words=True, adds_bos=True),
         "qwen2 deepseek-r1-qwen": _Scheme((_QWEN2,), is_nfc=True),
         "qwen35": _Scheme((_QWEN35,), is_nfc=True),
+        "deepseek-coder": _Scheme((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")),
         "deepseek-v3": _Scheme(_DEEPSEEK3),
     }.items()
     for name in names.split()
@@ -134,6 +135,8 @@ class StoredTokenizer:
         ids = {ours: self._keys.get(f"{theirs}_token_id", -1) for theirs, ours in _ROLES.items()}
         texts = {role: self._tokens[token][0] for role, token in ids.items() if 0 <= token < len(self._tokens)}
         added = [role for role in ("bos", "eos") if self._keys.get(f"add_{role}_token", adds_bos and role == "bos")]
+        if lacking := set(added) - texts.keys():
+            raise ValueError(f"it adds a {min(lacking)} token to each text, but names none")
         special = [{"id": role, "ids": [ids[role]], "tokens": [texts[role]]} for role in added]
         tokenizer.post_processor = processors.TemplateProcessing(
             [each for each in ("bos", "$A", "eos") if each in (*added, "$A")], special_tokens=special
