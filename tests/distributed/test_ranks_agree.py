@@ -9,6 +9,7 @@ import pytest
 import torch
 from ranks_support import assert_on_loopback, cpu_llm, has_ended, token_ids, workers
 
+from format_support import save_quantised
 from harness import (
     COPYING,
     COUNTING,
@@ -23,8 +24,8 @@ from harness import (
     sampled,
     with_overlap,
 )
-from random_models import HYBRID_MOE, QWEN_MOE, add_mtp_layer, load_oracle, quantise, save_random_model
-from support import DATA, TARGET, engine_of, with_costs
+from random_models import HYBRID_MOE, QWEN_MOE, add_mtp_layer, copy_model, load_oracle, quantise, save_random_model
+from support import DATA, TARGET, assert_same, engine_of, with_costs
 from treedraft import SamplingParams, TreedraftError, kernels
 
 RANDOM = {
@@ -76,6 +77,20 @@ def test_two_ranks_share_a_hybrids_heads_and_snapshots(tmp_path):
         [second] = llm.generate([STORY + first.token_ids], greedy(10))
     assert (first.token_ids + second.token_ids, second.cached_tokens) == (expected.token_ids, 64)
     assert_speculated([first])
+
+
+def test_two_ranks_share_a_quantised_hybrid_and_its_mtp_layer(tmp_path):
+    """A CPU rounds a product's inputs, so another number of ranks is close to one, and not equal."""
+    model = copy_model(tmp_path / "model", DATA / "qwen3.5")
+    save_quantised(model, "compressed-tensors")
+    with cpu_llm(model, 1, draft="none") as llm:
+        expected = llm.generate(PROMPTS[:2], greedy(12, prompt_logprobs=0))
+    with cpu_llm(model, 2, draft="mtp", tree="dynamic:3,2,6") as llm:
+        actual = llm.generate(PROMPTS[:2], greedy(12, prompt_logprobs=0))
+        assert_same(actual, llm.generate(PROMPTS[:2], greedy(12, prompt_logprobs=0, speculate=False)))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.prompt_logprobs[1:] == [pytest.approx(entry, abs=0.1) for entry in theirs.prompt_logprobs[1:]]
+    assert_speculated(actual)
 
 
 def test_a_planned_draft_model_goes_as_deep_on_every_rank():

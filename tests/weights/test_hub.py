@@ -11,10 +11,11 @@ import huggingface_hub
 import pytest
 from gguf_support import CONVERTED, PROMPT, edited
 from huggingface_hub import constants
+from lora_support import save_adapter
 from safetensors.torch import load_file, save
 
 from random_models import SMALL, complete
-from support import DATA, assert_same
+from support import DATA, assert_same, reference
 from treedraft import TreedraftError
 from treedraft.weights import hub as our_hub
 from treedraft.weights.repo import ModelRepo
@@ -94,6 +95,15 @@ def expected():
 def refuse(hub, status, only=None, **headers):
     answer = status, {f"X-Error-{key}": value for key, value in headers.items()}
     hub.on_request = lambda filename: answer if only in (None, filename) else None
+
+
+def test_an_adapter_by_its_hub_name(hub, tmp_path):
+    saved = reference("formats", "lora.json")["plain"]
+    folder = save_adapter(tmp_path / "adapter", saved["config"], saved["shapes"])
+    hub.commits[OLD], expected = {path.name: path.read_bytes() for path in folder.iterdir()}, complete(folder, ["Hi"])
+    assert_same(complete(NAME, ["Hi"]), expected)
+    refuse(hub, 503)
+    assert_same(complete(SMALL, ["Hi"], lora=NAME), expected)
 
 
 def test_a_push_during_the_download_changes_nothing(hub, expected):
@@ -212,6 +222,7 @@ def with_tensor(name):
         ("config.json", lambda raw: raw | {"num_hidden_layers": 1}, "not account for: model.layers.1"),
         (*with_tensor("model.layers.0.mlp.up_proj.qweight"), "qweight. It may be quantised"),
         (*with_tensor("model.layers.0.mlp.up_proj.weight_scale_inv"), "scale_inv. It may be quantised"),
+        (*with_tensor("model.layers.0.mlp.up_proj.input_scale"), "input_scale. It may be quantised"),
         (*with_tensor("vision_tower.proj.weight"), "not account for: vision_tower"),
     ],
 )

@@ -8,13 +8,16 @@ from torch import Tensor
 from treedraft.errors import TreedraftError
 
 _STRETCH = 16  # so many weights in a row are never all zero by chance
+_CODES = ".qweight", ".weight_packed"
 
 
 def check_tensor(stored: Tensor, loaded: Tensor, name: str, model: str) -> None:
     """`loaded` is `stored` on the device, which makes the one pass over all of it."""
-    if not stored.is_floating_point() or not stored.numel():
+    if not stored.numel() or not (stored.is_floating_point() or name.endswith(_CODES)):
         return
-    if stored.itemsize == 1:  # FP8 has no arithmetic, and its NaNs are the largest signed and unsigned bytes
+    if not stored.is_floating_point():
+        is_finite = True
+    elif stored.itemsize == 1:  # FP8 has no arithmetic, and its NaNs are the largest signed and unsigned bytes
         stored = stored.view(torch.uint8)
         is_finite = int(loaded.view(torch.int8).max()) < 0x7F and int(loaded.view(torch.uint8).max()) < 0xFF
     else:  # a sum is quickest, but may overflow

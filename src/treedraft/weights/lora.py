@@ -64,7 +64,8 @@ class Adapter:
         except TreedraftError as error:
             raise TreedraftError(f"The adapter {self.name} cannot be used: {error}") from None
         # Whole tensors: `modules_to_save`, biases, and as `base_layer` an embedding that was resized.
-        self._saved = of_text({name: each for name, each in self._tensors.items() if not _FACTOR.fullmatch(name)})
+        whole = (name for name in self._tensors if not _FACTOR.fullmatch(name) and ".original_module." not in name)
+        self._saved = of_text({name.replace(".modules_to_save.", "."): self._tensors[name] for name in whole})
 
     def base_name(self) -> str:
         if not isinstance(name := self._settings.get("base_model_name_or_path"), str) or not name:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treedraft.common.constants import SCALE_GRAIN
 from treedraft.kernels.grouped import Grouped, Scales
-from treedraft.weights.damage import damaged
+from treedraft.weights.damage import check_tensor, damaged
 from treedraft.weights.formats.base import E4M3, Linear
 from treedraft.weights.matrix import Matrix, ordered
 
@@ -76,6 +76,7 @@ def integers(linear: Linear, codes: Tensor, bits: int, scales: Tensor, zeros: Te
 def nvfp4(linear: Linear, name: str, factor: Tensor) -> Matrix:
     """E2M1 pairs in the tensor `name`, an E4M3 scale for each 16, and a factor for all."""
     scales = linear.take_rows("weight_scale", linear.inputs // NVFP4_GROUP, (E4M3,))
+    check_tensor(factor, factor, linear.module, linear.model)
     factors = factor.float().reshape(1, 1).repeat(len(scales), 1)
     return _fp4(linear, linear.take_rows(name, linear.inputs // 2, (torch.uint8,)), Scales(scales, factors))
 

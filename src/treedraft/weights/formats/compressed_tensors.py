@@ -71,6 +71,8 @@ class CompressedTensors(Format):
             scales = linear.take_rows("weight_scale", linear.shape_of("weight_scale", 2)[1])
         zeros: Tensor | int = 2 ** (bits - 1)
         count, stored = scales.shape[1], linear.find("weight_zero_point")
+        if not stored and not any(scheme.is_symmetric for scheme in self._schemes):
+            raise linear.error("lacks its weight_zero_point")
         if stored and is_by_tensor:
             zeros += int(linear.scalar("weight_zero_point", (torch.int8,)))
         elif stored and stored.dtype == torch.int8:
