@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = [path.stem for path in sorted((ROOT / "benchmarks").glob("*.py")) if '"__main__"' in path.read_text()]
-SCRIPTS.remove("cpu_llama_cpp")  # which tests/bench gives a stand-in for llama-server
+SCRIPTS = [name for name in SCRIPTS if "llama_cpp" not in name]  # tests/bench gives those a stand-in for its server
 ARGUMENTS = {"tune_linear": ["llama-8b", "1"]}
 
 

@@ -20,7 +20,9 @@ class Handler(BaseHTTPRequestHandler):
         with open("calls.jsonl", "a") as log:
             print(json.dumps({"pid": os.getpid(), "flags": sys.argv[1:], "body": body}), file=log)
         each = 0.01 if flag("--spec-type") == "ngram-simple" else 0.02
-        self.answer({"tokens": [7] * body["n_predict"], "timings": {"predicted_ms": each * (body["n_predict"] - 1)}})
+        count, entry = body["n_predict"], {"top_logprobs": [{"id": 7, "logprob": -0.1}]}
+        answer = {"tokens": [7] * count, "timings": {"predicted_ms": each * (count - 1)}}
+        self.answer(answer | {"completion_probabilities": [entry] * count})
 
     def answer(self, content):
         self.send_response(200)

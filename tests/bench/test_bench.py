@@ -159,7 +159,7 @@ def test_the_peer_loads_once_our_cache_is_freed_and_may_fail(command, monkeypatc
         raise RuntimeError("out of memory" if caches[0]() is None else "our cache is still held")
 
     monkeypatch.setattr(Engines, "race", noting)
-    monkeypatch.setattr(peer, "_load", fail)
+    monkeypatch.setattr(peer, "load_model", fail)
     code, out, err = command("bench", TARGET, *QUICK, "--peer=transformers")
     assert code == 1
     assert "Identical to plain decoding: 1 of 1" in out

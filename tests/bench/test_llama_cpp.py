@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import cpu_llama_cpp
+import llama_cpp_divergence
 import psutil
 import pytest
 
@@ -76,3 +77,12 @@ def test_the_benchmark_prints_every_measure(monkeypatch, capsys):
     assert re.search(r"^\| code edits \(1\) \| 50000.0 \| 100000.0 \| 50000.0 \| 50000.0 \|", out, re.MULTILINE)
     assert re.search(r"(?s)over its plain.*over its best.*Prefill of 3 tokens.*first token: [\d.]+ s.*Peak memory", out)
     assert "Identical to plain decoding: 1 of 1" in out
+
+
+def test_the_divergence_is_small_for_us_and_large_for_the_stand_in(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["llama_cpp_divergence.py", str(MODEL.with_stem("qwen2")), "--max-tokens=4"])
+    monkeypatch.setattr(llama_cpp_divergence, "PROMPTS", [[1, 2, 3]])
+    monkeypatch.setattr("treedraft.text.prompts.Encoder.conversation", lambda self, chat, *_: chat[0]["content"])
+    llama_cpp_divergence.main()
+    ours, theirs = map(float, re.findall(r"KL ([\d.e+-]+)", capsys.readouterr().out))
+    assert 0 < ours < 0.01 < theirs

@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -61,14 +61,17 @@ class LlamaCpp:
     def modes(self, concurrency: int) -> list[str]:
         return list(self._modes)
 
+    def serving(self, mode: str, concurrency: int, length: int) -> AbstractContextManager["_Server"]:
+        sizes = f"--parallel {concurrency} --ctx-size {concurrency * (length + _SPARE_TOKENS)} --cache-ram 0"
+        return _serving([*self._command, *self._modes[mode], *sizes.split()])
+
     def measure(self, mode: str, waves: Sequence[Sequence[Task]]) -> list[Wave]:
         """After a warm-up."""
         count = len(waves[0])
         progress.info("Concurrency %d in llama.cpp: %s", count, mode)
         longest = max(len(tokens) + (params.max_tokens or 0) for tasks in waves for tokens, params in tasks)
-        sizes = ["--parallel", str(count), "--ctx-size", str(count * (longest + _SPARE_TOKENS)), "--cache-ram", "0"]
-        # The server goes first, so that a failure or Ctrl-C does not wait for the other replies.
-        with ThreadPoolExecutor(count) as pool, _serving([*self._command, *self._modes[mode], *sizes]) as server:
+        # The server ends first, so that a failure or Ctrl-C does not wait for the other replies.
+        with ThreadPoolExecutor(count) as pool, self.serving(mode, count, longest) as server:
 
             def run(tasks: Sequence[Task]) -> Wave:
                 return Wave(list(pool.map(server.reply, tasks, [time.perf_counter()] * len(tasks))))

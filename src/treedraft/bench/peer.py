@@ -17,6 +17,7 @@ from treedraft.errors import TreedraftError
 from treedraft.models.files import ModelFiles
 from treedraft.models.keys import architecture_of
 from treedraft.params import SamplingParams
+from treedraft.weights.tensor_files import stored_tensors
 
 progress = logging.getLogger("treedraft.progress")
 
@@ -40,7 +41,7 @@ def check_settings(all_params: Sequence[SamplingParams], peer: str = "transforme
 class Peer:
     def __init__(self, target: ModelFiles, draft: ModelFiles | None, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._eos_ids = device, sorted(target.eos_token_ids)
-        self._target = _load(target, device, dtype)
+        self._target = load_model(target, device, dtype)
         self._modes: dict[str, dict[str, Any]] = {
             COMPILED: {"cache_implementation": "static"},  # on a GPU, this has `generate` compile the decoding step
             PLAIN: {},
@@ -49,7 +50,7 @@ class Peer:
         self._base = COMPILED if device.type == "cuda" else PLAIN
         self._speculates = not target.random_weights  # whose text loops, which would flatter prompt lookup
         if draft is not None and self._speculates:
-            assistant = _load(draft, device, dtype)
+            assistant = load_model(draft, device, dtype)
             # It would take another padding of the vocabulary for another tokenizer.
             assistant.resize_token_embeddings(target.config.vocab_size, mean_resizing=False)
             self._modes[ASSISTED] = {"assistant_model": assistant}
@@ -107,13 +108,18 @@ class _Clock:
         """Nothing is left to note."""
 
 
-def _load(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
+def load_model(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
     name = architecture_of(files.raw)
     kind = getattr(transformers, name).config_class if name else transformers.CONFIG_MAPPING[files.raw["model_type"]]
     config = kind.from_dict(dict(files.raw))
     if files.random_weights:
         with device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    elif files.repo.gguf:
+        tensors = {name: tensor.read(()).to(dtype) for name, tensor in stored_tensors(files.repo).items()}
+        model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind].from_pretrained(
+            None, config=config, state_dict=tensors, dtype=dtype
+        )
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(files.repo.folder, config=config, dtype=dtype)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # drops the checkpoint's own penalties
