@@ -106,6 +106,13 @@ def test_an_adapter_by_its_hub_name(hub, tmp_path):
     assert_same(complete(SMALL, ["Hi"], lora=NAME), expected)
 
 
+def test_a_truncated_shard_is_refused_before_the_next_is_downloaded(hub):
+    hub.commits[OLD][SHARD] = hub.commits[OLD][SHARD][:-100]
+    with pytest.raises(TreedraftError, match=f"{SHARD} is truncated"):
+        complete(NAME, ["Hi"])
+    assert (OLD, "part-2.safetensors") not in hub.asked
+
+
 def test_a_push_during_the_download_changes_nothing(hub, expected):
     hub.on_request = lambda filename: setattr(hub, "main", OLD if filename == "config.json" else NEW)
     assert_same(complete(NAME, ["Hi"]), expected)

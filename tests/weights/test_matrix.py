@@ -54,7 +54,7 @@ def test_a_weight_joins_formats_and_orders():
 
 
 def test_experts_of_one_format_form_a_run(monkeypatch, caplog):
-    monkeypatch.setattr("treedraft.kernels.pack_grouped", kernels.pack_grouped.reference)
+    monkeypatch.setattr("treedraft.kernels.cpu.codes.is_packing", lambda device, dtype: False)
     monkeypatch.setattr("treedraft.kernels.packing.is_packing", lambda device, dtype: False)
     kinds = [("int4",) * 3] * 3 + [("int4", "int4", "int8")] * 2 + [("int4", "int8", "int8")]
     experts = [

@@ -14,6 +14,7 @@ from random_models import (
     complete,
     copy_model,
     eager_llm,
+    edit_tensors,
     load_oracle,
     logprob_error,
     random_prompt,
@@ -21,7 +22,7 @@ from random_models import (
     write_config,
 )
 from support import DATA, TARGET, assert_same, engine_of, make_llm, reference, tokens_per_round
-from treedraft import SamplingParams, TreedraftError, kernels
+from treedraft import SamplingParams, TreedraftError
 from treedraft.kernels.tables import Weight
 from treedraft.models.files import ModelFiles
 from treedraft.options import Options
@@ -135,6 +136,13 @@ def test_a_variant_is_refused_from_its_config(tmp_path, settings, cause):
         make_llm(write_config(tmp_path, quantization_config=settings))
 
 
+def test_an_unknown_tensor_of_a_quantised_file_is_refused_before_loading(tmp_path):
+    folder = copy_model(tmp_path, quantization_config=DECLARED["modelopt-nvfp4"])
+    edit_tensors(folder, lambda all: all.update({"model.layers.1.mlp.up_proj.pre_quant_scale": torch.ones(64)}))
+    with pytest.raises(TreedraftError, match=r"does not account for: model\.layers\.1.*pre_quant_scale"):
+        _ = ModelFiles.of(folder, Options()).config
+
+
 def test_quantization_must_agree_with_the_file(tmp_path):
     folder = write_config(tmp_path, quantization_config={"quant_method": "awq"})
     assert ModelFiles.of(folder, Options(quantization="awq_marlin")).quantization is None
@@ -160,7 +168,7 @@ def test_quantization_must_agree_with_the_file(tmp_path):
 )
 def test_a_model_matches_its_dequantised_weights(tmp_path, monkeypatch, method, settings):
     """By the reference's product, since a CPU's rounds its inputs."""
-    monkeypatch.setattr("treedraft.kernels.pack_grouped", kernels.pack_grouped.reference)
+    monkeypatch.setattr("treedraft.kernels.cpu.codes.is_packing", lambda device, dtype: False)
     folder, prompt = save_random_model(tmp_path / "model", **settings), random_prompt(12)
     oracle = load_oracle(save_quantised(folder, method))
     [completion] = complete(folder, [prompt], device="cpu")
@@ -208,7 +216,7 @@ def test_speculation_batches_chunks_and_the_cache_change_no_bit(tmp_path, name, 
     assert tokens_per_round(first) > 1.7
 
 
-@pytest.mark.parametrize(("method", "error"), [("int4", 0.09), ("int8", 0.007), ("fp8", 0.028)])
+@pytest.mark.parametrize(("method", "error"), [("int4", 0.079), ("int8", 0.007), ("fp8", 0.028)])
 def test_roundings_error(monkeypatch, method, error):
     """Of normal weights. The best 16 evenly spaced levels for all of them would leave 0.107."""
     values = torch.randn(300, 320, generator=torch.Generator().manual_seed(0)).bfloat16()

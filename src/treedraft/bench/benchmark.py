@@ -83,7 +83,7 @@ def benchmark(
     elif peer_name and open_model(model, options).repo.gguf:
         raise TreedraftError(f"transformers would widen the GGUF model {model}. Use --peer llama.cpp.")
     for name in _NOT_FOLLOWED.get(peer_name, ()):
-        if getattr(options, name):
+        if getattr(options, name) or (name == "lora" and open_model(model, options).adapter):
             raise TreedraftError(f"{peer_name} would run the model without {name}. Leave out that, or --peer.")
     measured = measure(model, options, workload)
     report = measured.report
@@ -117,7 +117,8 @@ def measure(model: Name, options: Options, workload: Workload) -> Measured:
 def open_peer(model: Name, options: Options, measured: Measured, llama_server: str | None = None) -> Peer | LlamaCpp:
     draft = None
     if measured.draft_model is not None:
-        draft = open_model(measured.draft_model, replace(options, config_overrides=options.draft_config_overrides))
+        own = replace(options, config_overrides=options.draft_config_overrides, quantization=None)
+        draft = open_model(measured.draft_model, own)
     if llama_server:
         return LlamaCpp(llama_server, open_model(model, options), draft, measured.device)
     if draft and draft.repo.gguf:

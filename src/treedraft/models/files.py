@@ -87,7 +87,7 @@ class ModelFiles:
         check_switched_on(config, self.overrides, self.name)
         declared = self.format
         if not self.random_weights:
-            check_index(self.repo, partial(mismatch, config, declared))
+            check_index(self.repo, partial(mismatch, config, declared), with_single_file=declared is not None)
         if self.adapter:
             self.adapter.check(stored_names(self.repo), self.repo.name)
         return config

@@ -12,6 +12,7 @@ import torch
 from treedraft.common.constants import PAGE_SIZE, pages_for
 from treedraft.distributed.group import ALONE
 from treedraft.errors import TreedraftError
+from treedraft.kernels.transfer import working_on
 from treedraft.models.files import ModelFiles
 from treedraft.models.footprint import Footprint, mtp_bytes
 from treedraft.options import Options
@@ -58,10 +59,11 @@ def _estimates(
     """The model and the bytes of its MTP layer: as the config has them, and then as a quantised model's tensors do."""
     ranks = replace(ALONE, count=num_ranks)
     for each in files.stand_ins():
-        checkpoints = (
-            one.checkpoint(device, dtype, files.config.stored_dtype, ranks) for one in (each, each.unaltered)
-        )
-        yield Footprint(next(checkpoints), files.config), mtp_bytes(next(checkpoints), files.config) if with_mtp else 0
+        settings = device, dtype, files.config.stored_dtype, ranks
+        with working_on(device):  # samples are packed there
+            footprint = Footprint(each.checkpoint(*settings), files.config)
+            mtp = mtp_bytes(each.unaltered.checkpoint(*settings), files.config) if with_mtp else 0
+        yield footprint, mtp
 
 
 def check_weights_fit(

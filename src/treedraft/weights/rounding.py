@@ -13,8 +13,8 @@ from treedraft.weights.matrix import FP8_BLOCK, Matrix, Pile, in_blocks
 
 UNPACKED = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab]|kv_b_proj)$")  # the layers would widen them again
 
-_GROUP_SIZES = {4: 64, 8: 128}
-_CLIPS = 1.0, 0.94, 0.88, 0.82  # of a group's range
+_GROUP_SIZES = {4: 32, 8: 128}
+_CLIPS = 1.0, 0.95, 0.9  # of a group's range
 _AT_ONCE = {"cpu": 2**18, "cuda": 2**25}  # weights; on a CPU they stay in the cache
 _TINY = 1e-20
 

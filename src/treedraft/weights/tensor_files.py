@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool, "U8": torch.uint8},
+    "F8_E8M0": torch.uint8,  # a power of two, as its exponent
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
 }
 _FUSED = re.compile(r"(?P<experts>.+\.experts)\.(?P<kind>gate_up|down)_proj(?P<suffix>_scale_inv|_blocks|_scales)?")
@@ -47,9 +48,12 @@ def stored_names(repo: ModelRepo) -> list[str]:
     return list(of_text(open_tensors(layout) if isinstance(layout, Path) else layout))
 
 
-def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | None]) -> None:
-    """Refuses, before any shard is downloaded, a model with whose tensors' names `mismatch` finds fault."""
-    if repo.gguf:
+def check_index(repo: ModelRepo, mismatch: Callable[[Collection[str]], str | None], *, with_single_file: bool) -> None:
+    """Refuses, before any shard is downloaded, a model with whose tensors' names `mismatch` finds fault.
+
+    A single file that is on disk is checked on request. Otherwise loading it names the fault more exactly.
+    """
+    if repo.gguf or (with_single_file and (repo.folder / WEIGHT_FILES[0]).is_file()):
         if problem := mismatch(stored_names(repo)):
             raise TreedraftError(f"{repo.name} {problem}")
         return
@@ -67,10 +71,11 @@ def of_text(by_name: Mapping[str, T]) -> dict[str, T]:
     return {_WRAPPED.sub("model.", name): each for name, each in by_name.items() if not name.startswith(_VISION)}
 
 
-def _paths(repo: ModelRepo) -> list[Path]:
+def _paths(repo: ModelRepo) -> Iterable[Path]:
+    """One at a time, so that a damaged shard is refused before the next is downloaded."""
     if isinstance(layout := _layout(repo), Path):
         return [layout]
-    return [_shard(repo, shard) for shard in sorted(set(map(str, layout.values())))]
+    return (_shard(repo, shard) for shard in sorted(set(map(str, layout.values()))))
 
 
 def _layout(repo: ModelRepo) -> Path | dict[str, Any]:
