@@ -38,9 +38,13 @@ def c_loop(layers: Sequence[Layer]) -> Loop | None:
         return None
     run = DenseLayers([weights for _, weights in known], shapes.pop().eps)
     attentions = [layer.attention for layer, _ in known if isinstance(layer.attention, GQA)]
+    specs = [each.kernel_spec for each in attentions]
+    kinds = list(map(specs.index, specs))  # the first layer that attends alike; specs are slow to hash
 
     def loop(hidden: Tensor, batches: Sequence[ForwardBatch], cache: PagedKV, keep: Sequence[int]) -> dict[int, Tensor]:
-        passes = [batch.attention(each.kernel_spec) for each, batch in zip(attentions, batches, strict=True)]
+        keys = list(zip(kinds, batches, strict=True))
+        prepared = {(kind, batch): batch.attention(specs[kind]) for kind, batch in set(keys)}
+        passes = [prepared[key] for key in keys]
         return run(hidden, cache.tensors[0], attentions[0].rotation(batches[0]), passes, keep)
 
     return loop

@@ -26,6 +26,8 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
     "multiply_heads": "pppiii",
     "pack_codes": "pp",
     "look_up": "pppi",
+    "best_tokens": "pppii",
+    "rank_candidates": "piiiiii",
     "rms_norm": "pppiif",
     "rotate_and_store": "pppppppiiiiif",
     "attend": "ppppiii",
