@@ -216,7 +216,7 @@ def test_speculation_batches_chunks_and_the_cache_change_no_bit(tmp_path, name, 
     assert tokens_per_round(first) > 1.7
 
 
-@pytest.mark.parametrize(("method", "error"), [("int4", 0.079), ("int8", 0.007), ("fp8", 0.028)])
+@pytest.mark.parametrize(("method", "error"), [("int4", 0.085), ("int8", 0.007), ("fp8", 0.028)])
 def test_roundings_error(monkeypatch, method, error):
     """Of normal weights. The best 16 evenly spaced levels for all of them would leave 0.107."""
     values = torch.randn(300, 320, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -14,7 +14,6 @@ from treedraft.weights.matrix import FP8_BLOCK, Matrix, Pile, in_blocks
 UNPACKED = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab]|kv_b_proj)$")  # the layers would widen them again
 
 _GROUP_SIZES = {4: 32, 8: 128}
-_CLIPS = 1.0, 0.95, 0.9  # of a group's range
 _AT_ONCE = {"cpu": 2**18, "cuda": 2**25}  # weights; on a CPU they stay in the cache
 _TINY = 1e-20
 
@@ -34,18 +33,11 @@ def rounded(module: str, values: Tensor, method: str) -> Matrix:
 
 
 def _int4(values: Tensor) -> Matrix:
-    """Each group has a zero of its own, and keeps as much of its range as gives the least squared error."""
+    """Each group spans its whole range. Clipping it lowers the squared error, but raised the KL divergence."""
     groups = values.unflatten(1, (-1, math.gcd(values.shape[1], _GROUP_SIZES[4])))
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(min=0)
-    widest = (high - low).clamp_(min=_TINY) / 15
-    zeros, errors, tried = (-low / widest).round_(), [], [(widest * clip).bfloat16() for clip in _CLIPS]
-    for scales in tried:
-        levels = groups / scales.float()
-        errors.append(
-            torch.linalg.vector_norm(levels.round().clamp_(-zeros, 15 - zeros).sub_(levels), dim=2, keepdim=True)
-            * scales
-        )
-    scales = torch.cat(tried, 2).gather(2, torch.cat(errors, 2).argmin(2, keepdim=True))
+    scales = ((high - low).clamp_(min=_TINY) / 15).bfloat16()
+    zeros = (-low / scales).round_()
     codes = (groups / scales.float()).round_().add_(zeros).clamp_(0, 15).to(torch.uint8)
     return Matrix(Grouped(codes.flatten(1), 4, Scales(scales[..., 0]), zeros[..., 0].to(torch.uint8)))
 

@@ -68,7 +68,7 @@ def integers(linear: Linear, codes: Tensor, bits: int, scales: Tensor, zeros: Te
     if isinstance(zeros, Tensor):
         zeros = int(zeros.max()) if zeros.min() == zeros.max() else zeros[:, groups[::size]]
     is_sorted = torch.equal(order, order.sort().values)
-    codes = codes[:, : linear.inputs] if is_sorted else codes.index_select(1, order)
+    codes = codes[:, : linear.inputs] if is_sorted else codes.gather(1, order.expand(len(codes), -1))
     matrix = ordered(Grouped(codes, bits, Scales(scales[:, groups[::size]]), zeros), order)
     return (Matrix(matrix.widened()) if size % SCALE_GRAIN else matrix).columns(linear.columns)
 
