@@ -6,13 +6,14 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from twins import relative_error
 
 from support import DATA, TARGET, reference
 from treedraft import kernels
-from treedraft.kernels.cpu import library
+from treedraft.kernels.cpu import huge_pages, library
 from treedraft.kernels.packing import in_8_bits, make_weight
 from treedraft.kernels.tables import Weight
 
@@ -99,6 +100,16 @@ def test_small_odd_and_rounded_matrices_are_not_rounded():
     assert in_8_bits(large) is not large
     for weight in small, odd, in_8_bits(large):
         assert in_8_bits(weight) is weight
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="is about Linux's pages")
+def test_weights_that_share_huge_pages_are_freed_one_by_one():
+    before, dropped, after = (huge_pages.empty(2**25 + 1, dtype=torch.uint8).fill_(1)[1:] for _ in range(3))
+    resident = psutil.Process().memory_info().rss
+    del dropped
+    assert psutil.Process().memory_info().rss < resident - 2**24
+    assert before.all()
+    assert after.all()
 
 
 def test_swiglu_is_accurate_over_the_whole_range():

@@ -26,9 +26,11 @@ progress = logging.getLogger("treedraft.progress")
 
 _SHORT, _LONG = 32, 2048  # tokens of context
 _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
-# The most telling first. The CPU's product takes up to 6 rows at a time with AVX2, and otherwise 12. The likeliest
-# sizes come twice, since one that a stall has made look dear is seldom tried again.
-_CPU_ROWS = (1, 8, 6, 7, 16, 4, 12, 13, 32, 2, 6, 4, 1, 12, 24, 64)
+_SLOW_STEP, _LEAST_SHARE = 0.2, 0.25  # a model whose plain step takes fewer seconds gets that much less of the time
+# The most telling first. The CPU's 16-bit product takes up to 6 rows at a time with AVX2, and otherwise 12. The
+# likeliest sizes come twice, since one that a stall has made look dear is seldom tried again.
+_CPU_ROWS = (1, 8, 4, 6, 7, 2, 16, 1, 4, 6, 12, 13, 32, 12, 24, 64)
+_CPU_CACHE_BYTES = 2**26  # of keys and values that are touched, and then stay in memory
 _CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further row never costs less than the last
 # Rows by which a pass grows; rows and a context to time it at; and the plain steps that a pass may take.
 # Under sustained load a GPU lowers its clock, and its passes then take a fifth longer than these.
@@ -44,7 +46,8 @@ class Profiler:
         self._buckets, self._is_padded = planner.buckets, planner.buckets.is_padded
         self._on_gpu = runner.device.type == "cuda"
         self._short, self._long = (min(size, max_model_len - 1) for size in (_SHORT, _LONG))
-        self._num_pages = min(num_pages, 1100 if self._on_gpu else 8)
+        page_bytes = max(runner.target.stack.cache.bytes_per_page, 1)
+        self._num_pages = min(num_pages, 1100 if self._on_gpu else min(max(_CPU_CACHE_BYTES // page_bytes, 2), 8))
         for stack in runner.stacks:  # memory that is touched for the first time, or holds denormal numbers, is slow
             stack.cache.clear(1 + self._num_pages)
         if states := runner.target.stack.states:
@@ -68,7 +71,8 @@ class Profiler:
 
     def measure_rounds(self, planner: AutoPlanner) -> CostModel:
         progress.info("Measuring the cost of rounds")
-        self._verify(self._planner.plain(BatchStats(1, 0)), self._short)  # the first run is slow
+        step = self._verify(self._planner.plain(BatchStats(1, 0)), self._short)  # the first run is slow
+        self._deadline -= _CPU_SECONDS * (1 - min(max(step / _SLOW_STEP, _LEAST_SHARE), 1))
         select, drafters = self._measure_drafting(planner)
         rows = self._measure_rows()
 

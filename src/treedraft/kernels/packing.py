@@ -5,7 +5,7 @@ from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.kernels import dispatch
-from treedraft.kernels.cpu import library
+from treedraft.kernels.cpu import huge_pages, library
 from treedraft.kernels.tables import Packed, Weight
 
 _ROWS_AT_ONCE, _PANELS_AT_ONCE = 16384, 64
@@ -44,10 +44,11 @@ def _pack_heads(matrix: Tensor, dtype: torch.dtype, heads: int) -> Packed:
 def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
     size, streams, turn = map(library.constant, ("panel_size", "num_streams", "turn_size"))
     outputs, inputs = matrix.shape
-    panels = matrix.new_empty(streams, -(-outputs // size), -(-inputs // (streams * turn)), turn, size, dtype=dtype)
+    shape = streams, -(-outputs // size), -(-inputs // (streams * turn)), turn, size
+    panels = huge_pages.empty(*shape, dtype=dtype)
     for source, target in zip(matrix.split(_PANELS_AT_ONCE * size), panels.split(_PANELS_AT_ONCE, 1), strict=True):
-        padded = torch.nn.functional.pad(source, (0, -inputs % (streams * turn), 0, -len(source) % size))
-        target.copy_(padded.unflatten(1, (-1, streams, turn)).unflatten(0, (-1, size)).permute(3, 0, 2, 4, 1))
+        rows, sizes = source.to(dtype).contiguous(), (dtype.itemsize, size, panels[0].nbytes)
+        library.library().pack_floats(rows.data_ptr(), target.data_ptr(), *rows.shape, *sizes)
     return Packed(panels, outputs, inputs)
 
 
@@ -107,7 +108,7 @@ def _is_whole_pairs(matrix: Packed) -> bool:
 
 def _in_int8(matrix: Packed, bias: Tensor | None) -> Weight:
     """As int16, each of which holds the weights of two inputs a cycle apart."""
-    pairs, scales = torch.empty_like(matrix.panels[:, :, ::2], dtype=torch.int16), []
+    pairs, scales = huge_pages.empty(*matrix.panels[:, :, ::2].shape, dtype=torch.int16), []
     for source, target in zip(matrix.panels.split(_PANELS_AT_ONCE, 1), pairs.split(_PANELS_AT_ONCE, 1), strict=True):
         scales.append(source.abs().amax((0, 2, 3)).float().clamp(min=1e-20) / 127)
         values = (source / scales[-1][:, None, None]).round_().short()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.kernels.cpu import huge_pages
 from treedraft.kernels.cpu.library import address, constant, library
 from treedraft.kernels.cpu.linear import TYPES, CMatrix
 from treedraft.kernels.grouped import Grouped
@@ -31,7 +32,9 @@ def pack_grouped(matrix: Grouped, dtype: torch.dtype) -> Weight:
         has_zeros=not isinstance(matrix.zeros, int),
         panel_bytes=scales.shape[1],
     )
-    panels = torch.empty(streams, len(scales), -(-inputs // _BLOCK), matrix.bits, size // streams, dtype=torch.int32)
+    panels = huge_pages.empty(
+        streams, len(scales), -(-inputs // _BLOCK), matrix.bits, size // streams, dtype=torch.int32
+    )
     weight, codes = Weight(Coded(panels, outputs, inputs, form), None, scales, (1, matrix.group_size)), matrix.codes
     library().pack_codes(ctypes.byref(CMatrix(weight)), address(codes := codes.contiguous()))
     return weight
@@ -52,7 +55,7 @@ def _pack_scales(matrix: Grouped, size: int) -> Tensor:
     if factors := [each.factors for each in both if each.factors is not None]:
         spans = side_by_side(factors)
         groups = torch.cat([spans, groups.view(*spans.shape[:2], -1)], 2)
-    return groups.flatten(1)
+    return huge_pages.empty(len(groups), groups[0].numel(), dtype=torch.uint8).copy_(groups.flatten(1))
 
 
 @kernels.look_up.register("cpu", when=lambda tokens, weight, dtype: isinstance(weight.matrix, Coded))

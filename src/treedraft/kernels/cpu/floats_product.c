@@ -161,3 +161,41 @@ static int multiply_floats(const Matrix *m, const float *x, const Result *to, in
     free(scratch);
     return 0;
 }
+
+typedef struct {
+    const char *matrix;  // [outputs, inputs]
+    char *panels;        // from the matrix's first on
+    int64_t outputs, inputs, itemsize, panel_size, stream_bytes;
+} Arranging;
+
+// Whole cache lines of a row are moved at a time, since the rows of a panel may all fall into one set of the cache.
+INLINE void arrange_panel(const Arranging *a, int64_t panel, int itemsize) {
+    const int64_t size = a->panel_size, inputs = a->inputs, cycles = (inputs + CYCLE - 1) / CYCLE;
+    const int64_t line = size * itemsize, apart = a->stream_bytes, outputs = MIN(a->outputs - panel * size, size);
+    const char *rows = a->matrix + panel * size * inputs * itemsize;
+    char *panels = a->panels + panel * cycles * TURN * line;
+    for (int64_t first = 0; first < cycles; first += 8)
+        for (int64_t row = 0; row < size; row++)
+            for (int64_t cycle = first; cycle < MIN(first + 8, cycles); cycle++) {
+                char padded[CYCLE * 4], *to = panels + cycle * TURN * line + row * itemsize;
+                const char *from = rows + (MIN(row, outputs - 1) * inputs + cycle * CYCLE) * itemsize;
+                int64_t count = row < outputs ? inputs - cycle * CYCLE : 0;
+                if (count < CYCLE) from = memcpy(memset(padded, 0, sizeof padded), from, count * itemsize);
+                UNROLLED for (int at = 0; at < CYCLE; at++)
+                    memcpy(to + at / TURN * apart + at % TURN * line, from + at * itemsize, itemsize);
+            }
+}
+
+static void arrange_panels(int64_t first, int64_t stop, void *job) {
+    const Arranging *a = job;
+    for (int64_t panel = first; panel < stop; panel++)
+        if (a->itemsize == 1) arrange_panel(a, panel, 1);
+        else if (a->itemsize == 2) arrange_panel(a, panel, 2);
+        else arrange_panel(a, panel, 4);
+}
+
+void pack_floats(const void *matrix, void *panels, int64_t outputs, int64_t inputs, int64_t itemsize,
+                 int64_t panel_size, int64_t stream_bytes) {
+    Arranging a = {matrix, panels, outputs, inputs, itemsize, panel_size, stream_bytes};
+    in_parallel(arrange_panels, &a, (outputs + panel_size - 1) / panel_size, inputs * panel_size);
+}

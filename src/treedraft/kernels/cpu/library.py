@@ -24,6 +24,7 @@ _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_double}
 _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran out
     "multiply": "ppppii",
     "multiply_heads": "pppiii",
+    "pack_floats": "ppiiiii",
     "pack_codes": "pp",
     "look_up": "pppi",
     "best_tokens": "pppii",
