@@ -145,6 +145,7 @@ ONES = Kind.F32, np.ones(8, np.float32)
         ("llama", {}, {"blk.0.ffn_up.scale": ONES}, "tensor 'blk.0.ffn_up.scale', which is not known"),
         ("llama", {"tokenizer.ggml.tokens": [1, 2]}, {}, "list of tokens"),
         ("qwen3", {"qwen3.pooling_type": 3}, {}, "qwen3.pooling_type must be 0"),
+        ("qwen35", {}, {"blk.0.attn_norm.weight": None}, "holds only an MTP layer"),
         ("qwen35", {"prism.hadamard.version": 1}, {}, "Hadamard"),
         ("deepseek2", {"deepseek2.expert_gating_func": 1}, {}, "not routed by a sigmoid"),
     ],

@@ -93,12 +93,12 @@ def test_sentence_pieces():
     ids = range(theirs.vocab_size())
     kinds = [2 if theirs.is_unknown(i) else 3 if theirs.is_control(i) else 6 if theirs.is_byte(i) else 1 for i in ids]
     pieces = {"tokens": [*map(theirs.id_to_piece, ids)], "scores": [*map(theirs.get_score, ids)], "token_type": kinds}
-    ours = stored({}, model="llama", bos_token_id=1, **pieces).load()
+    ours = stored({}, model="llama", **pieces).load()
     for text in TEXTS:
         assert (tokens := ours.encode(text)) == theirs.encode(text, add_bos=True)
         assert ours.decode(tokens, skip_special_tokens=True) == text
     for scheme, has_space in (None, True), ("first", False):
-        ours = stored({}, model="llama", bos_token_id=1, **pieces, **{"metaspace.prepend_scheme": scheme}).load()
+        ours = stored({}, model="llama", **pieces, **{"metaspace.prepend_scheme": scheme}).load()
         assert ours.decode(ours.encode("</s>the", add_special_tokens=False)) == "</s>" + " " * has_space + "the"
 
 

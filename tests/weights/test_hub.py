@@ -273,6 +273,15 @@ def test_a_gguf_model_by_its_type(gguf_hub, has_ranges):
         assert gguf_hub.asked == [("", "")] * 2  # the list of files, for each of the two
 
 
+@pytest.mark.parametrize("granted", [0, 1])
+def test_a_gated_gguf_model_is_named_so(gguf_hub, granted):
+    """Its list of files is public. The refusal comes for the file's size, or for a range."""
+    answers = iter([None] * (1 + granted))
+    gguf_hub.on_request = lambda filename: next(answers, (403, {"X-Error-Code": "GatedRepo"}))
+    with pytest.raises(TreedraftError, match=r"gated.*hf auth login"):
+        ModelRepo(f"{NAME}:Q4_0")
+
+
 def test_a_gguf_name_takes_its_files_to_other_processes(gguf_hub):
     sent = pickle.dumps(our_hub.pin(f"{NAME}:m-Q4_0.gguf"))
     gguf_hub.main = NEW

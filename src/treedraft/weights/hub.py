@@ -151,7 +151,8 @@ class _Remote(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if (count := min(len(buffer), self._size - self._position)) <= 0:
             return 0
-        headers = build_hf_headers() | {"Range": f"bytes={self._position}-{self._position + count - 1}"}
+        wanted = f"bytes={self._position}-{self._position + count - 1}"
+        headers = build_hf_headers() | {"Range": wanted, "Accept-Encoding": "identity"}
         patience, content = constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
         with get_session().stream("GET", self._url, headers=headers, timeout=patience, follow_redirects=True) as reply:
             hf_raise_for_status(reply)

@@ -43,6 +43,10 @@ class GGUFModel:
         header = Header(metadata, self.entries)
         self.config = model_config(header, divisors, name)
         _check_types(self.entries, name)
+        if "blk.0.attn_norm.weight" not in self.entries and any(".nextn." in tensor for tensor in self.entries):
+            raise TreedraftError(
+                f'{name} holds only an MTP layer. Give a file of the whole model that includes it, with draft="mtp".'
+            )
         self.architecture: str = metadata["general.architecture"]
         self.tokenizer = StoredTokenizer(metadata, name)
         self.config["eos_token_id"] = self.tokenizer.stop_ids()

@@ -59,6 +59,8 @@ class StoredTokenizer:
     def __init__(self, metadata: Mapping[str, Any], name: str) -> None:
         self._name, prefix = name, "tokenizer.ggml."
         self._keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+        if self._keys.get("model") == "llama":  # the oldest files leave out SentencePiece's defaults
+            self._keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | self._keys
         named = "tokenizer.chat_template."
         templates = {key.removeprefix(named): text for key, text in metadata.items() if key.startswith(named)}
         default = metadata.get("tokenizer.chat_template")
@@ -123,7 +125,7 @@ class StoredTokenizer:
         for (text, kind), score in zip(self._tokens, keys["scores"][: len(self._tokens)], strict=True):
             saved.pieces.add(piece=text, score=score, type=kind)  # GGUF took its types from SentencePiece
         trainer, spec = saved.trainer_spec, saved.normalizer_spec
-        trainer.model_type, trainer.unk_id = trainer.BPE, keys.get("unknown_token_id", 0)
+        trainer.model_type, trainer.unk_id = trainer.BPE, keys["unknown_token_id"]
         trainer.byte_fallback = any(kind == TokenType.BYTE for _, kind in self._tokens)
         spec.add_dummy_prefix = keys.get("add_space_prefix", True)
         spec.remove_extra_whitespaces = keys.get("remove_extra_whitespaces", False)
