@@ -6,7 +6,7 @@ from treedraft.kernels.grouped import Grouped, Scales
 
 KINDS = (
     *("int4", "int4-zeros", "int4-by-output", "int8", "int8-zeros", "nvfp4", "mxfp4"),
-    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
 )
 
 
@@ -44,6 +44,8 @@ def random_grouped(kind, outputs, inputs, seed=0, device="cpu"):
         "q5_1": lambda: (5, Scales(floats(0.002, 32)), {"mins": Scales(floats(0.03, 32))}),
         "q8_0": lambda: (8, Scales(floats(3e-4, 32)), {"zeros": 128}),
         "iq4_nl": lambda: (4, Scales(signed(3e-4, 32)), {"table": "iq4_nl"}),
+        "q2_k": lambda: (4, two_levels(0, 16, 16, 4e-4), {"mins": two_levels(0, 16, 16, 3e-3)}),
+        "q3_k": lambda: (4, two_levels(-32, 32, 16, 2e-4), {"zeros": 4}),
         "q4_k": lambda: (4, two_levels(0, 64, 32, 1e-4), {"mins": two_levels(0, 64, 32, 7e-4)}),
         "q5_k": lambda: (5, two_levels(0, 64, 32, 5e-5), {"mins": two_levels(0, 64, 32, 7e-4)}),
         "q6_k": lambda: (6, two_levels(-128, 128, 16, 1.5e-5), {"zeros": 32}),

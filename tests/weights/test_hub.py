@@ -1,5 +1,6 @@
 """Models by hub name, against a stand-in for the hub on loopback."""
 
+import contextlib
 import hashlib
 import json
 import pickle
@@ -58,7 +59,8 @@ class Handler(BaseHTTPRequestHandler):
         for header in (usual | headers).items():
             self.send_header(*header)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        with contextlib.suppress(ConnectionError):  # a reader of a header leaves early
+            self.wfile.write(body if self.command == "GET" else b"")
 
     do_HEAD = do_GET
 
