@@ -112,7 +112,7 @@ def _naming_the_kinds() -> Iterator[None]:
     try:
         yield
     except TreedraftError as error:
-        raise TreedraftError(f"{error} A drafter is auto, ngram, mtp, none, a hub name or a folder.") from error
+        raise TreedraftError(f"{error} A drafter is auto, ngram, mtp, none, a hub name or a path.") from error
 
 
 def _own_layer(target: ModelFiles, options: Options) -> DrafterSpec:
