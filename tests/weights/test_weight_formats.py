@@ -74,6 +74,19 @@ def test_a_reader_agrees_with_its_formats_package(case):
     assert share.is_plain == (case == "gptq-act-order")
 
 
+def test_a_bias_or_zero_point_that_has_no_use_must_be_zero():
+    values = torch.zeros(1)
+    for last in "bias", "weight_zero_point":
+        tensors = {f"m.{last}": StoredTensor((1,), lambda part: values, torch.float32)}
+        declared = declared_format({"quantization_config": DECLARED["ct-fp8-by-output"]}, ModelRepo(FORMATS))
+        checkpoint = StoredCheckpoint("model", tensors, CPU, torch.float32, declared=declared)
+        values.zero_()
+        checkpoint.finish()
+        values.fill_(1)
+        with pytest.raises(TreedraftError, match=f"does not account for: m.{last}"):
+            checkpoint.finish()
+
+
 def test_a_last_group_may_be_short():
     whole = packaged("awq").matrix("awq", OUTPUTS, INPUTS).widened()
     for inputs in 48, 40:

@@ -51,9 +51,9 @@ class MoE:
             (f"{module}.{spec.shared_name}", Shard(routing.shared * size, index * size + start, index * size + stop))
             for index in range(routing.shared)
         ]
-        routers = {f"{module}.gate": routing.routed} | (
-            {f"{module}.{spec.shared_name}_gate": 1} if routing.gates else {}
-        )
+        routers = {f"{module}.gate": routing.routed}
+        if routing.gates:
+            routers[f"{module}.{spec.shared_name}_gate"] = 1
         router = torch.cat([checkpoint.matrix(name, count, hidden).widened() for name, count in routers.items()])
         router_bias = None
         if not routing.softmax:

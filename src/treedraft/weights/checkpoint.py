@@ -181,8 +181,8 @@ class StoredCheckpoint(Checkpoint):
             )
 
     def _is_idle(self, name: str) -> bool:
-        if self._format and name.endswith(".bias"):  # AutoGPTQ saves zeros for a layer that has none
-            return not self._tensors[name].read(()).any()
+        if self._format and name.endswith((".bias", ".weight_zero_point")):  # some tools save zeros for what is absent
+            return not self._tensors[name].read(()).float().any()
         return name.endswith("emb.inv_freq") or (self._format is not None and name.rpartition(".")[2] in SPARE)
 
     def _sample(self, module: str, outputs: int, inputs: int) -> tuple[Shard, int, Hashable]:
