@@ -1,5 +1,6 @@
 """Memory for weights, side by side in huge pages where Linux has them. A step reads those 5 to 15% faster."""
 
+import ctypes
 import math
 import mmap
 import sys
@@ -10,7 +11,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-_REGION_BYTES, _LEAST_BYTES = 2**28, 2**16  # a region takes memory only as it fills
+_REGION_BYTES, _LEAST_BYTES = 2**27, 2**16  # a region takes memory only as it fills
 
 
 class _Regions:
@@ -24,10 +25,17 @@ class _Regions:
             if self._latest is None or self._used + size > len(self._latest):
                 self._latest, self._used = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE), 0
                 self._latest.madvise(mmap.MADV_HUGEPAGE)
+                _trim_heap()
             region, start, self._used = self._latest, self._used, self._used + size
         part = memoryview(region)[start : start + count]
         weakref.finalize(part, _give_back, region, start, size).atexit = False
         return part
+
+
+def _trim_heap() -> None:
+    """Loading leaves gaps in glibc's heap, which no weight will fill. They would grow to a quarter of the model."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _give_back(region: mmap.mmap, start: int, size: int) -> None:
