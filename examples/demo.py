@@ -13,6 +13,7 @@ from rich.text import Text
 import treedraft
 from treedraft import Completion, SamplingParams, TreedraftError
 
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PROMPT = "Write a Python function that returns the n-th Fibonacci number, with a docstring."
 
 console = Console(highlight=False)
@@ -65,10 +66,13 @@ def compare(plain: Run, speculative: Run) -> bool:
 def demonstrate(arguments: argparse.Namespace) -> bool:
     speculative = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
     modes = {"Plain": replace(speculative, speculate=False), "Speculative": speculative}
-    console.out(f"Model: {arguments.model}\nDraft: {arguments.draft}\nPrompt: {arguments.prompt}")
+    quantization = arguments.quantization or ("none" if arguments.model else "int4")
+    model, rounding = arguments.model or MODEL, {} if quantization == "none" else {"quantization": quantization}
+    note = f", rounded to {quantization}, which costs some quality" if rounding else ""
+    console.out(f"Model: {model}{note}\nDraft: {arguments.draft}\nPrompt: {arguments.prompt}")
     print("Loading and warming up, which can take a minute.", file=sys.stderr)
     # Without the prefix cache, the second run gains nothing from the first.
-    with treedraft.LLM(arguments.model, draft=arguments.draft, tree=arguments.tree, prefix_cache=False) as llm:
+    with treedraft.LLM(model, draft=arguments.draft, tree=arguments.tree, prefix_cache=False, **rounding) as llm:
         for params in modes.values():
             llm.generate("def main():", replace(params, max_tokens=8, ignore_eos=True))
         runs = []
@@ -80,7 +84,8 @@ def demonstrate(arguments: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a hub name or a folder")
+    parser.add_argument("--model", help=f"a hub name, a folder or a GGUF file, instead of {MODEL} in int4")
+    parser.add_argument("--quantization", help="none, int4, int8 or fp8")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="ngram, a hub name or a folder")
     parser.add_argument("--tree", default="auto", help="auto, chain:K or dynamic:DEPTH,TOPK,NODES")
     parser.add_argument("--prompt", default=PROMPT, help="the user's message")

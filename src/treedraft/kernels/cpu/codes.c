@@ -53,8 +53,8 @@ INLINE Ints unpack(const char *block, int quad, int bits, Table table) {
     const Words *words = (const Words *)block;
     Words codes = {0};
     if (quad < bits) codes = words[quad] & ((1 << bits) - 1) * EACH_BYTE;
-    else UNROLLED for (int word = 0; word < bits; word++)
-        codes |= words[word] >> piece(bits, quad, word).shift & piece(bits, quad, word).mask;
+    else UNROLLED for (int word = 0; word < QUADS; word++)
+        if (word < bits) codes |= words[word] >> piece(bits, quad, word).shift & piece(bits, quad, word).mask;
     return table ? translate(LEVELS[table], (Ints)codes) : (Ints)codes;
 }
 
