@@ -105,13 +105,24 @@ class Bench:
             wave = tasks(context=4096, max_tokens=1)
             return statistics.median(engines.run(engines.plain, wave).prefill_seconds for _ in range(3))
 
-        def only_z(projected, logits, weights, states, rows, spec):
-            return projected[:, spec.channels :].contiguous()
+        def only_z(rows, spec):
+            return lambda projected, *_: projected[:, spec.channels :].contiguous()
 
         seconds = prefill()
-        with mock.patch("treedraft.kernels.gated_delta", only_z):
+        with mock.patch("treedraft.kernels.prepare_gated_delta", only_z):
             share = 1 - prefill() / seconds
         print(f"  prefill of 4,096 tokens: {seconds * 1e3:.0f} ms, and {share:.0%} less without the recurrent kernels")
+
+
+def second_turn(engines):
+    """A template drops the reasoning of the last reply, and so its opening too."""
+    history, params = random_prompt(sized(16384, 300)), SamplingParams(max_tokens=sized(70, 2), temperature=0)
+    [first] = engines._llm.generate([history], params)
+    for name, seen in {"is kept": history + first.token_ids, "is dropped": history[:-5]}.items():
+        [second] = engines._llm.generate([seen + random_prompt(30, 1)], SamplingParams(max_tokens=1))
+        print(
+            f"  a second turn prefills {len(seen) - second.cached_tokens} of {len(seen):,} tokens if the reply {name}"
+        )
 
 
 def print_profile(llm, engines):
@@ -168,7 +179,7 @@ def main():
     if "hybrid" in parts:
         load = {"max_requests": 32, "kv_cache_tokens": 40000, "max_batch_tokens": 4096, "prefix_cache": False}
         bench.rounds("qwen3.5-27b", "mtp", "dynamic:5,8,32", bench.with_states, **load)
-        bench.rounds("qwen3.5-27b", "qwen3.5-27b-dflash2", "dynamic:7,8,32")
+        bench.rounds("qwen3.5-27b", "qwen3.5-27b-dflash2", "dynamic:7,8,32", second_turn, kv_cache_tokens=20000)
         bench.rounds("qwen3.5-35b-a3b")
     print(f"took {time.perf_counter() - began:.0f} s")
 

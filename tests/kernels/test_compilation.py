@@ -33,7 +33,15 @@ def test_every_kernel_compiles_for_a_consumer_gpu():
     )
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout.splitlines()[-1])
-    assert {"_split_budget", "_match_ngrams", "_merge_trees", "_relax", "_expert_linear", "_recur"} <= compiled.keys()
+    assert {
+        "_split_budget",
+        "_match_ngrams",
+        "_merge_trees",
+        "_relax",
+        "_expert_linear",
+        "recur",
+        "_add_splits",
+    } <= compiled.keys()
 
 
 def test_a_dry_run_launches_nothing_and_its_results_are_zeros():
@@ -83,7 +91,13 @@ def test_a_dry_run_that_fails_ends_at_once_and_harms_no_later_launch(failing, mo
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "drafts"),
-    [("qwen3", ["eagle3", "dspark-deepspec"]), ("qwen3", ["llama-small", "dflash-zlab"]), ("deepseek-v3", [])],
+    [
+        ("qwen3", ["eagle3", "dspark-deepspec"]),
+        ("qwen3", ["llama-small", "dflash-zlab"]),
+        ("deepseek-v3", []),
+        ("qwen3.5", []),
+        ("qwen3.5", ["dflash2"]),
+    ],
 )
 def test_start_up_compiles_on_its_threads_all_that_requests_need(model, drafts, monkeypatch):
     prompts = [prompt_of(length) for length in (1, 40, 150, 400)]

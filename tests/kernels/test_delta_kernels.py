@@ -10,6 +10,7 @@ from twins import CPU, DEVICE, HALF, assert_twins_agree, copied, filled_slots, i
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.common.constants import CONV_TAPS, MAX_PATH
+from treedraft.kernels.gpu.recurrence import plan_walks
 from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.kernels.tables import Accepted, DeltaSpec, DeltaWeights, Part, Rows, States
 
@@ -64,7 +65,8 @@ class Layer:
         projected = self.table[(rows.tokens + 6 * rows.positions) % 211].to(device)
         weights, rows = copied((self.weights, rows), device)
         operands = projected[:, :-16], projected[:, -16:][:, : 2 * self.spec.value_heads]
-        return (function or self.function(kernels.gated_delta))(*operands, weights, states, rows, self.spec).cpu()
+        prepare = function or self.function(kernels.prepare_gated_delta)
+        return prepare(rows, self.spec)(*operands, weights, states).cpu()
 
     def prefill(self, states, *segments):
         return self.run(states, segment_rows(self.tables.sequences, [Segment(*each) for each in segments]))
@@ -91,7 +93,7 @@ def test_twins_follow_the_definition(backend):
     ours, theirs = layer.states(), copied(layer.states(), CPU)
     prompts = segment_rows(layer.tables.sequences, [Segment(*each) for each in layer.prompts])
     for rows in prompts, tree_rows(random.Random(0), layer.tables, layer.slots, [7, 4], padding=2):
-        actual, expected = layer.run(ours, rows), layer.run(theirs, rows, kernels.gated_delta.reference)
+        actual, expected = layer.run(ours, rows), layer.run(theirs, rows, kernels.prepare_gated_delta.reference)
         assert relative_error(actual, expected) < (1e-5 if layer.dtype == torch.float32 else 4e-3)
         assert relative_error(ours.matrices[1:3], theirs.matrices[1:3]) < 1e-5
     assert not actual[-2:].any()
@@ -140,6 +142,22 @@ def test_a_prompt_has_the_same_bits_in_chunks_from_a_snapshot_and_in_a_mixed_pas
     assert torch.equal(mixed[places], expected[positions - FIRST])
     assert mixed.isfinite().all()
     assert_equal_states(states, whole, 1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 40, 256 if ON_GPU else 90])
+def test_a_walk_reaches_every_node_with_its_parents_state(size):
+    tables, slots, _ = filled_slots([[1], [2]], 6)
+    rows = tree_rows(random.Random(size), tables, slots, [3, size])
+    (_, start, stop), walks = rows.starts.tolist(), plan_walks(copied(rows)).cpu()
+    count, *steps = walks[start:].flatten().tolist()
+    held, reached = start, {start}
+    for step in steps[:count]:
+        row, held = step // 4, start if step & 1 else held
+        assert rows.parents[row] == held
+        held, reached = row if step & 2 else held, reached | {row}
+    assert reached == set(range(start, stop))
+    leaves = set(range(start, stop)) - set(rows.parents.tolist())
+    assert count <= sum(int(rows.depths[leaf]) for leaf in leaves)
 
 
 def test_gate():

@@ -55,7 +55,12 @@ class Mtp(Eagle):
         self._fc = Projection.load(checkpoint, prefix + names.fc, size, 2 * size)
         self._token_norm, self._state_norm, self._output_norm, self._input_norm = (
             checkpoint.norm(module, size, target.norm_offset)
-            for module in (*(prefix + name for name in names[3:]), f"{layer}.input_layernorm")
+            for module in (
+                prefix + names.token_norm,
+                prefix + names.state_norm,
+                prefix + names.output_norm,
+                f"{layer}.input_layernorm",
+            )
         )
         super().__init__(context, checkpoint, config, layer, f"{prefix}embed_tokens", f"{prefix}shared_head.head")
 

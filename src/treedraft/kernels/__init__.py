@@ -6,7 +6,7 @@ from treedraft.kernels.reference.commit import accept, commit, compact_kv
 from treedraft.kernels.reference.drafting import add_children, next_frontier
 from treedraft.kernels.reference.experts import mix_experts
 from treedraft.kernels.reference.gate import gate
-from treedraft.kernels.reference.gated_delta import commit_states, gated_delta
+from treedraft.kernels.reference.gated_delta import commit_states, prepare_gated_delta
 from treedraft.kernels.reference.linear import linear, linear_by_head, look_up, pack_grouped
 from treedraft.kernels.reference.logprobs import top_logprobs
 from treedraft.kernels.reference.lossy import lossy_accept
@@ -27,7 +27,6 @@ __all__ = [
     "compact_kv",
     "flatten_trees",
     "gate",
-    "gated_delta",
     "linear",
     "linear_by_head",
     "look_up",
@@ -38,6 +37,7 @@ __all__ = [
     "next_frontier",
     "pack_grouped",
     "prepare_attention",
+    "prepare_gated_delta",
     "prepare_latent_rope",
     "prepare_rope",
     "rank_candidates",

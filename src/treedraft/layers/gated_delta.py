@@ -63,5 +63,5 @@ class GatedDelta:
             logits = kernels.linear(x, self._gates)
         else:
             projected, logits = projected[:, :-count], projected[:, -count:]
-        y = kernels.gated_delta(projected, logits, self._weights, cache, batch.rows, self.cache_spec)
-        return kernels.linear(y, self._output, residual=residual)
+        recur = batch.once(self.cache_spec, lambda: kernels.prepare_gated_delta(batch.rows, self.cache_spec))
+        return kernels.linear(recur(projected, logits, self._weights, cache), self._output, residual=residual)

@@ -1,11 +1,12 @@
 import ctypes
+import functools
 
 import torch
 from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.cpu.library import address, library
-from treedraft.kernels.reference.gated_delta import in_turn
+from treedraft.kernels.reference.gated_delta import GatedDelta, in_turn
 from treedraft.kernels.tables import Accepted, DeltaSpec, DeltaWeights, Part, Rows, States
 
 
@@ -25,9 +26,13 @@ class _Delta(ctypes.Structure):
         )
 
 
-@kernels.gated_delta.register("cpu")
-def gated_delta(
-    projected: Tensor, logits: Tensor, weights: DeltaWeights, states: States, rows: Rows, spec: DeltaSpec
+@kernels.prepare_gated_delta.register("cpu")
+def prepare_gated_delta(rows: Rows, spec: DeltaSpec) -> GatedDelta:
+    return functools.partial(_gated_delta, rows, spec)
+
+
+def _gated_delta(
+    rows: Rows, spec: DeltaSpec, projected: Tensor, logits: Tensor, weights: DeltaWeights, states: States
 ) -> Tensor:
     out = torch.zeros(len(projected), spec.value_heads * spec.size, dtype=torch.float32)
     operands = projected.float(), logits.float(), *weights[:4], out

@@ -16,7 +16,6 @@ from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 
 _PREFETCH_BYTES = 3 * 2**20  # of a product's weights; more holds up the kernel that is still running
 _LINE = tl.constexpr(128)
-_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.u32 $0, 0;")
 
 
 @functools.cache
@@ -52,4 +51,12 @@ def prefetch(table: Pointer, rows: Block, stride: Scalar, num_bytes: Scalar) -> 
         starts = (table + rows.to(tl.int64) * stride).to(tl.pointer_type(tl.int8))
         for done in range(0, num_bytes, 4 * _LINE):
             lines = starts[:, None] + tl.minimum(done + tl.arange(0, 4) * _LINE, num_bytes - 1)[None, :]
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+            touch(lines, "L2")
+
+
+@triton.jit
+def touch(pointers: Block, CACHE: tl.constexpr) -> None:
+    """Asks for these places to be brought into the "L1" or "L2" cache."""
+    if cuda_capability_geq(8):
+        TEXT: tl.constexpr = "prefetch.global." + CACHE + " [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(TEXT, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

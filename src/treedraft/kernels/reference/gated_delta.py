@@ -6,7 +6,7 @@ descendants and `commit_states` *replay* its step. A replay has no sum, so it is
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
@@ -20,12 +20,19 @@ from treedraft.kernels.tables import Accepted, DeltaSpec, DeltaWeights, Part, Ro
 
 L2_EPS = 1e-6
 
+# From the channels and then z, [N, channels + values], and b and then a, [N, 2 * value heads], to [N, values].
+GatedDelta = Callable[[Tensor, Tensor, DeltaWeights, States], Tensor]
+
 
 @operation
-def gated_delta(
-    projected: Tensor, logits: Tensor, weights: DeltaWeights, states: States, rows: Rows, spec: DeltaSpec
+def prepare_gated_delta(rows: Rows, spec: DeltaSpec) -> GatedDelta:
+    """Once for a pass, for all of its recurrent layers."""
+    return functools.partial(_gated_delta, rows, spec)
+
+
+def _gated_delta(
+    rows: Rows, spec: DeltaSpec, projected: Tensor, logits: Tensor, weights: DeltaWeights, states: States
 ) -> Tensor:
-    """From the channels and then z, [N, channels + values], and b and then a, [N, 2 * value heads], to [N, values]."""
     out = torch.zeros(len(projected), spec.value_heads, spec.size)
     for row, slot, position, ancestors in _in_order(rows):
         index, x = int(states.indices[slot]), projected[row, : spec.channels]
