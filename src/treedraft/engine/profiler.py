@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,10 +33,22 @@ _SLOW_STEP, _LEAST_SHARE = 0.2, 0.25  # a model whose plain step takes fewer sec
 _CPU_ROWS = (1, 8, 4, 6, 7, 2, 16, 1, 4, 6, 12, 13, 32, 12, 24, 64)
 _CPU_CACHE_BYTES = 2**26  # of keys and values that are touched, and then stay in memory
 _CPU_CONVEX_FROM = 4  # rows; as arithmetic takes over from memory, a further row never costs less than the last
-# Rows by which a pass grows; rows and a context to time it at; and the plain steps that a pass may take.
-# Under sustained load a GPU lowers its clock, and its passes then take a fifth longer than these.
-_GPU_PREFILL, _CPU_PREFILL = (128, (128, 256, 384, 512, 640, 1024), 32768, 4.05), (1, (24,), 2048, 6.0)
 _NEGLIGIBLE = 0.001  # of a round: the least that a term starts at, since corrections can only scale it
+
+
+class _Prefill(NamedTuple):
+    """How prompts' chunks are timed and sized."""
+
+    grain: int  # rows by which a chunk grows
+    counts: tuple[int, ...]  # of rows, to time at a short context
+    long: tuple[int, int]  # rows and a long context
+    max_gap: float  # plain steps that a pass may take
+
+
+# The long context is timed in a graph, where the host's speed cannot enter. Under sustained load a GPU lowers its
+# clock, and its passes then take an eighth longer than these.
+_GPU_PREFILL = _Prefill(64, (128, 256, 384, 512, 640, 1024), (256, 32768), 4.35)
+_CPU_PREFILL = _Prefill(1, (24,), (24, 2048), 6.0)
 
 
 class Profiler:
@@ -60,13 +73,15 @@ class Profiler:
 
     def measure_prefill(self, max_batch_tokens: int) -> PrefillCosts:
         on_gpu, most = self._runner.device.type == "cuda", min(max_batch_tokens, self._max_model_len)
-        grain, counts, context, max_gap = _GPU_PREFILL if on_gpu else _CPU_PREFILL
+        grain, counts, (count, context), max_gap = _GPU_PREFILL if on_gpu else _CPU_PREFILL
         seconds = {count: self._prefill(count, 0) for count in sorted({min(count, most) for count in counts})}
-        count = max(seconds)
+        count = min(count, most)
         context = min(context, self._max_model_len - count)
         key_seconds = max(self._prefill(count, context) - seconds[count], 0) / (count * context) if context else 0
         seconds[1] = self._verify(self._planner.plain(BatchStats(1, 0)), self._short)
-        sizes = np.arange(grain, max_batch_tokens + grain, grain).clip(max=max_batch_tokens)
+        if on_gpu:  # a graph's padding costs as much as its rows, but for attention
+            seconds |= {size - grain: seconds[size] for size in counts[:-1] if size in seconds}
+        sizes = np.append(np.arange(2 * grain if on_gpu else 1, max_batch_tokens, grain), max_batch_tokens)
         return PrefillCosts(without_stalls(seconds, math.inf), key_seconds, sizes, max_gap)
 
     def measure_rounds(self, planner: AutoPlanner) -> CostModel:

@@ -14,7 +14,7 @@ _SLACK = 1.15  # by which a larger chunk's rows may be dearer than the cheapest
 class PrefillCosts:
     passes: LatencyTable  # by the rows of a pass, at a short context
     key_seconds: float  # for each key that a prompt's row attends to
-    sizes: np.ndarray  # of the passes to choose among, rising: multiples of a GEMM's tile
+    sizes: np.ndarray  # of the passes to choose among, rising
     max_gap: float  # plain steps that a pass may take
 
     def most_rows(self, num_requests: int) -> int:
