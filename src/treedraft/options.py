@@ -38,6 +38,7 @@ class Options:
     max_batch_tokens: int | None = described(None, "Most tokens in one pass. Default: 4096 on a GPU, 512 on a CPU.")
     memory_fraction: float | None = described(None, "Share of free memory to use. Default on a GPU: 0.9.")
     kv_cache_tokens: int | None = described(None, "Size of the KV cache, instead of a memory fraction.")
+    kv_cache_dtype: str = described("auto", "auto, or fp8 to hold twice the tokens. Changes the output.")
     prefix_cache: bool = described(True, "Reuse the keys and values of text seen before.")
     cuda_graphs: bool | None = described(None, "Replay rounds from CUDA graphs. Default: on, with a GPU.")
     tensor_parallel: int = described(
@@ -89,6 +90,7 @@ class Options:
         checks.choice("load_format", self.load_format, ("auto", "dummy"))
         if self.quantization not in (None, *_FILE_METHODS):
             checks.choice("quantization", self.quantization, ("int4", "int8", "fp8"))
+        checks.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8", "fp8_e4m3"))
         checks.flag("prefix_cache", self.prefix_cache)
         checks.integer("tensor_parallel", self.tensor_parallel, 1, 1024)
         self._check_draft()
@@ -150,6 +152,7 @@ class OptionKeywords(TypedDict, total=False):
     max_batch_tokens: int | None
     memory_fraction: float | None
     kv_cache_tokens: int | None
+    kv_cache_dtype: str
     prefix_cache: bool
     cuda_graphs: bool | None
     tensor_parallel: int

@@ -9,6 +9,7 @@ from twins import CPU, DEVICE, HALF, copied, filled_slots, tree_rows, twin
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu.attention import attend_into
+from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.tables import AttentionSpec, Rows
 from treedraft.runner import mixed
@@ -20,6 +21,7 @@ SPECS = {
     "window": AttentionSpec(1, 2, 32, 32, 32, 0.2, window=70),
     "no first key": AttentionSpec(1, 1, 64, 64, 64, 0.1, first_key=1),
     "values inside keys": AttentionSpec(1, 4, 48, 32, 0, 0.1),
+    "heads of 256": AttentionSpec(2 if ON_GPU else 1, 6, 256, 256, 256, 1 / 16),
     "latent": AttentionSpec(1, 128, 576, 512, 0, 0.05) if ON_GPU else AttentionSpec(1, 18, 272, 256, 0, 0.05),
 }
 
@@ -42,6 +44,10 @@ def scene(spec, lengths, dtype, addresses_of):
     return tables, slots, rows, queries.to(dtype), cache.to(dtype)
 
 
+def in_fp8(cache):
+    return cache.to(torch.float8_e4m3fn).view(FP8_CELLS)
+
+
 def by_hand(spec, sequences, rows, queries, cache):
     outputs = []
     for row in range(int(rows.starts[-1])):
@@ -62,7 +68,7 @@ def by_hand(spec, sequences, rows, queries, cache):
 )
 def test_attention_matches_the_formula(name, kind, dtype):
     spec, lengths, sizes = SPECS[name], [1, 60, 125, 300], [1, 9, 12, 2]
-    if name == "latent" and not ON_GPU:  # the interpreter takes a minute over the rest
+    if name in ("latent", "heads of 256") and not ON_GPU:  # the interpreter takes a minute over the rest
         lengths, sizes = [1, 126], [1, 3]
 
     def make_rows(tables, slots):
@@ -89,12 +95,12 @@ def assert_equal(actual, expected):
     assert torch.equal(actual, expected)
 
 
-def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=assert_equal, in_c=False):
+def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=assert_equal, in_c=False, fp8=False):
     """Each node of a ragged batch, again as a decoding step and as the last row of a prefill chunk."""
     rng = random.Random(2)
     sizes = [rng.randint(num_nodes // 2, num_nodes) for _ in lengths]
     tables, slots, rows, queries, cache = scene(spec, lengths, dtype, lambda *args: tree_rows(rng, *args, sizes))
-    device = CPU if in_c else DEVICE
+    device, cache = CPU if in_c else DEVICE, in_fp8(cache) if fp8 else cache
     sequences, slots, queries, cache = copied((tables.sequences, slots, queries, cache), device)
 
     def attend(rows, queries, cache):
@@ -180,6 +186,28 @@ def test_nodes_that_straddle_a_change_of_span_width():
 def test_a_node_has_the_bits_of_decoding_and_of_prefill(name, dtype):
     lengths = [1, 50, 63, 64, 65, 120, 128, 250, 1020, 2040, 2048, 3065, 8185, 32760]
     assert_nodes_decode_and_prefill_alike(SPECS[name], lengths, 40, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "odd sizes", "heads of 256", "latent"])
+def test_so_it_has_with_an_fp8_cache(name):
+    assert_nodes_decode_and_prefill_alike(SPECS[name], [1, 63, 64, 250, 2040, 8185], 40, HALF, fp8=True)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", "gpu"])
+@pytest.mark.parametrize("dtype", [HALF, torch.float16, torch.float32] if ON_GPU else [HALF])
+def test_an_fp8_cache_is_widened_exactly(backend, dtype):
+    spec, rng, device = SPECS["odd sizes"], random.Random(0), DEVICE if backend == "gpu" else CPU
+    tables, _, rows, queries, cache = scene(spec, [1, 130], dtype, lambda *args: tree_rows(rng, *args, [1, 5]))
+    cells = in_fp8(cache * torch.logspace(-3, 1.5, spec.width).roll(spec.key_size))  # subnormal numbers too
+    prepare = (
+        kernels.prepare_attention.reference if backend == "reference" else twin(kernels.prepare_attention, backend)
+    )
+    attend = prepare(*copied((rows, tables.sequences.pages), device), spec)
+    actual, expected = (
+        attend(*copied((queries / 30, each), device)) for each in (cells, cells.view(torch.float8_e4m3fn).to(dtype))
+    )
+    assert_equal(actual, expected)
 
 
 @pytest.mark.parametrize("spec", [*SPECS.values(), AttentionSpec(3, 1, 20, 20, 20, 0.2)], ids=[*SPECS, "part vectors"])

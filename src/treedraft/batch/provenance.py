@@ -27,6 +27,7 @@ class Provenance:
         settings = {name: value for name, value in vars(params).items() if name not in _ONLY_SPEED}
         settings |= {name: getattr(options, name) for name in ("max_model_len", "config_overrides", "load_format")}
         settings["quantization"] = files.quantization  # not the option, which may only name the file's format
+        settings["kv_cache_dtype"] = None if options.kv_cache_dtype == "auto" else "fp8"
         settings["lora"] = files.adapter and files.adapter.fingerprint()
         dtype = choose_dtype(options, files, choose_device(options.device))
         settings |= {"system": system, "raw": raw, "dtype": str(dtype).removeprefix("torch.")}

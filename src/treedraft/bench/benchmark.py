@@ -140,7 +140,7 @@ def _measure(model: Name, options: Options, workload: Workload) -> Measured:
             progress.info("Warming up for concurrency %d", len(waves[0]))
             engines.warm_up(waves)
             races.append(Race(waves, *engines.race(waves)))
-        memory, dtype = machine.Memory.of(engines.speculative), engines.plain.runner.target.stack.cache.dtype
+        memory, dtype = machine.Memory.of(engines.speculative), engines.plain.runner.target.stack.dtype
         results = [_result(engines, race) for race in races]
         sources = zip(options.drafters, engines.speculative.planner.drafters, strict=False)
         draft_model = next((name for name, source in sources if isinstance(source, DraftModel)), None)

@@ -225,6 +225,8 @@ def _assemble(
     )
     rounds = [plan.sizes for plan in planner.all_plans] if buckets.is_padded else []
     warm_up, stacks = WarmUp(runner, rounds, max_batch_tokens, buckets.max_mixed_rows, max_len), runner.stacks
+    for stack in stacks if options.kv_cache_dtype != "auto" else ():
+        stack.cache.hold_in_fp8()
     if member:
         member.all_min(0)  # loading may take one rank far longer than a collective would wait
     taken = max(free_at_start - free_memory(device), 0)  # other processes may have freed some

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.common.constants import PAGE_SIZE, SCRATCH_PAGE
+from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.tables import Accepted, Rows
 
 
@@ -24,7 +25,14 @@ class PagedKV:
 
     def __init__(self, specs: Sequence[KVSpec], dtype: torch.dtype, device: torch.device) -> None:
         self._specs, self.dtype, self.device = specs, dtype, device
-        self.bytes_per_page = sum(heads * width for heads, width in specs) * PAGE_SIZE * dtype.itemsize
+        self.allocate(0)
+
+    @property
+    def bytes_per_page(self) -> int:
+        return sum(heads * width for heads, width in self._specs) * PAGE_SIZE * self.dtype.itemsize
+
+    def hold_in_fp8(self) -> None:
+        self.dtype = FP8_CELLS
         self.allocate(0)
 
     def allocate(self, num_pages: int) -> None:

@@ -23,7 +23,7 @@ class Stack:
     ) -> None:
         """`views` has a function for each layer, if they attend as though the rows were otherwise."""
         self.layers, self._page_table, self._views = layers, page_table, views or [None] * len(layers)
-        specs = [layer.cache_spec for layer in layers]
+        self.dtype, specs = dtype, [layer.cache_spec for layer in layers]
         self.cache = PagedKV([spec for spec in specs if isinstance(spec, KVSpec)], dtype, page_table.device)
         recurrent = [spec for spec in specs if isinstance(spec, DeltaSpec)]
         assert len(set(recurrent)) <= 1
@@ -51,7 +51,7 @@ class Stack:
             for view in dict.fromkeys(self._views)
         }
         batches, streams = [by_view[view] for view in self._views], {}
-        if self._in_c:
+        if self._in_c and self.cache.dtype == torch.float32:
             return self._in_c(hidden, batches, self.cache, keep)
         keys, states = iter(self.cache.by_layer), iter(self.states.by_layer if self.states else ())
         for index, (layer, batch) in enumerate(zip(self.layers, batches, strict=True)):

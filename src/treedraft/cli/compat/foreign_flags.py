@@ -74,7 +74,6 @@ LACKING = {
             "choosing a drafter's rounding",
             "none unquant",
         ),
-        ("--kv-cache-dtype", "a separate type for the KV cache", "auto"),
         ("--cpu-offload-gb", "offloading", "0"),
         (
             "--enable-lora --lora-paths --lora-modules",

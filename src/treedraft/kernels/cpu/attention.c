@@ -1,6 +1,6 @@
 // Each row folds its keys in blocks that follow from their places in its own text, whatever else the pass holds.
 #pragma once
-#include "common.h"
+#include "matrix.h"
 
 #define TOGETHER 32  // queries that take turns at each block of keys, while it is in the cache
 #define SHARING 4    // queries that use a key or value while it is in registers
@@ -16,7 +16,8 @@ typedef struct {
 } Pass;
 
 // As `_CELL_TYPES` in attention.py.
-typedef enum { CELLS_FLOAT32, CELLS_FLOAT16, CELLS_BFLOAT16 } CellType;
+typedef enum { CELLS_FLOAT32, CELLS_FLOAT16, CELLS_BFLOAT16, CELLS_E4M3 } CellType;
+#define CELL_BYTES(type) ((type) == CELLS_FLOAT32 ? 4 : (type) == CELLS_E4M3 ? 1 : 2)
 
 typedef struct {
     const Pass *pass;
@@ -50,21 +51,21 @@ typedef struct {
     int64_t step;       // bytes of that, for each key that a query scores
 } Block;
 
-// As `load`, from 16 bits.
-INLINE Floats load_halves(const uint16_t *from, int64_t count, CellType type) {
+// As `load`, from fewer bits.
+INLINE Floats load_narrow(const char *from, int64_t count, CellType type) {
     Halves x = {0};
-    memcpy(&x, from, sizeof *from * MIN(count, LANES));
-    return type == CELLS_FLOAT16 ? widen(&x) : widen_bfloat16(&x);
+    memcpy(&x, from, CELL_BYTES(type) * MIN(count, LANES));
+    return type == CELLS_E4M3 ? widen_e4m3(&x) * 256 : type == CELLS_FLOAT16 ? widen(&x) : widen_bfloat16(&x);
 }
 
-INLINE const float *widen_cell(float *to, const uint16_t *from, int64_t width, CellType type) {
-    int64_t at = 0;
-    for (; at + LANES <= width; at += LANES) store(to + at, load_halves(from + at, LANES, type), LANES);
-    if (at < width) store(to + at, load_halves(from + at, width - at, type), width - at);
+INLINE const float *widen_cell(float *to, const char *from, int64_t width, CellType type) {
+    int64_t at = 0, size = CELL_BYTES(type);
+    for (; at + LANES <= width; at += LANES) store(to + at, load_narrow(from + at * size, LANES, type), LANES);
+    if (at < width) store(to + at, load_narrow(from + at * size, width - at, type), width - at);
     return to;
 }
 
-// Cells of 16 bits are widened into `wide` [PAGE_SIZE, width], once for all the queries that share the block.
+// Narrow cells are widened into `wide` [PAGE_SIZE, width], once for all the queries that share the block.
 static void find_keys(const Attention *a, const Query *q, Block *b, float *wide) {
     const Pass *p = a->pass;
     const int32_t *pages = p->pages + p->slots[q->row] * p->pages_each;
@@ -80,9 +81,10 @@ static void find_keys(const Attention *a, const Query *q, Block *b, float *wide)
     }
     if (a->type != CELLS_FLOAT32)
         for (int each = 0; each < num_keys; each++, wide += p->width) {
-            const uint16_t *cell = (const uint16_t *)b->cells[each];
-            b->cells[each] = a->type == CELLS_FLOAT16 ? widen_cell(wide, cell, p->width, CELLS_FLOAT16)
-                                                      : widen_cell(wide, cell, p->width, CELLS_BFLOAT16);
+            const char *cell = (const char *)b->cells[each];
+            b->cells[each] = a->type == CELLS_E4M3      ? widen_cell(wide, cell, p->width, CELLS_E4M3)
+                             : a->type == CELLS_FLOAT16 ? widen_cell(wide, cell, p->width, CELLS_FLOAT16)
+                                                        : widen_cell(wide, cell, p->width, CELLS_BFLOAT16);
         }
     // Clang 23 vectorises this wrongly if each cell is copied from the one before.
     for (const float *last = b->cells[key - 1]; key % LANES; key++) b->cells[key] = last;
@@ -228,6 +230,6 @@ void attend(const Pass *p, const float *queries, const void *cache, float *y, in
             int64_t type) {
     int64_t size = p->kv_heads * p->group * p->value_size;
     if (rows > p->rows) memset(y + p->rows * size, 0, (rows - p->rows) * size * sizeof *y);
-    Attention a = {p, queries, cache, y, num_addresses, p->width * (type == CELLS_FLOAT32 ? 4 : 2), type};
+    Attention a = {p, queries, cache, y, num_addresses, p->width * CELL_BYTES(type), type};
     in_parallel(attend_heads, &a, p->kv_heads * p->rows * p->group, PAGE_SIZE * p->width);
 }

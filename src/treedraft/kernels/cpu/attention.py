@@ -6,9 +6,10 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.reference import attention as reference
+from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.tables import AttentionSpec, Rows
 
-_CELL_TYPES = torch.float32, torch.float16, torch.bfloat16  # as `CellType` in attention.c
+_CELL_TYPES = torch.float32, torch.float16, torch.bfloat16, FP8_CELLS  # as `CellType` in attention.c
 
 
 @kernels.prepare_attention.register("cpu")

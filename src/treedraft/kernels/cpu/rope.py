@@ -4,6 +4,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, library
 from treedraft.kernels.reference import rope as reference
+from treedraft.kernels.reference.cells import to_cells
 from treedraft.kernels.tables import QKNorm, Rope, Rows
 
 
@@ -18,7 +19,7 @@ class Rotation:
         # C writes float32, so the keys and values pass through a cache with a cell for each row.
         cells = torch.empty(len(cache), len(projected), cache.shape[2], dtype=torch.float32)
         queries = self._rotate(projected, cells, torch.arange(len(projected), dtype=torch.int32), norms)
-        cache.index_copy_(1, self.addresses.long(), cells.to(cache.dtype))
+        cache.index_copy_(1, self.addresses.long(), to_cells(cells, cache))
         return queries.to(projected.dtype)
 
     def _rotate(self, projected: Tensor, cache: Tensor, addresses: Tensor, norms: QKNorm | None) -> Tensor:

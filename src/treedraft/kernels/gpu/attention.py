@@ -19,6 +19,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.gpu import common
+from treedraft.kernels.gpu.cells import from_cells
 from treedraft.kernels.gpu.common import MAX_PATH, PAGE_SIZE, Block, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, prefetch
@@ -27,7 +28,8 @@ from treedraft.kernels.gpu.softmax import NO_SCORE, SPANS, fold, merge, normalis
 from treedraft.kernels.reference.attention import Attend
 from treedraft.kernels.tables import AttentionSpec, Rows
 
-_WIDEST = 128  # key or value that is held whole
+_WIDEST = 128  # key or value that is held whole; twice that, in 16 bits and with `_AMPLE` shared memory
+_AMPLE = 200 * 1024
 _KEY_CHUNK = tl.constexpr(64)
 _FEW_REQUESTS = tl.constexpr(4)  # wait on memory's latency rather than its bandwidth, and so prefetch their keys
 _MEMBERS = 16  # of a group, for one program of `_attend_paths`
@@ -54,14 +56,15 @@ class _Shape:
 
 
 @functools.cache
-def _shape(spec: AttentionSpec) -> _Shape:
-    slices = triton.cdiv(spec.value_size, _WIDEST)
+def _shape(spec: AttentionSpec, has_room: bool) -> _Shape:
+    widest = 2 * _WIDEST if has_room and spec.key_size <= 2 * _WIDEST else _WIDEST
+    slices = triton.cdiv(spec.value_size, widest)
     return _Shape(
         kv_heads=spec.kv_heads,
         group=spec.group,
         group_block=min(block_size(spec.group, 1), _MEMBERS),
         key_size=spec.key_size,
-        key_block=block_size(spec.key_size, 16) if spec.key_size <= _WIDEST else 0,
+        key_block=block_size(spec.key_size, 16) if spec.key_size <= widest else 0,
         slices=slices,
         lanes=slices * spec.kv_heads,
         value_size=spec.value_size // slices,
@@ -98,16 +101,26 @@ def _attend(
 ) -> None:
     """Fills the rows that `starts` covers, and for trees any further ones below `padded_to`."""
     num_rows = len(queries if rows.paths is None else rows.paths)
-    shape, num_requests, num_queries = _shape(spec), len(rows.starts) - 1, num_rows * spec.group
+    shape = _shape(spec, queries.itemsize == 2 and common.shared_memory(cache.device) >= _AMPLE)
+    num_requests, num_queries = len(rows.starts) - 1, num_rows * spec.group
     # Tiles, warps and stages change no bits of a 16-bit result. Float32 has one setting throughout.
     few_queries = 16 * num_requests if shape.key_block else max(16 * num_requests, 128)
-    tile = 16 if num_queries <= few_queries or cache.itemsize == 4 else 64
-    page_bytes = PAGE_SIZE.value * ((shape.key_block or _WIDEST) + shape.value_block) * cache.itemsize
+    tile = 16 if num_queries <= few_queries or queries.itemsize == 4 else 64
+    page_bytes = PAGE_SIZE.value * ((shape.key_block or _WIDEST) + shape.value_block) * queries.itemsize
     stages = max(1, min(2 if tile == 16 else 3, common.shared_memory(cache.device) // page_bytes - 1))
-    few_warps = 2 if cache.itemsize == 2 else 4
+    few_warps = 2 if queries.itemsize == 2 else 4
     if not shape.key_block:  # the stages are then those of the loop over chunks, which are small
-        stages, few_warps = 3 if cache.itemsize == 2 else 1, 4
-    options = {"num_warps": few_warps if tile == 16 else 4, "num_stages": stages, **exact_options(cache.device)}
+        stages, few_warps = 3 if queries.itemsize == 2 else 1, 4
+    warps = few_warps if tile == 16 else 4
+    if cache.itemsize == 1 and warps == 2 and num_requests > _FEW_REQUESTS:
+        warps = 1  # widening bounds it, and every warp would repeat the softmax
+    if shape.value_block > _WIDEST:
+        few_warps = warps = 4
+        if rows.paths is not None:
+            stages = 3 if num_requests <= _FEW_REQUESTS else 2
+        elif tile > 16:
+            tile, warps = 128 if num_queries >= 2048 else 64, 8
+    options = {"num_warps": warps, "num_stages": stages, **exact_options(cache.device)}
     inputs = queries, cache, cache.shape[1], page_table, page_table.stride(0), rows
     # The grids fit requests of about the mean size; programs loop over any further tiles of a larger one.
     tiles = triton.cdiv(num_queries, num_requests * tile)
@@ -337,18 +350,19 @@ def _read(
 ) -> tuple[Block, Block]:
     """Raw scores and values for a page's worth of keys. Cells that are not `stored` may hold NaN, and read as 0."""
     cells = addresses.to(tl.int64) * S.width
+    dtype: tl.constexpr = q.dtype if S.key_block else q.dtype.element_ty
     values = _load_cells(cache + S.value_offset + part * S.value_size, cells, stored, S.value_size, S.value_block)
     if S.key_block:
         keys = _load_cells(cache, cells, stored, S.key_size, S.key_block)
-        scores = tl.dot(q, tl.trans(keys), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(from_cells(keys, dtype)), input_precision="ieee")
     else:
         scores = tl.full((q.shape[0], PAGE_SIZE), 0, tl.float32)
         for first in range(0, S.key_size, _KEY_CHUNK):
             columns = first + tl.arange(0, _KEY_CHUNK)[None, :]
             keys = tl.load(cache + cells[:, None] + columns, stored[:, None] & (columns < S.key_size), 0.0)
             chunk = tl.load(q[:, None] + columns, columns < S.key_size, 0.0)
-            scores = tl.dot(chunk, tl.trans(keys), scores, input_precision="ieee")
-    return scores, values
+            scores = tl.dot(chunk, tl.trans(from_cells(keys, dtype)), scores, input_precision="ieee")
+    return scores, from_cells(values, dtype)
 
 
 @triton.jit

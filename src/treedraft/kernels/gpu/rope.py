@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.kernels.gpu.cells import to_cells
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapping
@@ -98,8 +99,8 @@ def _rotate_and_store(
     kv_head = (heads - QUERY_HEADS) % KV_HEADS
     cell = kv_head.to(tl.int64) * num_addresses + address
     target = cache + cell * 4 * HALF + is_value * 2 * HALF + columns
-    tl.store(target, low, inside & ~is_query)
-    tl.store(target + HALF, high, inside & ~is_query)
+    tl.store(target, to_cells(low, cache), inside & ~is_query)
+    tl.store(target + HALF, to_cells(high, cache), inside & ~is_query)
 
 
 @Kernel
@@ -137,7 +138,7 @@ def _rotate_and_store_latent(
         cell, columns = cache + tl.load(addresses + row).to(tl.int64) * (RANK + 2 * HALF), tl.arange(0, RANK_BLOCK)
         latent = tl.load(x + row * x_stride + columns, columns < RANK, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
-        tl.store(cell + columns, latent * tl.load(norm + columns, columns < RANK), columns < RANK)
+        tl.store(cell + columns, to_cells(latent * tl.load(norm + columns, columns < RANK), cache), columns < RANK)
         key = x + row * x_stride + RANK + first
         _copy_rotated(key, gap, cell + RANK + pairs, HALF, pairs < HALF, cos, sin)
     elif HEADS > 0:
@@ -152,8 +153,8 @@ def _copy_rotated(
     source: Block, gap: Scalar, target: Block, half: Scalar, inside: Block, cos: Block, sin: Block
 ) -> None:
     low, high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + gap, inside, 0.0).to(tl.float32)
-    tl.store(target, low * cos - high * sin, inside)
-    tl.store(target + half, high * cos + low * sin, inside)
+    tl.store(target, to_cells(low * cos - high * sin, target), inside)
+    tl.store(target + half, to_cells(high * cos + low * sin, target), inside)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from treedraft.common.constants import PAGE_SIZE
 from treedraft.kernels.dispatch import operation
+from treedraft.kernels.reference.cells import from_cells
 from treedraft.kernels.reference.invariant import einsum_by_row
 from treedraft.kernels.tables import AttentionSpec, Rows
 
@@ -25,6 +26,7 @@ def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> At
             offsets = torch.arange(depth + 1) if rows.paths is None else rows.paths[row, : depth + 1]
             places = torch.cat([torch.arange(prefix), prefix + offsets])[lowest:]
             cells = cache.index_select(1, page_table[slot, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE)
+            cells = from_cells(cells, queries.dtype)
             keys, values = cells[..., : spec.key_size], cells.narrow(2, spec.value_offset, spec.value_size)
             scores = einsum_by_row("nhgi,hki->nhgk", grouped[row : row + 1], keys) * spec.scale
             y[row : row + 1] = einsum_by_row("nhgk,hkv->nhgv", scores.softmax(-1), values)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
+from treedraft.kernels.reference.cells import to_cells
 from treedraft.kernels.reference.norm import normalised
 from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Rows
 
@@ -29,9 +30,9 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
             x = normalised(x, norms.eps)
             x[:, :-kv_heads] *= norms.query
             x[:, -kv_heads:] *= norms.key
-        x = rotate(x).to(projected.dtype)
-        cache.index_copy_(1, addresses, torch.cat([x[:, -kv_heads:], values], 2).transpose(0, 1))
-        return x[:, :-kv_heads]
+        x = rotate(x)
+        cache.index_copy_(1, addresses, to_cells(torch.cat([x[:, -kv_heads:], values], 2), cache).transpose(0, 1))
+        return x[:, :-kv_heads].to(projected.dtype)
 
     return rotate_and_store
 
@@ -52,7 +53,7 @@ def prepare_latent_rope(rows: Rows, rope: Rope, interleaved: bool) -> RotateAndS
         x: Tensor, cache: Tensor, norm: LatentNorm, queries: Tensor | None, out: Tensor | None
     ) -> None:
         latent = normalised(x[:, :-size], norm.eps) * norm.gains
-        cache[0, addresses] = torch.cat([latent, rotate(in_halves(x[:, None, -size:]))[:, 0]], 1).to(cache.dtype)
+        cache[0, addresses] = to_cells(torch.cat([latent, rotate(in_halves(x[:, None, -size:]))[:, 0]], 1), cache)
         if queries is not None and out is not None:
             out.copy_(rotate(in_halves(queries)))
 
