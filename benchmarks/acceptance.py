@@ -1,15 +1,17 @@
-"""Tokens per round, which depends on no clock: trees against chains, long contexts, 8-bit drafters, shared noise."""
+"""Tokens per round, which depends on no clock: trees against chains, long contexts, rounded drafters, shared noise."""
 
 import json
 import math
 from unittest import mock
 
-from common import DATA, run_parts, sized
+import torch
+from common import DATA, engine_of, run_parts, sized
 from workloads import DRAFT, TARGET, conversations, greedy, start
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
 from treedraft.bench.prompts import MIXED
+from treedraft.weights.rounding import rounded as rounding_of
 
 DRAFTERS = {
     **dict.fromkeys(["ngram", "llama-small", "eagle1", "eagle3", "eagle3-speculators", "eagle3-deepspec"], 4),
@@ -53,13 +55,26 @@ def rounding():
     for name, depth in list(DRAFTERS.items())[sized(2, -1) :]:
         for kind, dtype in ("int8", "float32"), ("FP8", "bfloat16"):
             options = {"tree": f"dynamic:{depth},4,32", "dtype": dtype}
-            [stored] = tiny(name, PROMPTS, [SAMPLED], **options)
-            with mock.patch(least, 0), mock.patch("treedraft.kernels.packing.dispatch"):  # FP8 as though on a GPU
-                [rounded] = tiny(name, PROMPTS, [SAMPLED], **options)
+            with mock.patch("treedraft.kernels.cpu.library.is_available", lambda kind=kind: kind == "int8"):
+                [stored] = tiny(name, PROMPTS, [SAMPLED], **options)
+                with mock.patch(least, 0), mock.patch("treedraft.kernels.packing.dispatch"):  # FP8 as though on a GPU
+                    [rounded] = tiny(name, PROMPTS, [SAMPLED], **options)
             print(f"{name}: {stored:.3f} as stored, {rounded:.3f} in {kind} ({rounded / stored - 1:+.1%})", flush=True)
     for kind, size in ("as stored", math.inf), ("in int8", 0):
         with mock.patch(least, size), LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
             print(f"{DRAFT}: {tokens_per_round(llm.chat(CHATS, GREEDY)):.3f} {kind}", flush=True)
+
+
+def head():
+    """On a GPU, a drafter's largest heads are held in 4 bits. Here the draft model's is, though it is small."""
+    for bits in 8, 4:
+        with LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
+            model = engine_of(llm).runner.drafters[0]._model
+            if bits == 4:
+                model.head = model.head._replace(
+                    weight=rounding_of("", model.embed.table, "int4").weight(torch.float32)
+                )
+            print(f"{DRAFT}: {tokens_per_round(llm.chat(CHATS, GREEDY)):.3f} with its head in {bits} bits", flush=True)
 
 
 def noise():
@@ -72,4 +87,4 @@ def noise():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, trees, windows, rounding, noise)
+    run_parts(__doc__, trees, windows, rounding, head, noise)

@@ -7,6 +7,7 @@ With a SAMPLE of n, it takes only every n-th of the dense products' tilings.
 import functools
 import itertools
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -14,12 +15,13 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from grouped_support import random_grouped
 from triton.backends.compiler import GPUTarget
 from twins import twin
 
 from treedraft import LLM, SamplingParams, kernels
 from treedraft.bench.shapes import CONFIGS
-from treedraft.kernels import dispatch
+from treedraft.kernels import dispatch, packing
 from treedraft.kernels.cpu import library
 from treedraft.kernels.gpu import tilings
 from treedraft.kernels.gpu.experts import mix_experts
@@ -33,6 +35,8 @@ TARGETS = {
     "sm_100": (GPUTarget("cuda", 100, 32), 227),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
+
+KINDS = "q6_k", "int4", "q8_0", "q4_k", "nvfp4", "q5_k", "iq4_xs"
 
 # Llama-3.1-8B's attention and vocabulary in a model that is quick to run
 CONFIG = {
@@ -89,18 +93,22 @@ def compile_then_define(kernel, definition, *args, **keywords):
 
 
 def compile_tilings(dtype, sample):
-    def weight(outputs, is_fp8):
-        matrix = torch.empty(outputs, 256, dtype=torch.int16) if is_fp8 else torch.empty(outputs, 512, dtype=dtype)
-        return Weight(matrix, None, torch.empty(outputs // 128, 4), (128, 128)) if is_fp8 else Weight(matrix)
+    def weight(outputs, kind):
+        if kind is None:
+            return Weight(torch.empty(outputs, 2048, dtype=dtype))
+        cells, _, scales, _, form = twin(kernels.pack_grouped)(random_grouped(kind, 16, 2048), dtype)
+        return Weight(cells.new_empty(outputs, cells.shape[1]), scales=scales, form=form)
 
-    for is_fp8, table in enumerate([tilings.DENSE_16_BITS, tilings.DENSE_FP8]):
-        for rows, outputs in list(itertools.product(table, (*tilings.WIDTHS, 16384)))[::-sample]:
-            x = torch.empty(min(rows, 2048), 512, dtype=dtype)
-            twin(kernels.linear)(x, weight(outputs, is_fp8), gated=outputs > 8192, float32=True)
-    for is_fp8, table in enumerate([tilings.GROUPED_16_BITS, tilings.GROUPED_FP8]):
+    for table, kinds in (tilings.DENSE_16_BITS, [None]), (tilings.DENSE_CODES, KINDS):
+        cases = itertools.product([*table, 383], (*tilings.WIDTHS, 16384))
+        for (rows, outputs), kind in zip(list(cases)[::-sample], itertools.cycle(kinds)):
+            x = torch.empty(min(rows, 2048), 2048, dtype=dtype)
+            twin(kernels.linear)(x, weight(outputs, kind), gated=outputs > 8192, float32=True)
+    twin(kernels.look_up)(torch.zeros(1, dtype=torch.int32), weight(16, "q6_k"), dtype)
+    for table, kind in (tilings.GROUPED_16_BITS, None), (tilings.GROUPED_CODES, "q4_k"):
         for rows in table:
-            x, routing = torch.empty(min(rows, 2048), 512, dtype=dtype), Routing(2, 2, True)
-            experts = Experts(x[:2], None, [weight(2048, is_fp8)], [weight(1024, is_fp8)], [2], routing)
+            x, routing = torch.empty(min(rows, 2048), 2048, dtype=dtype), Routing(2, 2, True)
+            experts = Experts(x[:2], None, [weight(8192, kind)], [weight(4096, kind)], [2], routing)
             mix_experts(x, experts, torch.zeros(2, dtype=torch.int32), x)
 
 
@@ -110,11 +118,12 @@ def main(name, dtype="bfloat16", sample=1):
     compile_tilings(getattr(torch, dtype), int(sample))
     twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
     dispatch.uses_triton, library.is_available = lambda tensor: True, lambda: False
+    packing._LEAST_TO_ROUND = math.inf  # the definitions cannot read a GPU's codes
     for operation in (getattr(kernels, name) for name in kernels.__all__):
         operation.twins["gpu"] = functools.partial(compile_then_define, twin(operation), operation.reference)
     with tempfile.TemporaryDirectory() as folder:
         for config, options in (
-            (LATENT, {"draft": "mtp", "tree": "chain:2"}),
+            (LATENT, {"draft": "mtp", "tree": "chain:2", "kv_cache_dtype": "fp8"}),
             (HYBRID, {"draft": "ngram", "tree": "chain:2", "max_requests": 1}),
             (CONFIG, {"draft": "ngram", "tree": "dynamic:16,16,256"}),
             (CONFIG, {"draft": [folder, "ngram"], "tree": "dynamic:2,8,16", "accept_threshold_acc": 0.5}),

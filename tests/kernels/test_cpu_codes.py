@@ -100,7 +100,7 @@ def test_fp8_stays_in_8_bits_and_has_the_bits_of_the_widened_matrix(block):
     values = cells.where(cells & 127 != 127, 0).view(torch.float8_e4m3fn)
     scales = torch.rand(-(-75 // block[0]), -(-176 // block[1]))
     wide = make_weight(values.float() * scales.kron(torch.ones(block))[:75, :176], bias, torch.float32)
-    weight = pack_fp8(values, bias, scales, block)
+    weight = pack_fp8(values, bias, scales, block, torch.float32)
     assert weight.matrix.panels.nbytes == wide.matrix.panels.nbytes // 4
     for rows in range(14):
         x = torch.randn(rows, 176)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from twins import CPU, DEVICE, HALF, TOLERANCE, both, copied, ints, random_weight, relative_error, twin
+from twins import CPU, DEVICE, HALF, TOLERANCE, copied, ints, on_gpu, random_weight, relative_error, twin
 
 from treedraft import kernels
 from treedraft.kernels.reference.experts import route
@@ -25,6 +25,11 @@ def random_experts(routing, size, inner, dtype, block=None, device=CPU):
     )
 
 
+def packed(experts, dtype):
+    gate_up, down = ([on_gpu(each, dtype) for each in kind] for kind in (experts.gate_up, experts.down))
+    return copied(experts)._replace(gate_up=gate_up, down=down)
+
+
 @pytest.mark.parametrize(
     ("routing", "rows", "size", "dtype", "block"),
     [
@@ -38,7 +43,9 @@ def random_experts(routing, size, inner, dtype, block=None, device=CPU):
 def test_experts_match_their_definition(routing, rows, size, dtype, block):
     x, residual = torch.randn(2, rows + 2, size).to(dtype)
     experts = random_experts(routing, size, 48, dtype, block)
-    (actual, _), (expected, _) = both(kernels.mix_experts, x, experts, ints([0, rows]), residual / 100)
+    others = ints([0, rows]), residual / 100
+    expected = kernels.mix_experts.reference(x, experts, *others)
+    actual = twin(kernels.mix_experts)(copied(x), packed(experts, dtype), *copied(others)).cpu()
     assert relative_error(actual, expected) < TOLERANCE[dtype]
     assert torch.equal(actual[rows:], residual[rows:] / 100)
 
@@ -65,7 +72,7 @@ def test_only_chosen_experts_are_read_and_a_nan_harms_no_other_row():
 def test_a_row_has_the_same_bits_in_every_batch(routing, block):
     x, experts = (
         torch.randn(1100, 2048, device=DEVICE, dtype=HALF),
-        random_experts(routing, 2048, 256, HALF, block, DEVICE),
+        packed(random_experts(routing, 2048, 256, HALF, block, DEVICE), HALF),
     )
     expected = kernels.mix_experts(x, experts, copied(ints([0, 1100])), None)
     for count in (1, 5, 50, 300):

@@ -2,12 +2,25 @@ import random
 
 import pytest
 import torch
-from twins import DEVICE, HALF, TOLERANCE, both, copied, filled_slots, random_weight, relative_error, tree_rows, twin
+from twins import (
+    DEVICE,
+    HALF,
+    TOLERANCE,
+    both,
+    copied,
+    filled_slots,
+    on_gpu,
+    random_weight,
+    relative_error,
+    tree_rows,
+    twin,
+)
 
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import linear as gpu_linear
-from treedraft.kernels.packing import fp8_in_pairs, in_8_bits
+from treedraft.kernels.packing import fp8_codes, in_8_bits
+from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Weight
 
 
@@ -38,16 +51,17 @@ def test_linear(dtype, rows, inputs, outputs, kind):
 def test_fp8_linear(dtype, rows, block, gated):
     x, (weight, values) = torch.randn(rows, 656).to(dtype), random_weight(160, 656, dtype, block)
     expected = kernels.linear(x.float(), Weight(values), gated=gated)
-    assert relative_error(twin(kernels.linear)(*copied((x, weight)), gated=gated, float32=True), expected) < 1e-5
+    actual = twin(kernels.linear)(copied(x), on_gpu(weight, dtype), gated=gated, float32=True)
+    assert relative_error(actual, expected) < TOLERANCE[dtype]
     assert relative_error(kernels.linear(x, weight, gated=gated), expected) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
 def test_every_fp8_value_is_widened_exactly(dtype):
     matrix = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().view(8, 32)
-    matrix = torch.cat([matrix, matrix.roll(16, 1)])  # in both bytes of a pair
-    weight = fp8_in_pairs(matrix.to(torch.float8_e4m3fn), None, torch.ones(1, 1), (16, 32))
-    assert torch.equal(twin(kernels.linear)(*copied((torch.eye(32, dtype=dtype), weight))).cpu().float(), matrix.T)
+    matrix = torch.cat([matrix, matrix.roll(16, 1)]).repeat(1, 4)  # in every byte of a register
+    weight = on_gpu(Weight(fp8_codes(matrix.to(torch.float8_e4m3fn), torch.ones(1, 1), (16, 128))), dtype)
+    assert torch.equal(twin(kernels.linear)(*copied((torch.eye(128, dtype=dtype), weight))).cpu().float(), matrix.T)
 
 
 def test_a_drafters_matrix_is_rounded_to_fp8_where_that_pays(monkeypatch):
@@ -71,9 +85,12 @@ def test_a_drafters_matrix_is_rounded_to_fp8_where_that_pays(monkeypatch):
 def test_linear_by_head(rows, block):
     x, (weight, values) = torch.randn(rows, 3, 48).to(HALF), random_weight(3 * 80, 32, HALF, block)
     expected = torch.einsum("nhi,hoi->nho", x[..., :32].float(), values.view(3, 80, 32))
-    for device, operation in (DEVICE, twin(kernels.linear_by_head)), ("cpu", kernels.linear_by_head):
+    for device, operation, each in (
+        (DEVICE, twin(kernels.linear_by_head), on_gpu(weight, HALF)),
+        ("cpu", kernels.linear_by_head, weight),
+    ):
         out = torch.zeros(rows, 3, 96, dtype=HALF, device=device)
-        operation(x.to(device)[..., :32], copied(weight, device), out[..., :80])
+        operation(x.to(device)[..., :32], each, out[..., :80])
         assert relative_error(out[..., :80], expected) < TOLERANCE[HALF]
         assert not out[..., 80:].any()
 
@@ -84,7 +101,7 @@ def test_linear_by_head(rows, block):
 @pytest.mark.parametrize("shared_memory", [None, 99 * 1024])
 def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, shared_memory, block):
     x = torch.randn(1100, 4096, device=DEVICE, dtype=HALF)
-    weight, _ = random_weight(outputs, 4096, HALF, block, DEVICE)
+    weight = on_gpu(random_weight(outputs, 4096, HALF, block, DEVICE)[0], HALF)
     expected = gpu_linear.linear(x, weight, gated=gated, float32=True)
     if shared_memory:
         monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: shared_memory)
@@ -143,3 +160,17 @@ def test_parts_are_added_in_order(dtype, count, size):
     parts = (torch.randn(count, size) * 2 ** torch.randint(-10, 10, (count, size)).float()).to(dtype)
     (ours, _), (theirs, _) = both(kernels.add_parts, parts)
     assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"])
+def test_an_fp8_cache_gets_the_nearest_number(backend):
+    tables, slots, num_pages = filled_slots([[1]], 6)
+    rows, device = tree_rows(random.Random(0), tables, slots, [16]), DEVICE if backend == "gpu" else "cpu"
+    every = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    values = torch.cat([every, (every[1:] + every[:-1]) / 2, torch.tensor([449, 470, 1e4]), 3 * torch.rand(256)])
+    values = torch.cat([values, -values]).view(16, 64)
+    cache = torch.zeros(1, num_pages * 64, 128, dtype=FP8_CELLS, device=device)
+    store = twin(kernels.prepare_rope, backend)(*copied((rows, Rope(torch.zeros(32), 1.0)), device))
+    store(values.repeat(1, 2).to(device), cache, None)
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float().repeat(1, 2)
+    assert torch.equal(cache[0].cpu()[rows.addresses].view(torch.float8_e4m3fn).float(), expected)

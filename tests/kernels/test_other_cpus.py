@@ -71,4 +71,4 @@ def test_products_and_rows_are_as_on_this_cpu(program, monkeypatch):
         check(kernels.pack_grouped, matrix, torch.float32, cells=matrix.codes)
         assert torch.equal(read(70, 256), matrix.widened()), kind
     check(make_weight, torch.randn(70, 256).half(), None, torch.float32)
-    check(pack_fp8, torch.randn(70, 256).to(torch.float8_e4m3fn), None, torch.rand(70, 2), (1, 128))
+    check(pack_fp8, torch.randn(70, 256).to(torch.float8_e4m3fn), None, torch.rand(70, 2), (1, 128), torch.float32)

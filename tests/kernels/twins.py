@@ -8,8 +8,9 @@ import torch
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
 from treedraft.common.constants import MAX_DEPTH, PAGE_SIZE
-from treedraft.kernels import dispatch, flatten_trees, rank_candidates, split_budget
-from treedraft.kernels.packing import fp8_in_pairs
+from treedraft.kernels import dispatch, flatten_trees, pack_grouped, rank_candidates, split_budget
+from treedraft.kernels.grouped import Grouped
+from treedraft.kernels.packing import fp8_codes
 from treedraft.kernels.tables import BudgetRule, Candidates, Trees, Weight
 from treedraft.runner.records import NewRequest, PageEdit
 from treedraft.runner.slots import Slots
@@ -29,7 +30,7 @@ def relative_error(actual, expected):
 
 
 def random_weight(outputs, inputs, dtype, block=None, device=CPU):
-    """With a `block`, in FP8 with any finite bit pattern. Also returns its values."""
+    """With a `block`, in FP8 with any finite bit pattern, for `on_gpu` to pack. Also returns its values."""
     if block is None:
         matrix = (torch.randn(outputs, inputs, device=device) / inputs**0.5).to(dtype)
         return Weight(matrix), matrix.float()
@@ -37,7 +38,15 @@ def random_weight(outputs, inputs, dtype, block=None, device=CPU):
     matrix = bits.where(bits & 127 != 127, 0).view(torch.float8_e4m3fn)
     scales = torch.rand(-(-outputs // block[0]), -(-inputs // block[1]), device=device) / 60 / inputs**0.5
     values = matrix.float() * scales.kron(scales.new_ones(block))[:outputs, :inputs]
-    return fp8_in_pairs(matrix, None, scales, block), values
+    return Weight(fp8_codes(matrix, scales, block)), values
+
+
+def on_gpu(weight, dtype):
+    """A copy in the layout of the Triton kernels."""
+    weight = copied(weight)
+    if isinstance(weight.matrix, Grouped):
+        return twin(pack_grouped)(weight.matrix, dtype)._replace(bias=weight.bias)
+    return weight
 
 
 def ints(values):

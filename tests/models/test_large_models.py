@@ -26,7 +26,6 @@ from random_models import (
 from support import DATA, TARGET, assert_same, engine_of, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.kernels import mix_experts
-from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.experts import route
 from treedraft.kernels.tables import BudgetRule
 from treedraft.models.files import ModelFiles
@@ -130,16 +129,15 @@ def test_an_fp8_model_drafts_with_its_fp8_mtp_layer(tmp_path):
 
 
 def test_fp8_stays_at_8_bits_for_the_kernels_however_it_is_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
-    monkeypatch.setattr("treedraft.kernels.packing.is_packing", lambda device, dtype: False)
+    monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
     folder, module = save_random_model(tmp_path / "fp8", "Qwen3"), "model.layers.0.mlp.gate_proj"
     whole = load_file(quantise(folder, [128, 64]) / "model.safetensors")[f"{module}.weight"]
     checkpoint = ModelFiles.open(ModelRepo(folder), None, False).checkpoint(torch.device("cpu"), *[torch.bfloat16] * 2)
-    for rows, columns, block in [((0, 256), (0, 128), (128, 64)), ((96, 192), (32, 128), (32, 32))]:
+    for rows, columns in ((0, 256), (0, 128)), ((96, 192), (32, 128)):
         weight = checkpoint.linear({module: Shard(256, *rows)}, Shard(128, *columns))
         expected = whole[slice(*rows), slice(*columns)]
-        assert (weight.matrix.nbytes, weight.block) == (expected.numel(), block)
-        assert torch.equal(widened(weight.matrix, weight.scales, block), expected)
+        assert weight.matrix.table == "e4m3"
+        assert torch.equal(weight.matrix.widened(), expected)
     too_fine = checkpoint.linear({module: 256}, Shard(128, 48, 128))
     assert torch.equal(too_fine.matrix, whole[:, 48:].bfloat16())
 

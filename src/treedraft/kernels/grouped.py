@@ -7,13 +7,15 @@ A *group* g is a run of inputs: a multiple of 16 that divides the row. A code's 
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-Table = Literal["e2m1", "iq4_nl"]
+Table = Literal["e2m1", "iq4_nl", "e4m3"]
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 LEVELS: dict[Table, tuple[float, ...]] = {
     "e2m1": (*_E2M1, *(-level for level in _E2M1)),
     "iq4_nl": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+    "e4m3": tuple(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).tolist()),
 }
 
 
@@ -40,7 +42,7 @@ class Grouped(NamedTuple):
     scales: Scales
     zeros: Tensor | int = 0  # [out, groups] uint8, or the same for all; 0 with a table or with mins
     mins: Scales | None = None  # like the scales in shape and type
-    table: Table | None = None  # for 4 bits
+    table: Table | None = None  # e4m3 has 8 bits, and comes only from `pack_fp8`; the others have 4
 
     @property
     def group_size(self) -> int:

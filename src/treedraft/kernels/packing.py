@@ -1,11 +1,15 @@
 """The layouts in which weights are kept."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.kernels import dispatch
 from treedraft.kernels.cpu import huge_pages, library
+from treedraft.kernels.grouped import Grouped, Scales
+from treedraft.kernels.reference.linear import pack_grouped
 from treedraft.kernels.tables import Packed, Weight
 
 _ROWS_AT_ONCE, _PANELS_AT_ONCE = 16384, 64
@@ -52,13 +56,13 @@ def _pack(matrix: Tensor, dtype: torch.dtype) -> Packed:
     return Packed(panels, outputs, inputs)
 
 
-def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
+def pack_fp8(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Weight:
     """E4M3 values with a scale for each block, in their back end's layout. The matrix may be overwritten.
 
     On a CPU, the result does not serve `linear_by_head`.
     """
     if dispatch.uses_triton(matrix) or not library.is_available():
-        return fp8_in_pairs(matrix, bias, scales, block)
+        return pack_grouped(fp8_codes(matrix, scales, block), dtype)._replace(bias=bias)
     packed = _pack(matrix.view(torch.uint8), torch.uint8)
     streams, _, cycles, turn, size = packed.panels.shape
     columns = block[1] if scales.shape[1] > 1 else cycles * streams * turn
@@ -74,16 +78,11 @@ def by_panel(numbers: Tensor, size: int) -> Tensor:
     return padded.unflatten(0, (-1, size)).mT.contiguous()
 
 
-def fp8_in_pairs(matrix: Tensor, bias: Tensor | None, scales: Tensor, block: tuple[int, int]) -> Weight:
-    """As int16: within each block of columns, the first half is in the low bytes and the second in the high ones.
-
-    The last block is padded with zeros. The matrix may be overwritten, since the largest cannot be held twice.
-    """
-    cells, padding = matrix.view(torch.uint8), -matrix.shape[1] % block[1]
-    cells = torch.nn.functional.pad(cells, (0, padding)) if padding else cells.contiguous()
-    for rows in cells.split(_ROWS_AT_ONCE):
-        rows.copy_(rows.view(len(rows), -1, 2, block[1] // 2).mT.flatten(1))
-    return Weight(cells.view(torch.int16), bias, scales, block)
+def fp8_codes(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Grouped:
+    rows, columns = matrix.shape
+    of_rows = torch.arange(rows, device=matrix.device) // block[0]
+    of_groups = torch.arange(0, columns, math.gcd(columns, block[1]), device=matrix.device) // block[1]
+    return Grouped(matrix.view(torch.uint8), 8, Scales(scales[:, of_groups][of_rows]), table="e4m3")
 
 
 def in_8_bits(weight: Weight) -> Weight:
@@ -123,13 +122,11 @@ def _in_fp8(matrix: Tensor, bias: Tensor | None) -> Weight:
         blocks = source.float().view(len(source) // rows, rows, -1, columns)
         scales.append(blocks.abs().amax((1, 3)).clamp(min=1e-20) / torch.finfo(values.dtype).max)
         target.copy_((blocks / scales[-1][:, None, :, None]).view_as(target))
-    return fp8_in_pairs(values, bias, torch.cat(scales), _ROUNDING_BLOCK)
+    return pack_fp8(values, bias, torch.cat(scales), _ROUNDING_BLOCK, matrix.dtype)
 
 
 def widened(matrix: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
-    """An FP8 matrix in float32. If it is packed, the result keeps the padding."""
-    if matrix.dtype == torch.int16:
-        matrix = matrix.view(torch.float8_e4m3fn).view(len(matrix), -1, block[1] // 2, 2).mT.flatten(1)
+    """An FP8 matrix in float32."""
     factors = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
     return matrix.float() * factors[: matrix.shape[0], : matrix.shape[1]]
 

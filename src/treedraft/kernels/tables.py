@@ -224,13 +224,35 @@ class Joined(NamedTuple):
     orders: tuple[Tensor | None, ...]  # [in] the input that each of a part's columns multiplies, if not its own
 
 
+@dataclass(frozen=True)
+class CodeForm:
+    """How a GPU holds a quantised matrix; see gpu/codes.py."""
+
+    inputs: int
+    bits: int
+    table: str  # empty for whole numbers
+    planes: int  # of a block
+    width: int  # of a plane
+    group: int  # inputs that share a scale
+    has_offsets: bool
+
+    @property
+    def block(self) -> int:
+        return self.planes * self.width
+
+    @property
+    def plane_groups(self) -> int:
+        return max(self.width // self.group, 1)
+
+
 class Weight(NamedTuple):
     """A linear layer: matrix [out, in] and bias [out]."""
 
     matrix: Tensor | Packed | Coded | Grouped | Joined
     bias: Tensor | None = None
-    scales: Tensor | None = None  # float32: one for each block of an FP8 matrix, or each output of an int8 one
+    scales: Tensor | None = None  # in its back end's layout
     block: tuple[int, int] = (1, 1)  # rows and columns
+    form: CodeForm | None = None  # if the matrix and the scales are cells and words
 
 
 @dataclass(frozen=True)
@@ -334,6 +356,6 @@ class States(NamedTuple):
     matrices: Tensor  # [P, value heads, size of values, size of keys] float32
     tails: Tensor  # [P, CONV_TAPS, channels] the convolution's latest inputs, each at its position % CONV_TAPS
     inputs: Tensor  # [N, channels] likewise, of this round's nodes
-    records: Tensor  # [N, record size] float32, of this round's nodes; a value is replaced by its update
+    records: Tensor  # [N, record size] float32, of this round's nodes; a CPU puts a value's update in its place
     indices: Tensor  # [S] each slot's state
     snapshots: Tensor  # [S, pages] the state that is to be a copy of the slot's after SNAPSHOT_AT in that page, or 0

@@ -92,7 +92,7 @@ class Matrix(NamedTuple):
             rows, spans = _repeats(fp8.scales, FP8_BLOCK), _repeats(fp8.scales.T, FP8_BLOCK // fp8.span)
             if spans * fp8.span >= 2 * SCALE_GRAIN and self.shape[1] % SCALE_GRAIN == 0:
                 scales = fp8.scales[::rows, ::spans].clone(memory_format=torch.contiguous_format)
-                return pack_fp8(fp8.values, None, scales, (rows, spans * fp8.span))
+                return pack_fp8(fp8.values, None, scales, (rows, spans * fp8.span), dtype)
         return make_weight(self.widened(), None, dtype, heads=heads)
 
 

@@ -75,7 +75,7 @@ def _through(
     for index, (weight, count) in enumerate(zip(weights, runs, strict=True)):
         assert isinstance(weight.matrix, Tensor)
         num_pairs = num_rows * min(turns, count)
-        tiling = tilings.grouped(num_pairs / count, gated, weight.scales is not None)
+        tiling = tilings.grouped(num_pairs / count, gated, weight)
         arguments = launch_arguments(x, weight, tiling, x.shape[1])
         loop = arguments["L"]
         grid = triton.cdiv(num_columns, loop.columns), min(num_pairs, count + num_pairs // loop.rows)

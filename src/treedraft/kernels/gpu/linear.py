@@ -1,3 +1,6 @@
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
 import torch
 import triton
 import triton.language as tl
@@ -5,75 +8,121 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from treedraft import kernels
-from treedraft.kernels.gpu import common, tilings
+from treedraft.kernels.gpu import codes, common, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
-from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, swiglu, tile_columns
+from treedraft.kernels.gpu.product import (
+    Tiling,
+    exact_options,
+    launch_arguments,
+    multiply,
+    splits_of,
+    swiglu,
+    tile_columns,
+)
 from treedraft.kernels.tables import Joined, Weight
 
 _ROW_TILES_TOGETHER = tl.constexpr(8)
+_ADDED_AT_ONCE = tl.constexpr(512)
 _MEMORY_BOUND_ROWS = 128
+_WIDENED_FROM = 384  # rows, for which a matrix of codes is widened first
+_MOST_WIDENED = 2**28  # weights; a large head's copy would take too much memory
 
 
 @kernels.linear.register("gpu")
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: bool = False, float32: bool = False
 ) -> Tensor:
-    if isinstance(weight.matrix, Joined):
+    parts, orders = weight.matrix if isinstance(weight.matrix, Joined) else ((weight,), (None,))
+    if gated and len(parts) > 1:
         return kernels.linear.reference(x, weight, residual=residual, gated=gated, float32=float32)
-    assert isinstance(weight.matrix, Tensor)
-    num_columns = len(weight.matrix)
-    out = x.new_empty(len(x), num_columns // 2 if gated else num_columns, dtype=torch.float32 if float32 else x.dtype)
-    tiling = tilings.dense(len(x), num_columns, weight.scales is not None)
-    _launch(x.contiguous(), weight, residual, out, 1, gated, tiling)
+    sizes = [len(part.matrix) // (1 + gated) for part in parts]
+    out = x.new_empty(len(x), sum(sizes), dtype=torch.float32 if float32 else x.dtype)
+    if parts[0] is weight:
+        _fill(out, x.contiguous(), weight, residual, gated)
+        return out
+    for part, order, (start, stop) in zip(parts, orders, pairwise(accumulate(sizes, initial=0)), strict=True):
+        bias = weight.bias if gated or weight.bias is None else weight.bias[start:stop]
+        inputs = x.contiguous() if order is None else x.index_select(1, order)
+        added = None if residual is None else residual[:, start:stop]
+        _fill(out[:, start:stop], inputs, part._replace(bias=bias), added, gated)
     return out
 
 
 @kernels.linear_by_head.register("gpu")
 def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
-    _launch(x, weight, None, out, x.shape[1], False, tilings.grouped(len(x) / 2, False, weight.scales is not None))
+    _launch(out, x, weight, None, False, tilings.grouped(len(x) / 2, False, weight), 1)
+
+
+def _fill(out: Tensor, x: Tensor, weight: Weight, residual: Tensor | None, gated: bool) -> None:
+    (num_rows, depth), num_columns, splits = x.shape, len(weight.matrix), splits_of(weight)
+    has_tma = is_hopper_or_later(x.device) and x.itemsize == 2 and depth % 8 == 0
+    if weight.form and has_tma and num_rows >= _WIDENED_FROM and num_columns * depth <= _MOST_WIDENED:
+        weight = Weight(codes.widened(weight, x.dtype), weight.bias)
+    tiling = tilings.dense(num_rows, num_columns, weight)
+    assert weight.form or splits == 1 or tiling.persistent
+    if tiling.persistent and has_tma:
+        _launch_persistent(out, x, weight, residual, gated, tiling, splits)
+    else:
+        _launch(out, x, weight, residual, gated, tiling, splits)
 
 
 def _launch(
-    x: Tensor, weight: Weight, residual: Tensor | None, out: Tensor, heads: int, gated: bool, tiling: Tiling
+    out: Tensor, x: Tensor, weight: Weight, residual: Tensor | None, gated: bool, tiling: Tiling, splits: int
+) -> None:
+    """x and `out` may have a dimension for heads."""
+    assert isinstance(weight.matrix, Tensor)
+    heads = x.shape[1] if x.ndim == 3 else 1
+    num_columns, depth = len(weight.matrix) // heads, x.shape[-1]
+    arguments = launch_arguments(x, weight, tiling, depth, splits)
+    num_tiles = -(-len(x) // arguments["L"].rows) * -(-num_columns // arguments["L"].columns)
+    apart = splits if tiling.spread else 1
+    sums = x.new_empty(apart, len(x), num_columns, dtype=torch.float32) if apart > 1 else None
+    outputs = weight.bias, residual, out, out.stride(0), len(x), num_columns, out.shape[-1]
+    ahead = bytes_ahead(weight.matrix, len(weight.matrix)) // apart if len(x) <= _MEMORY_BOUND_ROWS else 0
+    strides = (x.stride(0), x.stride(1), out.stride(1)) if x.ndim == 3 else (depth, 0, 0)
+    sizes = depth, *strides, weight.matrix.shape[1], ahead, int(tiling.early)
+    _linear[num_tiles, heads, apart](x, sums, *outputs, *sizes, gated, **arguments)
+    if sums is not None:
+        grid = triton.cdiv(num_columns, _ADDED_AT_ONCE.value), len(x)
+        _add_splits[grid](sums, *outputs, gated, splits, num_warps=4, **exact_options(x.device))
+
+
+def _launch_persistent(
+    out: Tensor, x: Tensor, weight: Weight, residual: Tensor | None, gated: bool, tiling: Tiling, splits: int
 ) -> None:
     assert isinstance(weight.matrix, Tensor)
-    num_columns, depth = len(weight.matrix) // heads, x.shape[-1]
-    arguments = launch_arguments(x, weight, tiling, depth)
+    num_columns, depth = weight.matrix.shape
+    if splits > 1 and out.itemsize == 4:  # whose stores would not fit shared memory
+        tiling = replace(tiling, columns=min(tiling.columns, 128))
+    arguments, halves = launch_arguments(x, weight, tiling, depth), weight.matrix.view(1 + gated, -1, depth)
     loop = arguments["L"]
+    arguments["matrix"] = TensorDescriptor.from_tensor(halves, [len(halves), loop.columns // len(halves), loop.depth])
+    del arguments["scales"]
+    inputs = TensorDescriptor.from_tensor(x, [loop.rows, loop.depth])
+    outputs = weight.bias, residual, out, out.stride(0), len(x), num_columns, out.shape[-1]
     num_tiles = -(-len(x) // loop.rows) * -(-num_columns // loop.columns)
-    common_arguments = weight.bias, residual, out, len(x), num_columns, out.shape[-1], depth
-    if tiling.persistent and is_hopper_or_later(x.device) and x.itemsize == 2 and depth % 8 == 0:
-        halves = weight.matrix.view(1 + gated, -1, depth)
-        arguments["matrix"] = TensorDescriptor.from_tensor(
-            halves, [len(halves), loop.columns // len(halves), loop.depth]
-        )
-        del arguments["scales"]
-        inputs = TensorDescriptor.from_tensor(x, [loop.rows, loop.depth])
-        grid = (min(num_tiles, common.processors(x.device)),)
-        _persistent_linear[grid](inputs, *common_arguments, gated, **arguments)
-        return
-    ahead = bytes_ahead(weight.matrix, len(weight.matrix)) if len(x) <= _MEMORY_BOUND_ROWS else 0
-    strides = (x.stride(0), x.stride(1), out.stride(0), out.stride(1)) if x.ndim == 3 else (depth, 0, out.shape[1], 0)
-    sizes = *strides, weight.matrix.shape[1], ahead, int(tiling.early)
-    _linear[num_tiles, heads](x, *common_arguments, *sizes, gated, **arguments)
+    _persistent_linear[(min(num_tiles, common.processors(x.device)),)](
+        inputs, *outputs, depth, gated, splits, **arguments
+    )
 
 
 @Kernel
 @triton.jit(do_not_specialize=["num_rows", "ahead", "early"])
 def _linear(
     x: Pointer,
+    sums: Pointer,
     bias: Pointer,
     residual: Pointer,
     out: Pointer,
+    out_stride: Scalar,
     num_rows: Scalar,
     num_columns: Scalar,
     num_outputs: Scalar,
     depth: Scalar,
     x_stride: Scalar,
     x_head_stride: Scalar,
-    out_stride: Scalar,
     out_head_stride: Scalar,
     stride: Scalar,
     ahead: Scalar,
@@ -83,20 +132,54 @@ def _linear(
     scales: Pointer,
     L: tl.constexpr,
 ) -> None:
-    head = tl.program_id(1)
+    """With `sums` [splits, rows, columns], a program takes one split, and `_add_splits` finishes."""
+    head, split = tl.program_id(1), 0 if sums is None else tl.program_id(2)
     row_tile, column_tile = _place(tl.program_id(0), num_rows, num_columns, L)
     columns = head * num_columns + tile_columns(column_tile, num_columns, GATED, L.columns)
     if row_tile == 0:
-        prefetch(matrix, columns, stride, ahead)
+        prefetch(matrix + split * (stride // L.splits), columns, stride, ahead)
     await_inputs()
     if early:
         let_next_start()
     rows = row_tile * L.rows + tl.arange(0, L.rows)
     x += rows.to(tl.int64) * x_stride + head * x_head_stride
-    y = multiply(x, rows < num_rows, matrix, scales, columns, stride, depth, L)
+    if sums is None and L.splits > 1:
+        y = tl.full((L.rows, L.columns), 0, tl.float32)
+        for each in range(L.splits):
+            y += multiply(x, rows < num_rows, matrix, scales, columns, stride, depth, L, each)
+    else:
+        y = multiply(x, rows < num_rows, matrix, scales, columns, stride, depth, L, split)
     let_next_start()
-    out += head * out_head_stride
-    _finish(y, bias, residual, out, out_stride, rows, num_rows, column_tile, num_outputs, GATED)
+    if sums is None:
+        out += head * out_head_stride
+        _finish(y, bias, residual, out, out_stride, rows, num_rows, column_tile, num_outputs, GATED)
+    else:
+        sums += split * num_rows * num_columns
+        _finish(y, None, None, sums, num_columns, rows, num_rows, column_tile, num_columns, False)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["num_rows"])
+def _add_splits(
+    sums: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    out_stride: Scalar,
+    num_rows: Scalar,
+    num_columns: Scalar,
+    num_outputs: Scalar,
+    GATED: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    let_next_start()
+    await_inputs()
+    tile, rows = tl.program_id(0), tl.program_id(1) + tl.arange(0, 1)
+    columns = tile * _ADDED_AT_ONCE + tl.arange(0, _ADDED_AT_ONCE)[None, :]
+    y = tl.zeros((1, _ADDED_AT_ONCE), tl.float32)
+    for split in tl.static_range(SPLITS):
+        y += tl.load(sums + (split * num_rows + rows[:, None]) * num_columns + columns, columns < num_columns, 0.0)
+    _finish(y, bias, residual, out, out_stride, rows, num_rows, tile, num_outputs, GATED)
 
 
 @Kernel
@@ -106,11 +189,13 @@ def _persistent_linear(
     bias: Pointer,
     residual: Pointer,
     out: Pointer,
+    out_stride: Scalar,
     num_rows: Scalar,
     num_columns: Scalar,
     num_outputs: Scalar,
     depth: Scalar,
     GATED: tl.constexpr,
+    SPLITS: tl.constexpr,
     matrix: tl.tensor_descriptor,
     L: tl.constexpr,
 ) -> None:
@@ -122,9 +207,16 @@ def _persistent_linear(
     for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = _place(tile, num_rows, num_columns, L)
         y = tl.full((L.rows, L.columns), 0, tl.float32)
-        for step in range(tl.cdiv(depth, L.depth)):
+        total, num_steps = y, tl.cdiv(depth, L.depth)
+        last = num_steps // SPLITS - 1
+        for step in range(num_steps):
             weights = matrix.load([0, column_tile * OUTPUTS, step * L.depth]).reshape(L.columns, L.depth)
             y = tl.dot(x.load([row_tile * L.rows, step * L.depth]), weights.T, y)
+            if SPLITS > 1:  # noqa: SIM102
+                if step == last:
+                    total, y, last = total + y, tl.zeros_like(y), last + num_steps // SPLITS
+        if SPLITS > 1:
+            y = total
         if GATED:
             y = y.reshape(L.rows, 2, OUTPUTS).permute(0, 2, 1).reshape(L.rows, L.columns)
         finished += tl.num_programs(0)
@@ -136,7 +228,7 @@ def _persistent_linear(
             pieces = _halves(pieces[0]) + _halves(pieces[1])
         for piece in tl.static_range(PIECES):
             part = column_tile * PIECES + piece
-            _finish(pieces[piece], bias, residual, out, num_outputs, rows, num_rows, part, num_outputs, GATED)
+            _finish(pieces[piece], bias, residual, out, out_stride, rows, num_rows, part, num_outputs, GATED)
 
 
 @triton.jit

@@ -1,22 +1,20 @@
-"""The inner loop of every matrix product. It adds along K in order, so every 16-bit tiling gives the same bits.
-
-FP8 weights are widened exactly before the dot, and each block's sum is then scaled in float32. They come in pairs (see
-`pack_fp8`) because, given single bytes, Triton groups K differently for small tiles than for large ones.
-"""
+"""The inner loop of every matrix product. It adds along K in order, so every 16-bit tiling gives the same bits."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.target_info import cuda_capability_geq, is_hip
+from triton.language.target_info import is_hip
 
 from treedraft.kernels.gpu import common
+from treedraft.kernels.gpu.codes import planes_of, rows_of
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.overlap import overlapping
-from treedraft.kernels.tables import Weight
+from treedraft.kernels.tables import CodeForm, Weight
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,10 @@ class Tiling:
     swapped: bool = False  # computes the transpose, so that widened weights go to tensor cores from registers
     early: bool = False  # lets the next kernel start at once; its programs may then crowd onto the free processors
     persistent: bool = False  # see `_persistent_linear`, for GPUs that can run it
-    spread: bool = False  # see `_multiply_spread`; for a depth of four blocks
+    spread: bool = False  # gives each of a weight's splits a program
 
 
+_WIDEST_SPLIT, _SHORTEST_SPLIT = 8192, 2048
 FLOAT32 = Tiling(16, 64, 64, 4, 2)  # one for all sizes: without tensor cores, nothing promises equal bits
 
 
@@ -44,25 +43,37 @@ class Loop:
     depth: int
     stages: int
     swapped: bool
-    spread: bool
-    step: int  # of one dot: the columns that share a scale, or else `depth`
-    scale_rows: int
     is_even: bool  # whether `depth` divides K
+    form: CodeForm | None
+    splits: int
 
 
-def launch_arguments(x: torch.Tensor, weight: Weight, tiling: Tiling, depth: int) -> dict[str, Any]:
+def splits_of(weight: Weight) -> int:
+    """The equal parts of K whose sums are made apart, and then added in order. The weight's shape alone decides.
+
+    Tensor cores take 30 cycles for each 16 inputs of one sum, so a narrow matrix of codes has too few sums to keep up
+    with memory.
+    """
+    if weight.form is None or len(weight.matrix) > _WIDEST_SPLIT or weight.form.inputs < _SHORTEST_SPLIT:
+        return 1
+    return 1 if weight.form.inputs % weight.form.block else math.gcd(4, weight.form.inputs // weight.form.block)
+
+
+def launch_arguments(x: torch.Tensor, weight: Weight, tiling: Tiling, depth: int, splits: int = 1) -> dict[str, Any]:
     """For a kernel that calls `multiply` over so much of K. The tiling is cut down to the GPU's shared memory."""
     assert isinstance(weight.matrix, torch.Tensor)
-    scale_rows, step = weight.block
-    tiling = fitted(
-        tiling, x.itemsize, x.itemsize if weight.scales is None else 1, max(step, 16), common.shared_memory(x.device)
-    )
-    step = tiling.depth if weight.scales is None else step
-    shape = tiling.rows, tiling.columns, tiling.depth, tiling.stages, tiling.swapped
+    form, room = weight.form, common.shared_memory(x.device)
+    if form:
+        tiling = fitted(tiling, x.itemsize, form.bits / 8, form.block, room)
+        step = form.block * math.gcd(tiling.depth // form.block, -(-depth // form.block) // splits)
+        form = replace(form, inputs=0)  # which would compile a kernel for each K
+    else:
+        tiling = fitted(tiling, x.itemsize, x.itemsize, 16, room)
+        step = tiling.depth
     return {
         "matrix": weight.matrix,
         "scales": weight.scales,
-        "L": Loop(*shape, tiling.spread and tiling.depth == 4 * step, step, scale_rows, depth % tiling.depth == 0),
+        "L": Loop(tiling.rows, tiling.columns, step, tiling.stages, tiling.swapped, depth % step == 0, form, splits),
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
         **exact_options(x.device),
@@ -76,16 +87,16 @@ def exact_options(device: torch.device) -> dict[str, Any]:
 
 
 @functools.cache
-def fitted(tiling: Tiling, x_size: int, weight_size: int, least_depth: int, shared_memory: int) -> Tiling:
+def fitted(tiling: Tiling, x_size: int, weight_size: float, least_depth: int, shared_memory: int) -> Tiling:
     tiling = FLOAT32 if x_size == 4 else tiling
     if is_hip():  # whose compiler pipelines through registers, and fails on deeper loops
-        tiling = Tiling(max(tiling.rows, 16), tiling.columns, tiling.depth, tiling.warps, min(tiling.stages, 2))
-    if weight_size == 1:  # unrolled, so a bounded number of blocks
-        tiling = replace(tiling, depth=min(max(tiling.depth, least_depth), 4 * least_depth))
+        sizes = max(tiling.rows, 16), tiling.columns, tiling.depth, min(tiling.warps, 8), min(tiling.stages, 2)
+        tiling = Tiling(*sizes)
+    tiling = replace(tiling, depth=max(tiling.depth // (2 if weight_size == 1 else 1), least_depth))
 
-    def need(tiling: Tiling) -> int:
-        widening = tiling.columns * least_depth * x_size * (weight_size == 1)
-        return tiling.stages * (tiling.rows * x_size + tiling.columns * weight_size) * tiling.depth + widening
+    def need(tiling: Tiling) -> float:
+        each = weight_size + (1 / 8 if weight_size <= 1 else 0)  # with scales
+        return tiling.stages * (tiling.rows * x_size + tiling.columns * each) * tiling.depth
 
     while need(tiling) > shared_memory:
         if tiling.stages > 3 or (tiling.depth == least_depth and tiling.stages > 1):
@@ -116,38 +127,34 @@ def multiply(
     stride: Scalar,
     depth: Scalar,
     L: tl.constexpr,
+    split: Scalar = 0,
 ) -> Block:
     """[rows, columns] in float32, from pointers to the rows of x and these rows of the matrix, each `depth` long."""
-    if scales is not None and L.spread:
-        return _multiply_spread(x, live, matrix, scales, columns, stride, depth, L)
-    DOT: tl.constexpr = L.step if scales is None else L.step // 2  # as long as a step is in the matrix
-    steps = tl.arange(0, DOT)[None, :]
-    x = x[:, None] + steps
-    matrix += columns[:, None].to(tl.int64) * stride + steps
-    if scales is not None:
-        scales += columns // L.scale_rows * (stride // DOT)
-    y = tl.full((L.columns, L.rows) if L.swapped else (L.rows, L.columns), 0, tl.float32)
-    for done in tl.range(0, depth, L.depth, num_stages=L.stages):
-        if scales is None:
-            weights = tl.load(matrix) if L.is_even else tl.load(matrix, steps < depth - done, 0.0)
-            y = _dot(x, live, depth - done, weights, y, L)
-            matrix += DOT
-        else:
-            for part in tl.static_range(0, tl.constexpr(L.depth), tl.constexpr(L.step)):
-                left = depth - done - part
-                pairs = tl.load(matrix) if L.is_even else tl.load(matrix, steps < tl.where(left > 0, DOT, 0), 0)
-                factors = tl.load(scales + tl.minimum(done + part, depth - 1) // L.step)
-                first, second, correction = _widen(pairs, x.dtype.element_ty)
-                block = _dot(x + part, live, left, first, tl.zeros_like(y), L)
-                block = _dot(x + part + DOT, live, left - DOT, second, block, L)
-                y = tl.fma(block, tl.expand_dims(factors * correction, 1 if L.swapped else 0), y)
-                matrix += DOT
-        x += L.depth
+    if L.form is None:
+        y = _multiply_floats(x, live, matrix, columns, stride, depth, L)
+    else:
+        y = _multiply_codes(x, live, matrix, scales, columns, stride, depth, split, L)
     return tl.trans(y) if L.swapped else y
 
 
 @triton.jit
-def _multiply_spread(
+def _multiply_floats(
+    x: Block, live: Block, matrix: Pointer, columns: Block, stride: Scalar, depth: Scalar, L: tl.constexpr
+) -> Block:
+    steps = tl.arange(0, L.depth)[None, :]
+    x = x[:, None] + steps
+    matrix += columns[:, None].to(tl.int64) * stride + steps
+    y = tl.full((L.columns, L.rows) if L.swapped else (L.rows, L.columns), 0, tl.float32)
+    for done in tl.range(0, depth, L.depth, num_stages=L.stages):
+        weights = tl.load(matrix) if L.is_even else tl.load(matrix, steps < depth - done, 0.0)
+        y = _dot(x, live, depth - done, weights, y, L)
+        matrix += L.depth
+        x += L.depth
+    return y
+
+
+@triton.jit
+def _multiply_codes(
     x: Block,
     live: Block,
     matrix: Pointer,
@@ -155,34 +162,23 @@ def _multiply_spread(
     columns: Block,
     stride: Scalar,
     depth: Scalar,
+    split: Scalar,
     L: tl.constexpr,
 ) -> Block:
-    """For narrow FP8 weights, whose columns alone give too few warps work: each of four warps takes one block of K."""
-    DOT: tl.constexpr = L.step // 2
-    blocks, steps = tl.arange(0, 4)[:, None, None], tl.arange(0, DOT)[None, None, :]
-    places, live = blocks * L.step + steps, live[None, :, None]
-    x = x[None, :, None] + places
-    matrix += columns[None, :, None].to(tl.int64) * stride + blocks * DOT + steps
-    scales += columns // L.scale_rows * (stride // DOT)
-    y = tl.full((L.columns, L.rows), 0, tl.float32)
-    for done in tl.range(0, depth, L.depth, num_stages=L.stages):
-        if L.is_even:
-            pairs, early, late = tl.load(matrix), tl.load(x, live, 0.0), tl.load(x + DOT, live, 0.0)
-        else:
-            left = depth - done
-            pairs = tl.load(matrix, blocks * L.step < left, 0)
-            early, late = tl.load(x, live & (places < left), 0.0), tl.load(x + DOT, live & (places + DOT < left), 0.0)
-        first, second, correction = _widen(pairs, x.dtype.element_ty)
-        sums = tl.dot(second, tl.trans(late, 0, 2, 1), tl.dot(first, tl.trans(early, 0, 2, 1)))
-        even, odd = tl.split(tl.reshape(tl.permute(sums, 1, 2, 0), (L.columns, L.rows, 2, 2)))
-        a, c = tl.split(even)
-        b, d = tl.split(odd)
-        for block in tl.static_range(4):
-            factors = tl.load(scales + tl.minimum(done + block * L.step, depth - 1) // L.step) * correction
-            y = tl.fma((a, b, c, d)[block], factors[:, None], y)
+    F: tl.constexpr = L.form
+    num_blocks = tl.cdiv(depth, F.block)
+    cells, words = rows_of(matrix, scales, columns, stride, num_blocks, x.dtype.element_ty, F)
+    start = split * (num_blocks // L.splits)
+    x = x[:, None] + start * F.block + tl.arange(0, F.width)[None, :]
+    y = tl.full((L.columns, L.rows) if L.swapped else (L.rows, L.columns), 0, tl.float32)
+    for first in tl.range(start, start + num_blocks // L.splits, L.depth // F.block, num_stages=L.stages):
+        for block in tl.static_range(tl.constexpr(L.depth // F.block)):
+            planes = planes_of(cells, words, first + block, x.dtype.element_ty, F)
+            for plane in tl.static_range(tl.constexpr(F.planes)):
+                done = block * F.block + plane * F.width
+                y = _dot(x + done, live, depth - first * F.block - done, planes[plane], y, L)
         x += L.depth
-        matrix += 4 * DOT
-    return tl.trans(y)
+    return y
 
 
 @triton.jit
@@ -200,32 +196,3 @@ def _dot(x: Block, live: Block, left: Scalar, weights: Block, y: Block, L: tl.co
     else:
         y = tl.dot(inputs, tl.trans(weights), y, input_precision="ieee")
     return y
-
-
-@triton.jit
-def _widen(pairs: Block, dtype: tl.constexpr) -> tuple[Block, Block, Scalar]:
-    """The E4M3 values in the low and in the high bytes, too small by the power of two that is returned with them.
-
-    Their fields only move into those of a wider float, which is quicker than converting and works on every GPU.
-    NVIDIA's tensor cores keep subnormal numbers, so there the other bias can be corrected after the dot.
-    """
-    if dtype == tl.bfloat16 and cuda_capability_geq(8):
-        low, high = tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [pairs], _TWO_BFLOAT16, is_pure=True, pack=2)
-        return low, high, 2.0**120
-    else:
-        return _from_high_byte(pairs << 8).to(dtype), _from_high_byte(pairs).to(dtype), 1.0
-
-
-@triton.jit
-def _from_high_byte(bits: Block) -> Block:
-    return ((bits >> 1) & -0x4080).to(tl.float16, bitcast=True) * 256
-
-
-_TWO_BFLOAT16 = tl.constexpr((tl.bfloat16, tl.bfloat16))
-# Each byte is spread over 16 bits with its sign extended, then shifted and masked.
-_TO_BFLOAT16 = tl.constexpr("""{
-    .reg .b32 low, high;
-    prmt.b32 low, $2, 0, 0xa280; prmt.b32 high, $2, 0, 0xb391;
-    shl.b32 low, low, 4; shl.b32 high, high, 4;
-    and.b32 $0, low, 0x87f087f0; and.b32 $1, high, 0x87f087f0;
-}""")

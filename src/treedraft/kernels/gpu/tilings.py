@@ -6,6 +6,7 @@ from dataclasses import astuple
 from itertools import compress
 
 from treedraft.kernels.gpu.product import Tiling
+from treedraft.kernels.tables import Weight
 
 WIDTHS = (2560, 4096, 8192)  # most outputs of a slim, a narrow and a middling weight; the rest are wide
 ANY = sys.maxsize
@@ -35,13 +36,14 @@ DENSE_16_BITS = {
     512: parse("128/64/128/4/4p 128/128/64/8/5p 128/64/128/4/4p 128/256/64/8/4p"),
     ANY: parse("128/256/64/8/4p") * 4,
 }
-DENSE_FP8 = {
-    8: parse("8/16/512/4/7w 8/32/512/4/6w 8/32/512/4/4ew 8/64/256/4/4se"),
-    16: parse("16/32/512/4/4w 16/32/512/4/6 16/64/256/4/5se 16/64/128/4/6s"),
-    32: parse("16/64/512/4/3se 16/64/512/4/3se 32/64/256/4/4se 32/128/128/4/4se"),
-    64: parse("32/64/256/4/4se 32/64/256/4/4se 64/64/256/4/4se 64/64/256/4/4se"),
-    128: parse("64/64/256/4/4s 64/64/256/4/4s 128/64/128/4/4s 128/128/128/8/3s"),
-    ANY: parse("128/128/128/8/3s 128/128/128/8/4s 128/128/128/8/3s 128/128/128/8/3s"),
+# Tuned on an H200. A depth is for 4 bits, and is halved for 8.
+DENSE_CODES = {
+    8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/256/4/4sew 8/32/256/1/4se"),
+    16: parse("16/32/256/2/4sw 16/64/256/4/4sw 16/64/256/4/4sew 16/64/256/4/4se"),
+    32: parse("32/64/256/4/4sew 32/64/256/4/4sew 32/64/256/4/3sew 32/128/256/8/3se"),
+    64: parse("64/64/256/4/3sew 64/128/256/8/4sew 64/64/256/4/2sew 64/256/256/16/3se"),
+    128: parse("64/128/256/8/4sw 64/256/256/16/3sw 64/128/256/8/2sw 128/256/256/8/2s"),
+    ANY: parse("64/128/256/8/3s 64/128/256/8/3s 128/128/256/8/2s 128/256/256/8/2s"),
 }
 # For up to so many rows for each expert or head, on average: a tiling without SwiGLU, and one with it.
 GROUPED_16_BITS = {
@@ -49,19 +51,21 @@ GROUPED_16_BITS = {
     48: parse("64/128/64/4/4") * 2,
     ANY: parse("128/256/64/8/3") * 2,
 }
-GROUPED_FP8 = {
-    8: parse("16/64/128/4/4s 16/64/256/4/3s"),
-    48: parse("64/64/128/4/4s") * 2,
-    ANY: parse("128/128/128/8/3s") * 2,
+GROUPED_CODES = {
+    8: parse("16/64/256/4/4s 16/64/512/4/3s"),
+    48: parse("64/64/256/4/3s") * 2,
+    ANY: parse("128/128/256/8/3s") * 2,
 }
 
 
-def dense(num_rows: int, num_columns: int, is_fp8: bool) -> Tiling:
-    return _look_up(DENSE_FP8 if is_fp8 else DENSE_16_BITS, num_rows, bisect.bisect_left(WIDTHS, num_columns))
+def dense(num_rows: int, num_columns: int, weight: Weight) -> Tiling:
+    table = DENSE_CODES if weight.form else DENSE_16_BITS
+    return _look_up(table, num_rows, bisect.bisect_left(WIDTHS, num_columns))
 
 
-def grouped(rows_each: float, gated: bool, is_fp8: bool) -> Tiling:
-    return _look_up(GROUPED_FP8 if is_fp8 else GROUPED_16_BITS, rows_each, gated)
+def grouped(rows_each: float, gated: bool, weight: Weight) -> Tiling:
+    table = GROUPED_CODES if weight.form else GROUPED_16_BITS
+    return _look_up(table, rows_each, gated)
 
 
 def _look_up(table: dict[int, list[Tiling]], num_rows: float, index: int) -> Tiling:

@@ -3,7 +3,6 @@ from torch import Tensor
 
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.grouped import Grouped
-from treedraft.kernels.packing import widened
 from treedraft.kernels.reference.invariant import einsum_by_row, sigmoid
 from treedraft.kernels.tables import Joined, Weight
 
@@ -64,6 +63,5 @@ def dense(weight: Weight, x: Tensor) -> Tensor:
     if isinstance(weight.matrix, Grouped):
         return weight.matrix.widened().to(x.dtype)
     assert isinstance(weight.matrix, Tensor)
-    if weight.scales is None:
-        return weight.matrix
-    return widened(weight.matrix, weight.scales, weight.block)[:, : x.shape[-1]].to(x.dtype)
+    assert weight.scales is None
+    return weight.matrix
