@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -114,7 +115,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     """One above the other, in memory of their own. They are widened unless all are alike."""
     if not all(map(matrices[0].is_like, matrices[1:])):
         return Matrix(torch.cat([matrix.widened() for matrix in matrices]))
-    return matrices[0]._replace(values=_mapped(lambda *each: torch.cat(each), *(one.values for one in matrices)))
+    return matrices[0]._replace(values=_mapped(_cat, *(one.values for one in matrices)))
 
 
 def join(matrices: Sequence[Matrix], dtype: torch.dtype, bias: Tensor | None = None) -> Weight:
@@ -153,6 +154,13 @@ class Pile:
         return filled if self._filled > 0.95 * self._whole.shape[0] else stack([filled])  # which frees the rest
 
 
+def empty_bytes(rows: int, columns: int, device: torch.device) -> Tensor:
+    """For codes on their way to a kernel. NumPy asks Linux for huge pages, which spares loading most of its faults."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty((rows, columns), np.uint8))
+    return torch.empty(rows, columns, dtype=torch.uint8, device=device)
+
+
 def tensors_in(nest: object) -> Iterator[Tensor]:
     """Of a matrix, a weight, or any other nest of tuples."""
     if isinstance(nest, Tensor):
@@ -179,6 +187,12 @@ def _mapped(change: Callable[..., Any], nest: T, *others: T) -> T:
     elif isinstance(nest, tuple):
         changed = type(changed)(*(_mapped(change, *each) for each in zip(*[changed, *others], strict=True)))
     return changed
+
+
+def _cat(*parts: Tensor) -> Tensor:
+    if parts[0].dtype != torch.uint8:
+        return torch.cat(parts)
+    return torch.cat(parts, out=empty_bytes(sum(map(len, parts)), parts[0].shape[1], parts[0].device))
 
 
 def _some_columns(matrix: Grouped, is_kept: Tensor) -> Grouped | None:

@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType as Kind
 from torch import Tensor
 
 from treedraft.kernels.grouped import Grouped, Scales
+from treedraft.weights.matrix import empty_bytes
 
 FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 # Grids of codes, which `Grouped` cannot hold. The `gguf` package widens them.
@@ -27,7 +28,7 @@ def decode(rows: Tensor, kind: Kind) -> Tensor | Grouped:
     if kind in WIDENED:
         wide = [torch.from_numpy(gguf.dequantize(piece.numpy(), kind)).half() for piece in blocks.cpu().split(count)]
         return torch.cat(wide).view(len(rows), -1).to(rows.device)
-    codes, pieces = blocks.new_empty(len(blocks), size), []
+    codes, pieces = empty_bytes(len(blocks), size, rows.device), []
     count *= 1 if rows.is_cpu else 32
     for piece, its_codes in zip(blocks.split(count), codes.split(count), strict=True):
         decoded = PACKED[kind](piece)

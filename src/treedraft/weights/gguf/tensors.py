@@ -12,7 +12,7 @@ from treedraft.kernels.grouped import Grouped
 from treedraft.weights.gguf.blocks import FLOATS, PACKED, decode
 from treedraft.weights.gguf.model import GGUFModel
 from treedraft.weights.gguf.names import Source
-from treedraft.weights.matrix import Matrix, ordered
+from treedraft.weights.matrix import Matrix, empty_bytes, ordered
 from treedraft.weights.stored import Part, StoredTensor
 
 Fetch = Callable[[str], Path]
@@ -85,7 +85,7 @@ class _Tensor:
 
     def _rows(self, first: int, count: int) -> Tensor:
         """Their bytes. They are read, not mapped, so that none of the file's pages count against this process."""
-        raw = torch.empty(count, self._entry.row_bytes, dtype=torch.uint8)
+        raw = empty_bytes(count, self._entry.row_bytes, torch.device("cpu"))
         if self._fetch is None:
             return raw.zero_()
         path = self._fetch(self._entry.file)
