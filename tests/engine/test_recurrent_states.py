@@ -9,7 +9,7 @@ from test_mixed_passes import RecordedGraphs
 from harness import assert_idle, assert_speculated, both_modes, greedy, plain, prompt_of, sampled, with_overlap
 from random_models import HYBRID, save_random_model
 from support import ON_GPU, assert_same, engine_of, make_llm, tokens_per_round, watch_steps
-from treedraft import TreedraftError
+from treedraft import LLM, TreedraftError
 
 EOS = 511
 
@@ -128,6 +128,23 @@ def test_snapshots_give_way_to_requests(model, monkeypatch):
         assert engine_of(llm).runner.slots.max_requests == 3
         assert_same(llm.generate(prompts, params), plain(prompts, params, model))
         assert_idle(llm)
+
+
+def test_states_leave_room_for_the_context_that_was_asked_for(model, monkeypatch):
+    def started(**options):
+        with LLM(model, draft="none", device="cpu", **options) as llm:
+            runner = engine_of(llm).runner
+        return runner.slots.max_requests, runner.max_rows, runner.target.stack
+
+    monkeypatch.setattr("treedraft.engine.startup.free_memory", lambda device: free)
+    free = 2**30
+    stack = started(max_requests=1, kv_cache_tokens=64)[2]
+    free = 60 * stack.states.bytes_per_state + 2**21
+    tokens = int(0.7 * free / stack.cache.bytes_per_page) * 64
+    (most, *_), (fewer, rows, stack) = started(kv_cache_tokens=64), started(kv_cache_tokens=tokens)
+    assert 1 <= fewer < most / 2
+    assert rows == max(128, 16 * fewer)
+    assert stack.cache.nbytes + stack.states.nbytes < free
 
 
 def test_a_hybrid_is_refused_as_a_draft_model(model):

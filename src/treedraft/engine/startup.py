@@ -32,6 +32,7 @@ from treedraft.models.files import ModelFiles
 from treedraft.options import Options
 from treedraft.planner.auto import AutoPlanner, PlanAheadPlanner
 from treedraft.planner.plan import Buckets, PinnedPlanner, Planner
+from treedraft.planner.search_space import most_planned_rows
 from treedraft.planner.stepwise import StepwisePlanner
 from treedraft.runner.memory import (
     MemoryUse,
@@ -186,10 +187,14 @@ def _assemble(
     free_at_start = free_memory(device)
     sharing = member.local_count if member and not on_gpu else 1  # ranks that use this device's memory
     weights = check_weights_fit(files, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
-    num_states = 0
+    num_states, max_rows = 0, min(max_batch_tokens, MAX_ROUND_ROWS)
     if state_bytes := config.state_bytes(dtype.itemsize if on_gpu else 4) * sharing // ranks.count:
-        count = count_states(options, device, free_at_start, weights, state_bytes)
+        token_bytes = config.token_bytes(dtype.itemsize if options.kv_cache_dtype == "auto" else 1)
+        keys = (options.kv_cache_tokens or options.max_model_len or 0) * token_bytes * sharing / ranks.count
+        count = count_states(options, device, free_at_start, weights + keys, state_bytes)
         max_requests, num_states = share_states(options, max_requests, member.all_min(count) if member else count)
+        if not shape and options.verify_budget is None and options.min_verify_len <= 1:
+            max_rows = min(max_rows, most_planned_rows(max_requests))  # each row has records in every layer
     reserved_at_start = torch.cuda.memory_reserved(device) if on_gpu else 0
     slots = Slots(max_requests, max_len, config.vocab_size, device)
     target = Decoder(files.checkpoint(device, dtype, config.stored_dtype, ranks), config, slots.sequences.pages)
@@ -202,7 +207,7 @@ def _assemble(
     loaded.append(Ngram(context, slots.predictions))
     buckets = Buckets(
         max_requests,
-        min(max_batch_tokens, MAX_ROUND_ROWS),
+        max_rows,
         _is_padded(device),
         _budget_rule(options, shape),
         options.verify_budget,
@@ -220,6 +225,7 @@ def _assemble(
         planner.largest,
         buckets.rule,
         buckets.max_rows,
+        max_batch_tokens,
         planner.calibration,
         _thresholds(options),
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from treedraft.layers.attention import HeadsSpec
+from treedraft.layers.attention import GQASpec, HeadsSpec
 from treedraft.layers.base import Layer
 from treedraft.layers.gated_delta import GatedDeltaSpec
 from treedraft.layers.llama import LayerSpec
@@ -85,6 +85,11 @@ class ModelConfig:
             sizes = spec.attention.sharded_sizes(num_ranks) | {"vocab_size": self.vocab_size} | spec.mlp.sharded_sizes()
             for key, size in sizes.items():
                 check_shared(key, size, num_ranks)
+
+    def token_bytes(self, itemsize: int) -> int:
+        """Of a token's keys and values in a hybrid, with any MTP layer's."""
+        parts = (spec.attention for spec in self.specs + self.mtp_specs[:1])
+        return sum(2 * part.num_kv_heads * part.head_size * itemsize for part in parts if isinstance(part, GQASpec))
 
     def state_bytes(self, itemsize: int) -> int:
         """Of a request's recurrent layers; 0 if there are none."""

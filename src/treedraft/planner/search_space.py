@@ -15,6 +15,11 @@ _MATCH_DEPTH = 16  # for the drafters that match text
 _LEAST_TOPK, _WIDEST = 4, 8
 
 
+def most_planned_rows(num_requests: int) -> int:
+    """Past 128 rows, no request is worth more than 16."""
+    return max(16 * num_requests, 128)
+
+
 class DraftConfig(NamedTuple):
     shapes: Shapes
     depth: int  # of the neural drafters
@@ -55,8 +60,8 @@ class SearchSpace:
             return np.array([min(least + buckets.budget, most)])
         if not buckets.is_padded:
             return np.arange(least, most + 1)
-        # Without experts up to 16 rows cost the same. Past 128 no request is worth more than 16.
-        most = max(min(most, max(16 * size, 128)), least)
+        # Without experts up to 16 rows cost the same.
+        most = max(min(most, most_planned_rows(size)), least)
         counts = [
             count for count in buckets.row_buckets if count >= max(least, min(most, 2 if buckets.has_experts else 16))
         ]

@@ -87,9 +87,9 @@ def check_weights_fit(
     return size
 
 
-def count_states(options: Options, device: torch.device, free: int, weights: float, state_bytes: int) -> int:
-    """So many recurrent states are worth their memory."""
-    share = _STATES_FRACTION * (_fraction(options, device) * free - weights)
+def count_states(options: Options, device: torch.device, free: int, needed: float, state_bytes: int) -> int:
+    """So many recurrent states are worth their memory, beside the weights and keys that are `needed` in any case."""
+    share = _STATES_FRACTION * (_fraction(options, device) * free - needed)
     if device.type == "cpu" and options.memory_fraction is None:
         share = min(share, _CPU_CACHE_BYTES)
     return max(int(share // state_bytes), 0)

@@ -60,6 +60,7 @@ class Runner:
     largest: TreeShape  # of any tree
     rule: BudgetRule
     max_rows: int  # of a round
+    max_batch_tokens: int
     calibration: np.ndarray | None = None
     thresholds: Thresholds | None = None
     driver: Driver | None = None  # on rank 0 of several, once the others are waiting for calls
@@ -69,7 +70,7 @@ class Runner:
         slots, self.device = self.slots, self.slots.device
         self.inputs = Inputs(slots.max_requests, self.device)
         self.drafting = Drafting(self.drafters, slots, self.inputs, self.largest, self.calibration)
-        self.mixed = MixedPasses(self.target, self.drafting.taps, slots, self.max_rows)
+        self.mixed = MixedPasses(self.target, self.drafting.taps, slots, self.max_batch_tokens)
 
     @property
     def stacks(self) -> list[Stack]:
