@@ -62,9 +62,16 @@ def test_other_drafters(plain, draft, tree):
 
 @pytest.mark.parametrize(
     ("shape", "draft"),
-    [("deepseek-v3-7-layers", "mtp"), ("qwen-30b-a3b", "ngram"), ("qwen-8b-fp8", "ngram"), ("qwen3.5-27b", "mtp")],
+    [
+        ("deepseek-v3-7-layers", "mtp"),
+        ("qwen-30b-a3b", "ngram"),
+        ("qwen-8b-fp8", "ngram"),
+        ("qwen3.5-27b", "mtp"),
+        ("llama-8b-q4_k", "ngram"),
+        ("qwen3.5-27b-int4", "mtp"),
+    ],
 )
-def test_experts_latent_attention_fp8_and_recurrence(shape, draft):
+def test_experts_latent_attention_codes_and_recurrence(shape, draft):
     """A random MTP layer is hardly ever right, so two requests bring their own reply as a prediction."""
     expected = alone(shape)
     params = [
