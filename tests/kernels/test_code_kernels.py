@@ -27,7 +27,8 @@ def widened(weight, dtype):
 def test_every_weight_is_within_rounding_of_its_value(kind, dtype):
     matrix = random_grouped(kind, 40, 512)
     weight, tokens = packed(matrix, dtype), ints([39, 0, 17, 17])
-    actual, expected = twin(kernels.look_up)(copied(tokens), weight, dtype).cpu(), matrix.widened()[tokens]
+    strided = copied(tokens.repeat_interleave(2))[::2]
+    actual, expected = twin(kernels.look_up)(strided, weight, dtype).cpu(), matrix.widened()[tokens]
     largest = expected.unflatten(1, (-1, matrix.group_size)).abs().amax(2).repeat_interleave(matrix.group_size, 1)
     assert ((actual - expected).abs() <= 4 * ROUNDING[dtype] * largest + 1e-6 * (dtype == torch.float16)).all()
     assert weight.matrix.nbytes == 40 * 512 * matrix.bits // 8

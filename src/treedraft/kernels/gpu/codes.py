@@ -54,7 +54,7 @@ def pack_grouped(matrix: Grouped, dtype: torch.dtype) -> Weight:
 
 @kernels.look_up.register("gpu")
 def look_up(tokens: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-    return widened(weight, dtype, tokens)
+    return widened(weight, dtype, tokens.contiguous())
 
 
 def widened(weight: Weight, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
@@ -114,8 +114,8 @@ def _words(matrix: Grouped, form: CodeForm, dtype: torch.dtype) -> Tensor:
 def _widen_rows(
     matrix: Pointer, scales: Pointer, stride: Scalar, indices: Pointer, num_rows: Scalar, out: Pointer, F: tl.constexpr
 ) -> None:
+    await_inputs()  # first: an embedding opens a pass, whose later kernels read its rows before they wait
     let_next_start()
-    await_inputs()
     BLOCKS: tl.constexpr = triton.cdiv(F.inputs, F.block)
     block, rows = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS * 32 + tl.arange(0, 32)
     sources = tl.minimum(rows, num_rows - 1)

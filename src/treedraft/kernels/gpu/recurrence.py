@@ -93,9 +93,7 @@ def recur(
     cells, position = (head * S.size + values) * S.size + keys, tl.load(rows.positions + start)
     stored = matrix_of(states, tl.load(states.indices + tl.load(rows.slots + start)), S)
     touch(stored + (head * S.size + tl.program_id(0) * VALUES) * S.size + tl.arange(0, VALUES * S.size // 8) * 8, "L2")
-    snapshot, count = snapshot_of(states, num_pages, rows, start, 1), 0
-    if walks is not None:
-        count = tl.load(walks + start * MAX_PATH)
+    snapshot = snapshot_of(states, num_pages, rows, start, 1)
     await_inputs()
     state, token = load_slices(stored + cells, S, position == 0), token_at(states.records, start, head, keys, values, S)
 
@@ -115,6 +113,7 @@ def recur(
             position, done = position + until - done, until
         store_slices(stored + cells, state, S)
     else:
+        count = tl.load(walks + start * MAX_PATH)
         state = _step(state, token, sums, start, head, values, S)
         if snapshot > 0:
             store_slices(matrix_of(states, snapshot, S) + cells, state, S)
