@@ -30,8 +30,8 @@ def random_blocks(kind, outputs, inputs, seed=0):
 
 
 def mixture(name):
-    """As in published files, matrices that run as one differ in type."""
-    return Kind.Q5_0 if re.search("attn_v|ffn_up|ssm_(alpha|beta)", name) else Kind.Q8_0
+    """As in published files, matrices that run as one differ in type. Routed experts' do not, and so stay packed."""
+    return Kind.Q5_0 if re.search("attn_v|ffn_up(?!_exps)|ssm_(alpha|beta)", name) else Kind.Q8_0
 
 
 def write(path, metadata, tensors, **splitting):

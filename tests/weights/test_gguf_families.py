@@ -6,6 +6,7 @@ import pytest
 from gguf_support import CONVERTED, PROMPT, checksum
 
 from random_models import complete
+from support import ON_GPU
 from treedraft.weights.gguf.blocks import decode
 from treedraft.weights.matrix import Matrix
 from treedraft.weights.repo import ModelRepo
@@ -30,6 +31,9 @@ def errors(name):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_logprobs_are_those_of_transformers(name, monkeypatch):
+    if ON_GPU:
+        assert errors(name)[-1] < 1e-3
+        return
     assert errors(name)[len(PROMPT) // 2] < 0.05  # a CPU rounds the inputs of codes to 8 bits
     monkeypatch.setattr("treedraft.weights.gguf.tensors.decode", lambda *block: Matrix(decode(*block)).widened())
     assert errors(name)[-1] < 1e-4

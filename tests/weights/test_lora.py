@@ -2,8 +2,9 @@ import pytest
 import torch
 from lora_support import CASES, PROMPT, save_adapter
 
+from harness import COUNTING, JSON, greedy, sampled
 from random_models import SMALL, complete, copy_model, edit_json, edit_tensors
-from support import assert_same, make_llm, reference
+from support import assert_same, make_llm, reference, tokens_per_round
 from treedraft import SamplingParams, TreedraftError
 from treedraft.batch.provenance import Provenance
 from treedraft.models.files import ModelFiles
@@ -36,6 +37,18 @@ def test_an_adapter_as_the_model_is_merged_before_it_is_rounded(tmp_path):
     assert_same(complete(folder, ["Hi"]), complete(SMALL, ["Hi"], lora=folder))
     assert logprobs(folder) == pytest.approx(expected, abs=0.02)
     assert logprobs(folder, quantization="int8") == pytest.approx(expected, abs=0.3) != logprobs(SMALL)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_speculation_and_batches_change_no_bit(tmp_path, quantization):
+    options = {"lora": adapter(tmp_path, lora_alpha=1), "quantization": quantization}
+    prompts, params = [COUNTING, JSON], [greedy(20, logprobs=2), sampled(20, seed=1, temperature=0.7, logprobs=2)]
+    with make_llm(SMALL, draft="none", **options) as llm:
+        alone = [llm.generate([prompt], each)[0] for prompt, each in zip(prompts, params, strict=True)]
+    with make_llm(SMALL, draft=SMALL, tree="dynamic:3,2,6", **options) as llm:
+        together = llm.generate(prompts, params)
+    assert_same(together, alone)
+    assert tokens_per_round(together) > 1.5
 
 
 def test_an_adapters_own_tokenizer_is_used(tmp_path):

@@ -180,11 +180,11 @@ def test_quantization_must_agree_with_the_file(tmp_path):
     ],
 )
 def test_a_model_matches_its_dequantised_weights(tmp_path, monkeypatch, method, settings):
-    """By the reference's product, since a CPU's rounds its inputs."""
+    """On a CPU by the reference's product, since its own rounds its inputs."""
     monkeypatch.setattr("treedraft.kernels.cpu.codes.is_packing", lambda device, dtype: False)
     folder, prompt = save_random_model(tmp_path / "model", **settings), random_prompt(12)
     oracle = load_oracle(save_quantised(folder, method))
-    [completion] = complete(folder, [prompt], device="cpu")
+    [completion] = complete(folder, [prompt])
     assert logprob_error(oracle, prompt, completion) < 1e-3
 
 
