@@ -6,6 +6,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.cpu.library import address, floats, is_available, library
+from treedraft.kernels.reference.sampling import sample as defined_sample
 from treedraft.kernels.reference.scores import adjusted_scores, with_noise
 from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences, Trees
 
@@ -27,7 +28,7 @@ def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling)
         draws = values.argmax(1).tolist()
         if all(math.isfinite(values[row, token]) for row, token in enumerate(draws)):  # a NaN would have won
             return rows.tokens.new_tensor(draws)
-    return kernels.sample.reference(logits, rows, sequences, sampling)
+    return defined_sample.reference(logits, rows, sequences, sampling)
 
 
 @kernels.add_children.register("cpu")

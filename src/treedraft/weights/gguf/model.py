@@ -14,7 +14,6 @@ from treedraft.weights.gguf.blocks import FLOATS, PACKED, WIDENED
 from treedraft.weights.gguf.config import model_config, sampling_defaults
 from treedraft.weights.gguf.header import Entry, Header, read_header
 from treedraft.weights.gguf.names import sources
-from treedraft.weights.gguf.tokenizer import StoredTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +47,8 @@ class GGUFModel:
                 f'{name} holds only an MTP layer. Give a file of the whole model that includes it, with draft="mtp".'
             )
         self.architecture: str = metadata["general.architecture"]
+        from treedraft.weights.gguf.tokenizer import StoredTokenizer  # ranks of other models need no tokenizers
+
         self.tokenizer = StoredTokenizer(metadata, name)
         self.config["eos_token_id"] = self.tokenizer.stop_ids()
         self.sources = sources(name, self.architecture, self.config, self.entries)
