@@ -42,6 +42,8 @@ static int32_t in_turn(int64_t first, int64_t stop, int64_t grain, Tasks *tasks,
     return 0;
 }
 
+static int32_t one_thread(uint32_t *count) { return *count = 1, 0; }
+
 // Each array comes after its size.
 static void *take(int64_t *bytes) {
     if (!fread(bytes, sizeof *bytes, 1, stdin)) exit(0);
@@ -51,7 +53,7 @@ static void *take(int64_t *bytes) {
 }
 
 int main(void) {
-    parallel_for = in_turn;
+    parallel_for = in_turn, get_num_threads = one_thread;
     printf("%d %d %d %d\n", PANEL, STREAMS, TURN, CODED_PANEL);
     for (int64_t bytes; !fflush(stdout);) {
         Matrix *m = take(&bytes);

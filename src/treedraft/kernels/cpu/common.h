@@ -162,30 +162,46 @@ INLINE void normalise(float *y, const float *x, const float *gains, int64_t size
 // PyTorch's `torch_parallel_for`, which the loader sets. It gives each thread one stretch of at least `grain` tasks.
 typedef void Tasks(int64_t first, int64_t stop, void *job);
 int32_t (*parallel_for)(int64_t first, int64_t stop, int64_t grain, Tasks *tasks, void *job);
+int32_t (*get_num_threads)(uint32_t *count);  // likewise
 
 // Runs `count` tasks that each touch about `size` numbers. Too little work is not worth waking a thread.
 INLINE void in_parallel(Tasks *tasks, void *job, int64_t count, int64_t size) {
     parallel_for(0, count, 1 + 16384 / MAX(size, 1), tasks, job);
 }
 
+#define MOST_STRETCHES 256
+
 typedef struct {
     Tasks *tasks;
     void *job;
-    int64_t count, taken;
+    int64_t count, stretches;
+    struct {
+        int64_t count __attribute__((aligned(128)));  // in a cache line of its own
+    } taken[MOST_STRETCHES];
 } Queue;
 
-// Each take is half of this thread's even share of what is left, so the takes are few and the threads end together.
-static void take_tasks(int64_t share_first, int64_t share_stop, void *queue) {
+// A thread works through its own stretch in order, so that what it fetches early is of use, and then helps the others.
+static void take_tasks(int64_t own, int64_t own_stop, void *queue) {
     Queue *q = queue;
-    for (int64_t first = __atomic_load_n(&q->taken, __ATOMIC_RELAXED); first < q->count;) {
-        int64_t stop = first + 1 + (q->count - first) * (share_stop - share_first) / q->count / 2;
-        if (!__atomic_compare_exchange_n(&q->taken, &first, stop, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
-        q->tasks(first, stop, q->job);
-        first = stop;
+    for (int64_t turn = 0; turn < q->stretches; turn++) {
+        int64_t stretch = (own + turn) % q->stretches, start = stretch * q->count / q->stretches;
+        int64_t size = (stretch + 1) * q->count / q->stretches - start, *taken = &q->taken[stretch].count;
+        for (int64_t first = __atomic_load_n(taken, __ATOMIC_RELAXED); first < size;) {
+            int64_t stop = first + 1 + (size - first) / 4;  // few takes, and the threads end together
+            if (!__atomic_compare_exchange_n(taken, &first, stop, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+            q->tasks(start + first, start + stop, q->job);
+            first = stop;
+        }
     }
 }
 
-// As `in_parallel`, but a quicker core runs more of the tasks. It suits tasks that gain little from their neighbours.
+// As `in_parallel`, but a quicker core runs more of the tasks.
 INLINE void in_parallel_unevenly(Tasks *tasks, void *job, int64_t count, int64_t size) {
-    in_parallel(take_tasks, &(Queue){tasks, job, count, 0}, count, size);
+    Queue q;
+    uint32_t threads = 1;
+    get_num_threads(&threads);
+    q.tasks = tasks, q.job = job, q.count = count;
+    q.stretches = MIN(MIN(threads, MOST_STRETCHES), MIN(count, 1 + count * size / 16384));
+    for (int64_t stretch = 0; stretch < q.stretches; stretch++) q.taken[stretch].count = 0;
+    parallel_for(0, q.stretches, 1, take_tasks, &q);
 }

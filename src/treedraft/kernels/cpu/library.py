@@ -99,8 +99,9 @@ def _open(path: Path) -> ctypes.CDLL:
     opened = ctypes.CDLL(str(path))
     for name, letters in _SIGNATURES.items():
         getattr(opened, name).argtypes = [_TYPES[letter] for letter in letters]
-    threads = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-    ctypes.c_void_p.in_dll(opened, "parallel_for").value = ctypes.cast(threads, ctypes.c_void_p).value
+    for name in "parallel_for", "get_num_threads":
+        theirs = getattr(ctypes.CDLL(torch._C.__file__), f"torch_{name}")
+        ctypes.c_void_p.in_dll(opened, name).value = ctypes.cast(theirs, ctypes.c_void_p).value
     return opened
 
 
