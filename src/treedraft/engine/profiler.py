@@ -27,7 +27,7 @@ progress = logging.getLogger("treedraft.progress")
 
 _SHORT, _LONG = 32, 2048  # tokens of context
 _CPU_SECONDS = 5.0  # the sizes that are unmeasured by then are interpolated
-_SLOW_STEP, _LEAST_SHARE = 0.2, 0.25  # a model whose plain step takes fewer seconds gets that much less of the time
+_SLOW_STEP, _LEAST_SHARE = 0.25, 0.15  # a model whose plain step takes fewer seconds gets that much less of the time
 # The most telling first. The CPU's 16-bit product takes up to 6 rows at a time with AVX2, and otherwise 12. The
 # likeliest sizes come twice, since one that a stall has made look dear is seldom tried again.
 _CPU_ROWS = (1, 8, 4, 6, 7, 2, 16, 1, 4, 6, 12, 13, 32, 12, 24, 64)

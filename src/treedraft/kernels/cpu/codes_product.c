@@ -27,27 +27,23 @@ INLINE int has_halves(const Matrix *m) { return m->group_size % BLOCK != 0; }
 INLINE int64_t tile_top(const CodedProduct *p, int64_t tile) { return tile * p->rows / p->tiles; }
 
 // Magnitudes are compared by their bits, so that a NaN wins, and reaches the outputs through the scale.
-INLINE void round_block(Rounded *to, const float *x, int is_halved) {
-    union {
-        int32_t bits[BLOCK];
-        float values[BLOCK];
-    } block;
-    union {
-        int32_t bits;
-        float value;
-    } top = {.value = 1e-30f};
-    memcpy(&block, x, sizeof block);
-    int32_t most = top.bits, sums[2] = {0};
-    for (int at = 0; at < BLOCK; at++) most = MAX(most, block.bits[at] & INT32_MAX);
-    top.bits = most;
-    float factor = 127 / top.value;
-    int8_t bytes[BLOCK];
-    for (int at = 0; at < BLOCK; at++) block.values[at] = block.values[at] * factor + ROUNDER;
-    for (int at = 0; at < BLOCK; at++) bytes[at] = block.bits[at];
-    UNROLLED for (int half = 0; half < 2; half++)
-        for (int at = 0; at < BLOCK / 2; at++) sums[half] -= (int16_t)block.bits[half * BLOCK / 2 + at];
-    memcpy(to->quads, bytes, BLOCK);
-    to->scale = top.value / 127, to->sums[0] = is_halved ? sums[0] : sums[0] + sums[1], to->sums[1] = sums[1];
+INLINE float top_of(const float *x) {
+    typedef int32_t Bits __attribute__((may_alias));
+    int32_t most = 27 << 23;  // 2^-100, whose inverse is finite
+    for (int at = 0; at < BLOCK; at++) most = MAX(most, ((const Bits *)x)[at] & INT32_MAX);
+    return (union { int32_t bits; float value; }){most}.value;
+}
+
+INLINE void round_block(Rounded *restrict to, const float *restrict x, float top, int is_halved) {
+    Floats sums[2] = {0};
+    Ints integers[BLOCK / LANES];
+    UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
+        Floats shifted = load(x + at, LANES) * (127 / top) + ROUNDER;
+        integers[at / LANES] = (Ints)shifted - (Ints)splat(ROUNDER), sums[at >= BLOCK / 2] += ROUNDER - shifted;
+    }
+    narrow(to->quads, integers);
+    to->scale = top / 127;
+    to->sums[0] = total(is_halved ? sums[0] : sums[0] + sums[1]), to->sums[1] = is_halved ? total(sums[1]) : 0;
 }
 
 static void round_rows(int64_t first, int64_t stop, void *job) {
@@ -57,11 +53,14 @@ static void round_rows(int64_t first, int64_t stop, void *job) {
         while (tile_top(p, tile + 1) <= row) tile++;
         int64_t top = tile_top(p, tile), rows = tile_top(p, tile + 1) - top;
         Rounded *to = p->rounded + top * blocks + row - top;
+        const float *x = p->x + row * inputs;
         float last[BLOCK] = {0};
-        for (int64_t at = 0; at < inputs; at += BLOCK, to += rows) {
-            const float *x = p->x + row * inputs + at;
-            round_block(to, at + BLOCK <= inputs ? x : memcpy(last, x, sizeof last / 2), has_halves(p->m));
-        }
+        if (inputs % BLOCK) memcpy(last, x + inputs - BLOCK / 2, sizeof last / 2);
+        for (int64_t block = 0; block < blocks; block++, to += rows)  // apart, so that neither loop waits for itself
+            to->scale = top_of(block < inputs / BLOCK ? x + block * BLOCK : last);
+        to -= blocks * rows;
+        for (int64_t block = 0; block < blocks; block++, to += rows)
+            round_block(to, block < inputs / BLOCK ? x + block * BLOCK : last, to->scale, has_halves(p->m));
     }
 }
 

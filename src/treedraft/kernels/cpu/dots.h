@@ -4,18 +4,26 @@
 
 // `add_dots` multiplies four quads of each of two streams by four of x, which are within 127 of 0. Weights that need 8
 // `bits` are signed where SIGNED_BYTES says so. Sums take at most two such steps, and are then read by `finish_dots`.
-// `translate` gives a table's entry for each byte below 16.
+// `translate` gives a table's entry for each byte below 16. `narrow` stores 32 small integers as bytes.
 #ifdef __x86_64__
 #if LANES == 16
 #define WIDE(name) _mm512_##name
 typedef __m512i Wide;
 INLINE Wide repeat_table(const void *table) { return _mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 INLINE Wide times_sign(Wide x, Wide of) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(of), (Wide){0}, x); }
+INLINE void narrow(void *to, const Ints x[2]) {
+    UNROLLED for (int at = 0; at < 2; at++) _mm_storeu_si128((__m128i *)to + at, _mm512_cvtsepi32_epi8((Wide)x[at]));
+}
 #else
 #define WIDE(name) _mm256_##name
 typedef __m256i Wide;
 INLINE Wide repeat_table(const void *table) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
 INLINE Wide times_sign(Wide x, Wide of) { return _mm256_sign_epi8(x, of); }
+INLINE void narrow(void *to, const Ints x[4]) {
+    Wide low = _mm256_packs_epi32((Wide)x[0], (Wide)x[1]), high = _mm256_packs_epi32((Wide)x[2], (Wide)x[3]);
+    Ints order = {0, 4, 1, 5, 2, 6, 3, 7};  // packing keeps to each half
+    _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), (Wide)order));
+}
 #endif
 
 INLINE Ints translate(const void *table, Ints x) { return (Ints)WIDE(shuffle_epi8)(repeat_table(table), (Wide)x); }
@@ -66,6 +74,10 @@ INLINE Ints finish_dots(Ints sums, int bits) { return bits == 4 ? add_pairs((Wid
 #else
 #define SIGNED_BYTES 1
 INLINE Ints translate(const void *table, Ints codes) { return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
+INLINE void narrow(void *to, const Ints x[8]) {
+    UNROLLED for (int at = 0; at < 8; at += 2)
+        vst1_s8((int8_t *)to + 4 * at, vmovn_s16(vuzp1q_s16((int16x8_t)x[at], (int16x8_t)x[at + 1])));
+}
 
 #ifdef __ARM_FEATURE_DOTPROD
 #define ADD_QUADS vdotq_laneq_s32
