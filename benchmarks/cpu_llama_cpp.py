@@ -56,16 +56,19 @@ def compare_pair(model, draft, program, arguments, status):
 
     print(f"{report.title}\n{report.machine}\nDecoding tokens/s, for up to {arguments.max_tokens} tokens\n")
     print(f"| Prompts | {' | '.join(runs)} | Tokens per round |\n{'|---' * (len(runs) + 2)}|")
-    over_plain, over_best = [], []
+    over_plain, over_best, with_prefill = [], [], []
     for kind, span in spans_of(kinds):
         *theirs, plain, ours = speeds = [Speed.of(run[span]).tokens_per_second for run in runs.values()]
         gained = tokens_per_round([wave.completions[0] for wave in race.speculative[span]])
         print(f"| {kind} | {' | '.join(f'{speed:.1f}' for speed in speeds)} | {gained:.2f} |")
         over_plain.append(plain / theirs[0])
         over_best.append(ours / max(theirs))
+        *theirs, _, ours = (Speed.of(run[span]).tokens_per_second_with_prefill for run in runs.values())
+        with_prefill.append(ours / max(theirs))
 
     print()
-    for name, ratios in ("Plain over its plain", over_plain), ("Speculative over its best", over_best):
+    names = "Plain over its plain", "Speculative over its best", "The same, with prefill"
+    for name, ratios in zip(names, (over_plain, over_best, with_prefill), strict=True):
         print(f"{name}: {geometric_mean(ratios):.2f}x as a geometric mean, and {min(ratios):.2f}x at worst")
     length = sum(len(task.tokens) for [task] in race.waves) / len(prompts)
     ours, theirs = (length / Speed.of(run).prefill_seconds for run in (race.plain, modes[PLAIN]))
