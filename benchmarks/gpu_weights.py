@@ -47,9 +47,9 @@ def formats():
 
 
 def cache():
-    """With half of the layers, since 80 GB cannot hold all of their keys in bfloat16."""
+    """With a quarter of the layers, since 80 GB cannot hold all of their keys in bfloat16."""
     bench, count = Bench(machine.read_bandwidth(DEVICE), False), sized(64, 2)
-    options = {"draft": "none", "max_requests": count, "config_overrides": {"num_hidden_layers": sized(16, 1)}}
+    options = {"draft": "none", "max_requests": count, "config_overrides": {"num_hidden_layers": sized(8, 1)}}
     for dtype in "auto", "fp8":
         with started("llama-8b", kv_cache_dtype=dtype, kv_cache_tokens=count * 8400, **options) as llm:
             engines = Engines(llm)

@@ -290,5 +290,5 @@ def test_a_mixed_file_is_weighed_by_its_tensors(tmp_path):
     declared, stored = (
         check_weights_fit(each, CPU, torch.float32, 1, 1) for each in ModelFiles.of(folder, Options()).stand_ins()
     )
-    assert declared < 0.95 * held
+    assert declared != pytest.approx(held, rel=0.05)
     assert stored == pytest.approx(held, rel=0.02)

@@ -1,4 +1,4 @@
-"""Tilings for matrix products, found with benchmarks/tune_linear.py on an H100."""
+"""Tilings for matrix products, found with benchmarks/tune_linear.py on an H100 and an H200."""
 
 import bisect
 import sys
@@ -27,8 +27,8 @@ def spell(tiling: Tiling) -> str:
 
 # For up to so many rows, a tiling for each width. Narrow weights need small tiles to occupy the GPU.
 DENSE_16_BITS = {
-    16: parse("16/64/128/4/8s 16/64/128/4/8s 16/64/128/4/6se 16/64/128/4/6s"),
-    32: parse("32/64/128/4/5se 16/64/256/4/4se 32/64/128/4/5se 32/128/128/4/4s"),
+    16: parse("16/64/128/4/8s 16/64/128/4/8s 16/64/128/4/6se 16/64/128/4/8se"),
+    32: parse("32/64/128/4/5se 16/64/256/4/4se 32/64/128/4/5se 32/64/128/4/8s"),
     64: parse("64/32/128/4/8e 64/32/128/4/8e 64/64/128/4/6e 64/128/128/4/4e"),
     128: parse("64/32/128/4/8 64/64/128/4/6 64/128/128/4/4 128/128/64/8/5"),
     192: parse("64/64/128/4/6 64/128/128/4/4p 64/128/128/4/4p 64/256/64/4/4p"),
@@ -36,10 +36,10 @@ DENSE_16_BITS = {
     512: parse("128/64/128/4/4p 128/128/64/8/5p 128/64/128/4/4p 128/256/64/8/4p"),
     ANY: parse("128/256/64/8/4p") * 4,
 }
-# Tuned on an H200. A depth is for 4 bits, and is halved for 8.
+# A depth is for 4 bits, and is halved for 8.
 DENSE_CODES = {
     8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/256/4/4sew 8/32/256/1/4se"),
-    16: parse("16/32/256/2/4sw 16/64/256/4/4sw 16/64/256/4/4sew 16/64/256/4/4se"),
+    16: parse("16/32/256/2/4sw 16/64/256/4/4sew 16/64/256/4/4sew 16/64/256/2/4s"),
     32: parse("32/64/256/4/4sew 32/64/256/4/4sew 32/64/256/4/3sew 32/128/256/8/3se"),
     64: parse("64/64/256/4/3sew 64/128/256/8/4sew 64/64/256/4/2sew 64/256/256/16/3se"),
     128: parse("64/128/256/8/4sw 64/256/256/16/3sw 64/128/256/8/2sw 128/256/256/8/2s"),
