@@ -67,7 +67,7 @@ def small_card():
     """All but 24 GB of the GPU is taken, and this process's own use counts among those."""
     ballast = torch.empty(sized(0, 1) or torch.cuda.mem_get_info()[1] - 24 * 10**9, dtype=torch.uint8, device=DEVICE)
     length = sized(32768, 200)
-    with started("qwen3.5-27b-int4", draft="mtp", max_model_len=length) as llm:
+    with started("qwen3.5-27b-int4", draft="mtp", kv_cache_tokens=length, max_batch_tokens=2048) as llm:
         [reply] = llm.generate([random_prompt(length - 64)], SamplingParams(max_tokens=64, ignore_eos=True))
         most, pages = engine_of(llm).runner.slots.max_requests, engine_of(llm).scheduler.pool.size
     print(
