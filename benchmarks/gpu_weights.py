@@ -51,9 +51,13 @@ def cache():
     bench, count = Bench(machine.read_bandwidth(DEVICE), False), sized(64, 2)
     options = {"draft": "none", "max_requests": count, "config_overrides": {"num_hidden_layers": sized(8, 1)}}
     for dtype in "auto", "fp8":
-        with started("llama-8b", kv_cache_dtype=dtype, kv_cache_tokens=count * 8400, **options) as llm:
+        with started("llama-8b", kv_cache_dtype=dtype, kv_cache_tokens=count * 8600, **options) as llm:
             engines = Engines(llm)
-            run = engines.run(engines.plain, tasks(count, 8192, 24))
+            params = SamplingParams(
+                max_tokens=sized(200, 6), temperature=0
+            )  # the first still runs when the last starts
+            run = engines.run(engines.plain, [task._replace(params=params) for task in tasks(count, 8192)])
+            run.rounds[:] = [trace for trace in run.rounds if trace.plan.stats.num_requests == count]
             step = statistics.median(trace.timing.verify_seconds for trace in run.rounds)
             floor = machine.bytes_per_round(engines.plain, [run]) / bench.bandwidth
             size = engines.plain.runner.target.stack.cache.nbytes

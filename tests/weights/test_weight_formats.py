@@ -241,6 +241,9 @@ def test_roundings_error(monkeypatch, method, error):
     assert torch.equal(rounded("mlp.up_proj", values, method).widened(), whole)
 
 
+WHOLE_PANELS = QWEN_MOE | {"moe_intermediate_size": 64}  # with AVX-512, fewer rows of codes are padded to that
+
+
 def held_bytes(root):
     """Of every matrix that an object of this package can reach."""
     found, waiting = {}, [root]
@@ -262,8 +265,8 @@ def held_bytes(root):
         ({"tie_word_embeddings": True}, "int4"),
         (HYBRID, "fp8"),
         ({"quantization_config": {"quant_method": "random_q4_k"}}, None),
-        (QWEN_MOE | {"quantization_config": DECLARED["modelopt-nvfp4"]}, None),
-        (QWEN_MOE | {"quantization_config": DECLARED["mxfp4"]}, None),
+        (WHOLE_PANELS | {"quantization_config": DECLARED["modelopt-nvfp4"]}, None),
+        (WHOLE_PANELS | {"quantization_config": DECLARED["mxfp4"]}, None),
         *(
             ({"quantization_config": DECLARED[case]}, None)
             for case in ("awq", "gptq-8-by-output", "ct-int4", "ct-mxfp4")
@@ -283,7 +286,7 @@ def test_random_weights_run_in_the_memory_that_was_estimated(tmp_path, settings,
 
 
 def test_a_mixed_file_is_weighed_by_its_tensors(tmp_path):
-    folder = save_random_model(tmp_path / "model", stored=torch.bfloat16, **QWEN_MOE)
+    folder = save_random_model(tmp_path / "model", stored=torch.bfloat16, **WHOLE_PANELS)
     save_quantised(folder, "modelopt")
     with eager_llm(folder, device="cpu") as llm:
         held = held_bytes(engine_of(llm).runner.target)

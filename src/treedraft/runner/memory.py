@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _GPU_FRACTION = 0.9
 _CPU_CACHE_BYTES = 4 * 2**30
 _MTP_FRACTION, _STATES_FRACTION = 1 / 3, 0.4  # of the memory that the weights leave
+_GPU_SCRATCH = 2e9  # about what passes and graphs will take, which is measured only after the states are allocated
 _SLOTS_FRACTION = 0.75  # of the states; the others are snapshots even under full load
 
 
@@ -89,7 +90,7 @@ def check_weights_fit(
 
 def count_states(options: Options, device: torch.device, free: int, needed: float, state_bytes: int) -> int:
     """So many recurrent states are worth their memory, beside the weights and keys that are `needed` in any case."""
-    share = _STATES_FRACTION * (_fraction(options, device) * free - needed)
+    share = _STATES_FRACTION * (_fraction(options, device) * free - needed - _GPU_SCRATCH * (device.type == "cuda"))
     if device.type == "cpu" and options.memory_fraction is None:
         share = min(share, _CPU_CACHE_BYTES)
     return max(int(share // state_bytes), 0)
