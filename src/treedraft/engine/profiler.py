@@ -47,7 +47,7 @@ class _Prefill(NamedTuple):
 
 # The long context is timed in a graph, where the host's speed cannot enter. Under sustained load a GPU lowers its
 # clock, and its passes then take an eighth longer than these.
-_GPU_PREFILL = _Prefill(64, (128, 256, 384, 512, 640, 1024), (256, 32768), 4.35)
+_GPU_PREFILL = _Prefill(64, (128, 256, 384, 512, 640, 1024), (256, 32768), 4.3)
 _CPU_PREFILL = _Prefill(1, (24,), (24, 2048), 6.0)
 
 
