@@ -1,5 +1,6 @@
 """`treedraft explain`, read by a parser and by a browser."""
 
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from support import DATA, TARGET, make_llm, reference
 from treedraft import SamplingParams
 from treedraft.bench.engines import Engines
+from treedraft.bench.shapes import CONFIGS
 
 STORY = reference("qwen3")["cases"][0]["messages"]
 HOSTILE = "\"'></a></style><script>alert(1)</script><img src=x onerror=alert(1)>&amp;{{7*7}}"
@@ -58,6 +60,27 @@ def explained(command, *flags, model=TARGET):
     assert code == 0, err
     assert re.match(r"Speed-up: [\d.]+x\. The main limit is .+\nWrote explain.html", out)
     return Page(Path("explain.html").read_text("utf-8"))
+
+
+@pytest.mark.parametrize("draft", ["mtp", DATA / "dflash2"], ids=["mtp", "dflash2"])
+def test_a_hybrids_drafts_are_shown(command, draft):
+    flags = "--prompt", STORY[0]["content"], "--max-tokens=24", "--temperature=0", f"--draft={draft}"
+    assert len(explained(command, *flags, model=DATA / "qwen3.5").find("g", "accepted")) > 10
+
+
+@pytest.mark.parametrize("shape", ["qwen3.5-27b", "qwen3.5-35b-a3b"])
+def test_a_shape_is_explained_on_random_tokens(command, shape):
+    sizes = ["hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"]
+    small = {name: 64 for name in [*sizes, "vocab_size", "num_experts"] if name in CONFIGS[shape]}
+    small |= dict.fromkeys(
+        ["num_hidden_layers", "num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"], 4
+    )
+    page = explained(command, "--max-tokens=6", "--draft=mtp", f"--config-overrides={json.dumps(small)}", model=shape)
+    assert re.fullmatch(r"(#\d+ ){6}", page.text("div", "reply"))
+    assert page.find("g", "rejected")
+    code, _, err = command("explain", shape, "Hello")
+    assert code == 1
+    assert "random tokens" in err
 
 
 def test_the_page_shows_the_reply_and_its_acceptance(command):

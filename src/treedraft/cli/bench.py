@@ -14,10 +14,10 @@ from treedraft.bench.table import as_text
 from treedraft.cli.flags import Raw
 from treedraft.cli.loading import follow_unless_rank_0, is_raw, open_for_text
 from treedraft.cli.output import new_file, write
+from treedraft.cli.shapes import SHAPE_CONTEXT, is_shape, random_prompts, with_shapes
 from treedraft.cli.status import Status
 from treedraft.common import checks
 from treedraft.common.constants import MAX_ROUND_ROWS
-from treedraft.distributed.torchrun import place_among
 from treedraft.errors import TreedraftError
 from treedraft.options import Name, Options
 from treedraft.params import SamplingParams
@@ -27,7 +27,6 @@ _SHAPES = (
     f"{', '.join(name for name in shapes.CONFIGS if name not in shapes.TARGET_OF)}. "
     f"Shapes for --draft: {', '.join(shapes.TARGET_OF)}."
 )
-_SHAPE_CONTEXT = 1024
 
 
 def bench(
@@ -37,7 +36,7 @@ def bench(
         Path | None, typer.Option("--prompts", metavar="FILE", help="As generate's --input. Default: built-in ones.")
     ] = None,
     context: Annotated[
-        int | None, typer.Option(help=f"Use prompts of this many random tokens. Default for a shape: {_SHAPE_CONTEXT}.")
+        int | None, typer.Option(help=f"Use prompts of this many random tokens. Default for a shape: {SHAPE_CONTEXT}.")
     ] = None,
     raw: Raw = False,
     concurrency: Annotated[
@@ -73,24 +72,24 @@ def bench(
         checks.integer("--requests", requests, 1, 10**6)
     if plot is not None and plot.suffix.lower() != ".svg":
         raise TreedraftError(f"The plot is an SVG, and --plot is {plot}. End its name with .svg.")
-    if context is None and source is None and _is_shape(model):
-        context = _SHAPE_CONTEXT
+    if context is None and source is None and is_shape(model):
+        context = SHAPE_CONTEXT
     if context is not None:
         checks.integer("--context", context, 1, 2**24)
         if source is not None or raw:
             raise TreedraftError("Random prompts, as of --context, go with neither --prompts nor --raw. Choose one.")
     params = replace(params, ignore_eos=ignore_eos or context is not None)  # random text may well end at once
     loads = _concurrencies(concurrency, options.max_requests)
-    target, settings = _with_shapes(model, replace(options, max_requests=options.max_requests or max(loads)))
+    target, settings = with_shapes(model, replace(options, max_requests=options.max_requests or max(loads)))
     follow_unless_rank_0(target, settings)
 
     fill = new_file(plot, "--plot") if plot else None
     with Status() as status:
         if context is not None:
             count, origin = requests or 3, f"Prompts of {context:,} random tokens"
-            prompts = _random_prompts(target, settings, params, context, count + max(loads), status)
+            prompts = random_prompts(target, settings, params, context, count + max(loads), status)
         elif source is not None:
-            prompts = read_prompts(source, target, raw or _is_shape(model), params, settings, status)
+            prompts = read_prompts(source, target, raw or is_shape(model), params, settings, status)
             count, origin = requests or len(prompts), f"Prompts from {source}"
         else:
             target = open_for_text(target, settings, status)
@@ -106,7 +105,7 @@ def bench(
             workload = Workload(description, prompts, count, loads)
             report = benchmark(target, settings, workload, peer, llama_server)
         report.model = model
-        if any(map(_is_shape, options.drafters)):  # by name, not by folder
+        if any(map(is_shape, options.drafters)):  # by name, not by folder
             report.drafters = [os.fspath(name) for name in options.drafters]
         write(json_line(asdict(report)) if as_json else as_text(report))
         if fill:
@@ -125,19 +124,6 @@ def read_prompts(
         return as_prompts(lines, path, os.fspath(model), raw, params)
 
 
-def _random_prompts(
-    model: Name, options: Options, params: SamplingParams, length: int, count: int, status: Status
-) -> list[Prompt]:
-    with status.working("Importing PyTorch"):
-        from treedraft.text.processor import open_model
-
-        config = open_model(model, options).config
-    if length >= config.max_positions:
-        checks.refuse("--context", length, f"below the model's {config.max_positions:,} positions")
-    first = (params.seed or 0) % 2**64  # `random` would give -1 the prompt of 1
-    return [Prompt(params, shapes.random_prompt(length, first + index, config.vocab_size)) for index in range(count)]
-
-
 def _concurrencies(given: list[str] | None, max_requests: int | None) -> list[int]:
     if not given:
         return sorted({1, min(8, max_requests or 8)})
@@ -146,28 +132,6 @@ def _concurrencies(given: list[str] | None, max_requests: int | None) -> list[in
         limit = f"--max-requests ({most})" if max_requests else f"{most:,}"
         checks.refuse("--concurrency", ",".join(given), f"whole numbers from 1 to {limit}, separated by commas")
     return sorted(set(map(int, words)))
-
-
-def _is_shape(name: Name) -> bool:
-    return name in shapes.CONFIGS and not os.path.isdir(name)
-
-
-def _with_shapes(model: str, options: Options) -> tuple[Name, Options]:
-    """Shapes become folders. Since `load_format` covers all models, a shape as target makes every weight random."""
-    if any(map(_is_shape, [model, *options.drafters])) and place_among(options.tensor_parallel):
-        raise TreedraftError(
-            "A shape is a temporary folder, which torchrun's ranks cannot share. "
-            "Leave torchrun out, or give a folder that holds a config.json, with --load-format dummy."
-        )
-    if _is_shape(model):
-        if target := shapes.TARGET_OF.get(model):
-            raise TreedraftError(f"{model} is a drafter's shape. Give {target} --draft {model}.")
-        options = replace(options, load_format="dummy")
-    if named := [name for name in options.drafters if _is_shape(name)]:
-        if options.load_format != "dummy":
-            raise TreedraftError(f"{named[0]} is a shape, and has no weights. Add --load-format dummy.")
-        options = replace(options, draft=[shapes.folder(str(n)) if n in named else n for n in options.drafters])
-    return shapes.folder(model) if _is_shape(model) else model, options
 
 
 def _refuse_failures(report: BenchReport, peer: str | None) -> None:

@@ -1,6 +1,6 @@
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +10,7 @@ from treedraft.cli.flags import Model, PromptArgument, PromptFlag, Raw, Sampling
 from treedraft.cli.loading import is_raw, load, open_for_text
 from treedraft.cli.output import new_file, write
 from treedraft.cli.replies import opening
+from treedraft.cli.shapes import SHAPE_CONTEXT, is_shape, random_prompts, with_shapes
 from treedraft.cli.status import Status
 from treedraft.cli.stdin import the_prompt
 from treedraft.errors import TreedraftError
@@ -19,6 +20,7 @@ from treedraft.params import SamplingParams
 logger = logging.getLogger(__name__)
 
 REFUSED_PARAMS = ("n", "logprobs", "prompt_logprobs", "speculate")
+_FOR_SHAPES: dict[str, Any] = {"max_tokens": 64, "ignore_eos": True}
 
 
 def explain(
@@ -37,14 +39,21 @@ def explain(
         if getattr(sampling.alone, name) != getattr(SamplingParams(), name):
             raise TreedraftError(f"The page shows the drafts of one reply, so {name} cannot be set. Leave it out.")
     with Status() as status:
-        text, fill = the_prompt(text, prompt), new_file(output, "--output")
-        opened = open_for_text(model, options, status)
-        params = sampling.for_model(opened.files)
-        if is_raw(opened, raw, system, status):
-            request = Prompt(params, text)
+        target, settings = with_shapes(model, options)
+        if is_shape(model):
+            if text is not None or prompt is not None or system is not None or raw:
+                raise TreedraftError(f"{model} reads random tokens, so it takes no prompt, --system or --raw.")
+            fill, params = new_file(output, "--output"), SamplingParams(**_FOR_SHAPES | sampling.given)
+            [request] = random_prompts(target, settings, params, SHAPE_CONTEXT, 1, status)
         else:
-            request = Prompt(params, messages=[*opening(system), {"role": "user", "content": text}])
-        with load(opened, options, status) as llm, status.working("Generating"):
+            text, fill = the_prompt(text, prompt), new_file(output, "--output")
+            target = opened = open_for_text(model, settings, status)
+            params = sampling.for_model(opened.files)
+            if is_raw(opened, raw, system, status):
+                request = Prompt(params, text)
+            else:
+                request = Prompt(params, messages=[*opening(system), {"role": "user", "content": text}])
+        with load(target, settings, status) as llm, status.working("Generating"):
             from treedraft.bench.explain import explanation
 
             page, diagnosis, differences = explanation.explain(llm, model, options, request)

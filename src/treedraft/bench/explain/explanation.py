@@ -57,7 +57,8 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
     is_neural = any(source.is_neural for source in engines.speculative.planner.drafters)
     diagnosis = diagnose(story, *phases.values(), is_planned=is_planned, is_neural=is_neural)
 
-    tokenizer, drafters = engines.encoder.tokenizer, list(engines.speculative.drafter_names)
+    is_text = prompt.messages is not None or isinstance(prompt.text, str)  # or else it is a shape's random tokens
+    tokenizer, drafters = engines.encoder.tokenizer if is_text else None, list(engines.speculative.drafter_names)
     names = [*_short_names(drafters), "prediction"]
 
     def origin(sources: int) -> Origin:
@@ -69,12 +70,16 @@ def explain(llm: LLM, model: str, options: Options, prompt: Prompt) -> Explanati
         return Origin("target", "the target's own draw")
 
     def spell(token: int) -> str:
-        return tokenizer.decode([token], clean_up_tokenization_spaces=False) or f"#{token}"
+        return (tokenizer is not None and tokenizer.decode([token], clean_up_tokenization_spaces=False)) or f"#{token}"
 
     def credit(sources: int) -> str:
         return " and ".join(name for index, name in enumerate(names) if sources >> index & 1) or origin(0).name
 
-    pieces = _pieces(tokenizer, task.tokens, story.token_ids, spell)
+    if is_text:
+        pieces = _pieces(tokenizer, task.tokens, story.token_ids, spell)
+    else:
+        pieces = [(f"{spell(token)} ", False) for token in story.token_ids]
+        prompt = prompt._replace(text=f"{len(task.tokens):,} random tokens, for random weights")
     page = render(
         "explain/page.html",
         model=model,
