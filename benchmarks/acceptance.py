@@ -66,7 +66,7 @@ def rounding():
 
 
 def head():
-    """On a GPU, a drafter's largest heads are held in 4 bits. Here the draft model's is, though it is small."""
+    """What a drafter would lose if its head, most of a level's bytes with a large vocabulary, had 4 bits."""
     for bits in 8, 4:
         with LLM(TARGET, draft=DRAFT, tree="dynamic:3,2,6", device="cpu") as llm:
             model = engine_of(llm).runner.drafters[0]._model

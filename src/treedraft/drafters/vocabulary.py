@@ -7,14 +7,10 @@ from torch import Tensor
 
 from treedraft.errors import TreedraftError
 from treedraft.kernels.packing import in_8_bits
-from treedraft.kernels.tables import Weight
 from treedraft.layers.linear import Embedding, Projection
 from treedraft.models.decoder import Decoder
 from treedraft.weights.checkpoint import Checkpoint
 from treedraft.weights.matrix import are_equal
-from treedraft.weights.rounding import rounded
-
-_LEAST_FOR_4_BITS = 2**29  # weights
 
 
 class DraftVocabulary(NamedTuple):
@@ -41,16 +37,9 @@ def load_vocabulary(
     if other_width or reduced or checkpoint.has_matrix(head_name, usually=False):
         own_head = Projection.load(checkpoint, head_name, draft_vocab_size, hidden_size)
         head = head if are_equal(own_head.weight, head.weight) else own_head
-    head = head._replace(weight=_rounded(head.weight))  # even the target's, since it is read at every level
+    head = head._replace(weight=in_8_bits(head.weight))  # even the target's, since it is read at every level
     has_map = reduced or checkpoint.has("d2t", usually=False)
     return DraftVocabulary(embed, head, _target_ids(checkpoint, draft_vocab_size, vocab_size) if has_map else None)
-
-
-def _rounded(head: Weight) -> Weight:
-    """A large vocabulary's head would take most of a draft's time even in 8 bits."""
-    if isinstance(head.matrix, Tensor) and head.scales is None and head.matrix.numel() >= _LEAST_FOR_4_BITS:
-        return rounded("", head.matrix, "int4").weight(head.matrix.dtype)._replace(bias=head.bias)
-    return in_8_bits(head)
 
 
 def _target_ids(checkpoint: Checkpoint, draft_vocab_size: int, vocab_size: int) -> Tensor:
