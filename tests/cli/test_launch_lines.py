@@ -168,8 +168,8 @@ LINES = {
     "vllm tools": (
         "org/model --enable-auto-tool-choice --tool-call-parser llama3_json --chat-template '{{ messages }}' "
         "--served-model-name llama --api-key token-abc --host localhost --max-num-seqs 64 --enforce-eager "
-        "--max-num-batched-tokens 8192 --no-enable-prefix-caching --kv-cache-dtype auto",
-        Options(max_requests=64, max_batch_tokens=8192, cuda_graphs=False, prefix_cache=False),
+        "--max-num-batched-tokens 8192 --no-enable-prefix-caching --kv-cache-dtype fp8",
+        Options(max_requests=64, max_batch_tokens=8192, cuda_graphs=False, prefix_cache=False, kv_cache_dtype="fp8"),
         ServerSettings(
             tool_call_parser="llama3",
             chat_template="{{ messages }}",

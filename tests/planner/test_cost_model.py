@@ -45,6 +45,21 @@ def test_costs_correct_a_wrong_table():
     assert believed.verifying(BatchStats(1, 1), 1) == pytest.approx(0.02, rel=0.15)
 
 
+@pytest.mark.parametrize("spell", [1, 20])
+@pytest.mark.parametrize("sizes", [[1], [2, 4, 6]])
+def test_busy_spells_do_not_make_untried_work_look_ever_dearer(sizes, spell):
+    seconds, nothing, rng = {1: 0.03, 2: 0.04, 4: 0.06, 6: 0.08, 16: 0.2}, LatencyTable({1: 0}), random.Random(0)
+    drafter = DrafterCosts(LatencyTable({1: 0.005}), nothing)
+    costs, stats = CostModel(LatencyTable(seconds), nothing, nothing, nothing, nothing, [drafter]), BatchStats(1, 1)
+    for _ in range(1000 // spell):
+        slowdown = rng.choice([1, 3])
+        for rows in rng.choices(sizes, k=spell):
+            costs.learn(Plan(stats, 1, (None,), rows - 1, rows), Timing(0, slowdown * seconds[rows], rows))
+            costs.rows.rise_through(rows)
+    believed = costs.verifying(stats, 16) / 0.2, costs.drafting(1, [(parse_tree("chain:1"),)])[0] / 0.005
+    assert all(1 / 3 < each < 4 for each in believed)
+
+
 @pytest.mark.skipif(ON_GPU, reason="a GPU's times are steady")
 @pytest.mark.parametrize("stalled", [(1, 16), (4, 4)], ids=["16 rows", "4 requests"])
 def test_a_stall_at_start_up_does_not_make_more_rows_look_cheap(stalled, monkeypatch):

@@ -83,6 +83,9 @@ class CostModel:
         return self.pace * self.rows(_LONG_TEXT) / _LONG_TEXT * self.drafters[drafter].first(1) / self.rows(1)
 
     def learn(self, plan: Plan, timing: Timing) -> None:
+        share = timing.verify_seconds / self.verifying(plan.stats, timing.num_rows)
+        if share < 1 / 2:  # a busy spell has ended; left to the curves, each one would raise the pace for good
+            self.pace = max(self.pace * share, min(self.pace, 1))
         phases = [(self._verify_terms(plan.stats, timing.num_rows), timing.verify_seconds)]
         if plan.depth:
             counts = zip(self._draft_tables(), _draft_counts(plan.shapes), strict=True)
