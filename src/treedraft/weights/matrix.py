@@ -90,10 +90,9 @@ class Matrix(NamedTuple):
         if isinstance(self.values, Grouped) and heads is None:
             return kernels.pack_grouped(self.values, dtype)
         if isinstance(fp8 := self.values, Fp8) and (heads is None or dispatch.uses_triton(fp8.values)):
-            rows, spans = _repeats(fp8.scales, FP8_BLOCK), _repeats(fp8.scales.T, FP8_BLOCK // fp8.span)
+            spans = _repeats(fp8.scales.T, FP8_BLOCK // fp8.span)
             if spans * fp8.span >= 2 * SCALE_GRAIN and self.shape[1] % SCALE_GRAIN == 0:
-                scales = fp8.scales[::rows, ::spans].clone(memory_format=torch.contiguous_format)
-                return pack_fp8(fp8.values, None, scales, (rows, spans * fp8.span), dtype)
+                return pack_fp8(fp8.values, None, fp8.scales[:, ::spans], (1, spans * fp8.span), dtype)
         return make_weight(self.widened(), None, dtype, heads=heads)
 
 
