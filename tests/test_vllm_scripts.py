@@ -56,8 +56,8 @@ def test_a_long_call_shows_a_bar_on_a_terminal(llm, is_terminal, use_tqdm, monke
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr("treedraft.llm._PATIENCE", 1e-9)
-    monkeypatch.setattr("treedraft.llm._REDRAW", 0)
+    monkeypatch.setattr("treedraft.common.progress_bar._PATIENCE", 1e-9)
+    monkeypatch.setattr("treedraft.common.progress_bar._REDRAW", 0)
     llm.generate(["Hi", "The"], [greedy(2), greedy(6)], use_tqdm=use_tqdm)
     shown = screen.getvalue()
     assert ("1/2" in shown and "8 tokens" in shown) if is_terminal and use_tqdm else not shown

@@ -5,17 +5,16 @@ import itertools
 import logging
 import os
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, Self, Unpack
 
 import torch
-from tqdm import tqdm
 
 from treedraft.common import checks, vllm_keywords
 from treedraft.common.fair_lock import FairLock
+from treedraft.common.progress_bar import ProgressBar
 from treedraft.completion import Completion
 from treedraft.distributed.torchrun import is_worker
 from treedraft.engine.engine import Engine
@@ -34,8 +33,6 @@ logger = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
-_TEMPLATE_KEYWORDS = "chat_template", "add_generation_prompt", "continue_final_message"  # of vLLM's chat
-_PATIENCE, _REDRAW = 2.0, 0.5  # seconds before a progress bar appears, and between its updates
 _PORTION = 256  # samples that a call queues at a time, since a compiled grammar can hold megabytes
 _CUT = "The reply was cut short: the LLM was closed, or a step was interrupted or failed. Send the request again."
 
@@ -84,13 +81,13 @@ class LLM:
 
         With `use_tqdm`, a long call shows its progress if standard error is a terminal.
         """
-        params = _params_of("generate", params, vllm)
+        params = vllm_keywords.params_of("generate", params, vllm)
         if not isinstance(prompts, str | list | tuple | Mapping):
             checks.refuse("prompts", prompts, "a string, a list of token ids, or a list of either")
         is_one = isinstance(prompts, str | Mapping) or (len(prompts) > 0 and isinstance(prompts[0], Number))
         batch: Any = [prompts] if is_one else prompts
         encoder = self._processor.encoder_for(params)
-        return self._complete([encoder.prompt(_unwrapped(prompt)) for prompt in batch], params, use_tqdm)
+        return self._complete([encoder.prompt(vllm_keywords.prompt_of(each)) for each in batch], params, use_tqdm)
 
     def chat(
         self,
@@ -103,10 +100,8 @@ class LLM:
         **vllm: Any,
     ) -> list[Completion]:
         """Answers one conversation, or each of several, through the model's chat template."""
-        named = {name: value for name in _TEMPLATE_KEYWORDS if (value := vllm.pop(name, None)) is not None}
-        if named and isinstance(chat_template_kwargs, Mapping | None):
-            chat_template_kwargs = {**named, **(chat_template_kwargs or {})}
-        params = _params_of("chat", params, vllm)
+        chat_template_kwargs = vllm_keywords.template_kwargs_of(chat_template_kwargs, vllm)
+        params = vllm_keywords.params_of("chat", params, vllm)
         is_batch = isinstance(messages, list | tuple) and len(messages) > 0 and isinstance(messages[0], list | tuple)
         batch = messages if is_batch else [messages]
         encoder = self._processor.encoder_for(params)
@@ -189,7 +184,13 @@ class LLM:
 
     def _complete(self, prompts: Sequence[list[int]], params: Params, use_tqdm: bool = False) -> list[Completion]:
         jobs = self._jobs(prompts, params)
-        bar = _Progress(jobs) if checks.flag("use_tqdm", use_tqdm) and sys.stderr and sys.stderr.isatty() else None
+        is_shown = checks.flag("use_tqdm", use_tqdm) and sys.stderr and sys.stderr.isatty()
+
+        def count() -> tuple[int, int]:
+            requests = [job.request for job in jobs]
+            return sum(each.finish_reason is not None for each in requests), sum(each.num_output for each in requests)
+
+        bar = ProgressBar(len(jobs), count) if is_shown else None
 
         def advance(request: Request) -> None:
             self._advance(request)
@@ -283,40 +284,6 @@ class LLM:
             raise TreedraftError("This LLM is closed. Create a new one.")
         self._abort_abandoned()
         return self._engine
-
-
-def _params_of(method: str, params: Params, vllm: dict[str, Any]) -> Params:
-    if params is not None and "sampling_params" in vllm:
-        raise TypeError("sampling_params is vLLM's name for params, and both are given. Leave one out.")
-    params = vllm.pop("sampling_params", params)
-    vllm_keywords.refuse_others(method, vllm)
-    return params
-
-
-def _unwrapped(prompt: Any) -> Any:
-    """vLLM's prompts may be mappings."""
-    if not isinstance(prompt, Mapping):
-        return prompt
-    if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
-        checks.refuse("The keys of a prompt", list(prompt), '"prompt" or "prompt_token_ids" (for messages, use chat)')
-    return prompt.get("prompt_token_ids", prompt.get("prompt"))
-
-
-class _Progress:
-    """A bar of finished samples, which appears once a call has proved to be long."""
-
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._requests, self._due = [job.request for job in jobs], time.monotonic()
-        self._bar = tqdm(total=len(jobs), unit="sample", delay=_PATIENCE, miniters=0, mininterval=0, leave=False)
-
-    def show(self) -> None:
-        if time.monotonic() >= self._due:  # counting takes longer than a step, if there are very many
-            self._bar.set_postfix_str(f"{sum(each.num_output for each in self._requests):,} tokens", refresh=False)
-            self._bar.update(sum(each.finish_reason is not None for each in self._requests) - self._bar.n)
-            self._due = time.monotonic() + _REDRAW
-
-    def close(self) -> None:
-        self._bar.close()
 
 
 class Stream(Iterator[str]):

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from treedraft.common import checks
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_OF_TEMPLATES = "chat_template", "add_generation_prompt", "continue_final_message"
 _RENAMED = {
     "tensor_parallel_size": "tensor_parallel",
     "gpu_memory_utilization": "memory_fraction",
@@ -78,7 +81,26 @@ def answer(name: str) -> str | None:
     return _ANSWERS.get(name)
 
 
-def refuse_others(method: str, keywords: Mapping[str, Any]) -> None:
-    others = [name for name, value in keywords.items() if not asks_nothing(name, value)]
-    if others:
+def template_kwargs_of(given: Mapping[str, Any] | None, keywords: dict[str, Any]) -> Mapping[str, Any] | None:
+    """With those of `chat`'s keywords that are for the template, which it takes out."""
+    named = {name: value for name in _OF_TEMPLATES if (value := keywords.pop(name, None)) is not None}
+    return {**named, **(given or {})} if named and isinstance(given, Mapping | None) else given
+
+
+def params_of(method: str, params: T, keywords: dict[str, Any]) -> T:
+    """Under either name. Any other keyword that asks for something is refused."""
+    if params is not None and "sampling_params" in keywords:
+        raise TypeError("sampling_params is vLLM's name for params, and both are given. Leave one out.")
+    params = keywords.pop("sampling_params", params)
+    if others := [name for name, value in keywords.items() if not asks_nothing(name, value)]:
         raise TypeError(" ".join(f"{method} has no keyword {name!r}. {answer(name) or ''}".strip() for name in others))
+    return params
+
+
+def prompt_of(prompt: Any) -> Any:
+    """vLLM's prompts may be mappings."""
+    if not isinstance(prompt, Mapping):
+        return prompt
+    if not prompt or prompt.keys() - {"prompt", "prompt_token_ids"}:
+        checks.refuse("The keys of a prompt", list(prompt), '"prompt" or "prompt_token_ids" (for messages, use chat)')
+    return prompt.get("prompt_token_ids", prompt.get("prompt"))

@@ -22,7 +22,7 @@ from treedraft.drafters.vocabulary import load_vocabulary
 from treedraft.kernels.rows import chain_rows, root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.layers.base import ForwardBatch
-from treedraft.layers.linear import Embedding
+from treedraft.layers.linear import Embedding, capped
 from treedraft.layers.llama import LlamaLayer
 from treedraft.layers.stack import Stack
 from treedraft.models.config import ModelConfig
@@ -129,11 +129,6 @@ class BlockNetwork:
     def outputs(self, hidden: Tensor) -> Tensor:
         return self._norm(hidden)
 
-    def scaled(self, logits: Tensor) -> Tensor:
-        scale, cap = self._config.logit_scale, self._config.logit_cap
-        logits = logits if scale == 1 else logits * scale
-        return logits if cap is None else (logits / cap).tanh() * cap
-
 
 class BlockDrafter(Drafter):
     def __init__(self, context: Context, checkpoint: Checkpoint, config: BlockConfig) -> None:
@@ -175,8 +170,8 @@ class BlockDrafter(Drafter):
         groups = slots.split(MAX_ROUND_ROWS // self._config.size // 4 * 4)
         blocks = torch.cat([self._fill_blocks(group) for group in groups])
         hidden = blocks[:, -self.max_depth :][:, : shape.depth]  # the rows that predict, [B, depth, size]
-        logits = self._network.scaled(self._vocabulary.head(hidden.flatten(0, 1), float32=True))
-        logits = logits.unflatten(0, hidden.shape[:2])
+        logits = self._vocabulary.head(hidden.flatten(0, 1), float32=True)
+        logits = capped(logits, self._config.logit_scale, self._config.logit_cap).unflatten(0, hidden.shape[:2])
         roots = root_rows(self._context.sequences, slots)
         if self._selector is not None:
             return grow(self._context, roots, shape, *self._selector(logits, hidden, self._vocabulary.target_ids)), None

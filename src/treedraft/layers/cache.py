@@ -80,9 +80,12 @@ class PagedKV:
         for tensor in self.tensors:
             tensor[:, :, : num_pages * PAGE_SIZE].zero_()
 
-    def commit(self, rows: Rows, accepted: Accepted) -> None:
+    def in_windows(self, rows: Rows) -> Rows:
+        """As the layers with a window write them."""
+        return rows if self.window_table is None else readdressed(rows, self.window_table)
+
+    def commit(self, rows: Rows, in_windows: Rows, accepted: Accepted) -> None:
         """Makes each accepted path follow its prefix."""
-        in_windows = rows if self.window_table is None else readdressed(rows, self.window_table)
         for tensor, is_windowed in zip(self.tensors, self.are_windowed, strict=True):
             kernels.compact_kv(tensor, accepted, in_windows if is_windowed else rows)
 

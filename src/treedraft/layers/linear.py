@@ -26,6 +26,13 @@ class Projection(NamedTuple):
         return self.ranks.all_gather(kernels.linear(x, self.weight, float32=float32))
 
 
+def capped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    """From a head's own results, which may be overwritten."""
+    if cap:
+        return kernels.soft_cap(logits, cap, scale)
+    return logits if scale == 1 else logits * scale
+
+
 class Embedding:
     def __init__(self, matrix: Matrix, dtype: torch.dtype, ranks: TPGroup = ALONE) -> None:
         self._dtype, self._ranks, self._count = dtype, ranks, matrix.shape[0]

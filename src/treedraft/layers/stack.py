@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treedraft.kernels.rows import readdressed
 from treedraft.kernels.tables import Accepted, DeltaSpec, Rows
 from treedraft.layers.base import ForwardBatch, Layer
 from treedraft.layers.c_loop import c_loop
@@ -63,15 +62,21 @@ class Stack:
             self._skipped = set()
 
     def forward(
-        self, rows: Rows, hidden: Tensor, keep: Sequence[int] = (), inputs: Sequence[Tensor] = ()
+        self,
+        rows: Rows,
+        hidden: Tensor,
+        keep: Sequence[int] = (),
+        inputs: Sequence[Tensor] = (),
+        in_windows: Rows | None = None,
     ) -> dict[int, Tensor]:
         """Runs the residual stream `hidden` [N, size] through the layers, of which each may have its own input.
 
         Returns the stream by the number of layers that it has passed: for all of them, and for each count in `keep`.
+        A caller that will commit the rows already has `cache.in_windows` of them.
         """
         paged = [(rows, self._page_table)]
         if (table := self.cache.window_table) is not None:
-            paged.append((readdressed(rows, table), table))
+            paged.append((in_windows or self.cache.in_windows(rows), table))
             hidden = hidden.clone()  # a GPU's layers read addresses early, so an ordinary launch must come between
         by_kind = {
             (view, is_windowed): ForwardBatch(*paged[is_windowed], view(rows) if view else None)
@@ -100,8 +105,8 @@ class Stack:
                 found.append(next(keys) if isinstance(spec, KVSpec) else next(states))
         return found
 
-    def commit(self, rows: Rows, accepted: Accepted) -> None:
+    def commit(self, rows: Rows, in_windows: Rows, accepted: Accepted) -> None:
         """Makes each accepted path its request's text."""
-        self.cache.commit(rows, accepted)
+        self.cache.commit(rows, in_windows, accepted)
         if self.states:
             self.states.commit(rows, accepted)

@@ -9,7 +9,7 @@ from treedraft import kernels
 from treedraft.kernels.packing import in_8_bits, make_weight
 from treedraft.kernels.tables import Rows, Weight
 from treedraft.layers.layer_inputs import LayerInputs
-from treedraft.layers.linear import Embedding, Projection
+from treedraft.layers.linear import Embedding, Projection, capped
 from treedraft.layers.stack import Stack
 from treedraft.models.config import ModelConfig, layer_name
 from treedraft.models.footprint import Footprint, embedding_name
@@ -49,10 +49,13 @@ class Decoder:
         checkpoint.finish(lambda name: name.startswith((*mtp_layers, "mtp.", *config.spare)))
         self.footprint = Footprint(checkpoint, config)
 
-    def forward(self, rows: Rows, taps: Sequence[int] = ()) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, rows: Rows, taps: Sequence[int] = (), in_windows: Rows | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         """The last residual stream [N, size], and the streams after each count of layers in `taps`."""
         hidden = self.embedded(rows.tokens)
-        streams = self.stack.forward(rows, hidden, taps, self._inputs(rows.tokens, hidden) if self._inputs else ())
+        inputs = self._inputs(rows.tokens, hidden) if self._inputs else ()
+        streams = self.stack.forward(rows, hidden, taps, inputs, in_windows)
         scale = self.config.stream_scale
         return streams[self.config.num_layers], [streams[tap] if scale == 1 else streams[tap] * scale for tap in taps]
 
@@ -70,11 +73,7 @@ class Decoder:
         return self.capped(self.head(self.normalise(hidden), float32=True))
 
     def capped(self, logits: Tensor) -> Tensor:
-        """From the head's own results, which may be overwritten."""
-        scale, cap = self.config.logit_scale, self.config.logit_cap
-        if cap:
-            return kernels.soft_cap(logits, cap, scale)
-        return logits if scale == 1 else logits * scale
+        return capped(logits, self.config.logit_scale, self.config.logit_cap)
 
 
 def _embedding_and_head(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Embedding, Projection]:

@@ -16,6 +16,7 @@ from treedraft.models.llama import Llama, rope_of
 
 class DeepseekV3(Llama):
     model_type = "deepseek_v3"
+    reads_mlp_bias = False
     defaults: ClassVar[Raw] = {
         **{"max_position_embeddings": 4096, "q_lora_rank": 1536, "rope_interleave": True, "norm_topk_prob": True},
         **{"n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5},

@@ -1,5 +1,6 @@
 """Gemma 3's text layers. Every norm multiplies by `1 + w`, and the layers with a window have a RoPE of their own."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -27,13 +28,14 @@ class Gemma3(Llama):
         config = super().parse(raw := {**self.defaults, **raw})
         checks.choice("hidden_activation", raw.get("hidden_activation", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
         check_off(raw, "attn_logit_softcapping", "use_bidirectional_attention")
-        mlp = MLPSpec(size_of(raw, "intermediate_size"), activation=GEGLU)
-        layer = SandwichSpec.of(config.specs[0], mlp=mlp, norm_offset=1)
-        windows = self.windows(raw, config.num_layers)
-        by_window = {window: replace(layer, attention=self.attention(raw, window)) for window in set(windows)}
-        specs = tuple(by_window[window] for window in windows)
         cap = raw.get("final_logit_softcapping") and positive(raw, "final_logit_softcapping")
-        return replace(config, specs=specs, norm_offset=1, embedding_scale=config.hidden_size**0.5, logit_cap=cap)
+        return replace(config, norm_offset=1, embedding_scale=config.hidden_size**0.5, logit_cap=cap)
+
+    def specs(self, raw: Raw, hidden: int, eps: float, count: int) -> Iterator[SandwichSpec]:
+        windows = windows_of(with_layer_types(raw, count, size_of(raw, "sliding_window_pattern")), count)
+        by_window = {window: self.attention(raw, window) for window in set(windows)}
+        mlp = MLPSpec(size_of(raw, "intermediate_size"), activation=GEGLU)
+        return (SandwichSpec(hidden, eps, by_window[window], mlp, norm_offset=1, post_eps=eps) for window in windows)
 
     def attention(self, raw: Raw, window: int | None = None) -> GQASpec:
         """RoPE settings that name no type of layer are of those with no window."""
@@ -42,6 +44,3 @@ class Gemma3(Llama):
         full, sliding = {"rope_theta": 1e6} | full | settings, {"rope_theta": raw["rope_local_base_freq"]} | sliding
         spec = replace(gqa({**raw, "rope_parameters": sliding if window else full}), qk_norm=True, norm_offset=1)
         return replace(spec, window=window, scale=positive(raw, "query_pre_attn_scalar") ** -0.5)
-
-    def windows(self, raw: Raw, num_layers: int) -> list[int | None]:
-        return windows_of(with_layer_types(raw, num_layers, size_of(raw, "sliding_window_pattern")), num_layers)

@@ -1,6 +1,6 @@
 """Gemma 4's text layers. Those with a window and those without differ in their heads and their RoPE."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -35,42 +35,25 @@ class Gemma4(Llama):
         checks.choice("hidden_activation", raw.get("hidden_activation", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
         if raw.get("use_bidirectional_attention") not in (None, "vision"):
             checks.refuse("use_bidirectional_attention", raw["use_bidirectional_attention"], 'null or "vision"')
-        inputs = checks.integer("hidden_size_per_layer_input", raw["hidden_size_per_layer_input"] or 0, 0)
+        inputs = _input_size(raw)
         if inputs and size_of(raw, "vocab_size_per_layer_input", config.vocab_size) != config.vocab_size:
             checks.refuse("vocab_size_per_layer_input", raw["vocab_size_per_layer_input"], "equal to vocab_size")
-        specs, spare, experts = [], list[str](), _experts(raw)
-        for index, attention in enumerate(self.attentions(raw, config.num_layers)):
-            is_shared = attention.shared_with is not None
-            width = size_of(raw, "intermediate_size") * (2 if is_shared and is_on(raw, "use_double_wide_mlp") else 1)
-            mlp = MLPSpec(width, activation=GEGLU)
-            spec = SandwichSpec.of(config.specs[index], attention=attention, mlp=mlp, input_size=inputs, is_scaled=True)
-            specs.append(replace(spec, mlp=experts, dense=mlp) if experts else spec)
-            spare += [f"{layer_name(index)}.self_attn.{name}_" for name in "kv" if is_shared]
+        shared = [index for index, spec in enumerate(config.specs) if "self_attn.k_proj" not in spec.matrices()]
         return replace(
             config,
-            specs=tuple(specs),
             embedding_scale=config.hidden_size**0.5,
             layer_input_size=inputs,
             logit_cap=raw.get("final_logit_softcapping") and positive(raw, "final_logit_softcapping"),
-            spare=tuple(spare),
+            spare=tuple(f"{layer_name(index)}.self_attn.{name}_" for index in shared for name in "kv"),
         )
 
-    def attention(self, raw: Raw) -> GQASpec:
-        return _attention(raw, size_of(raw, "sliding_window"), [])
-
-    def attentions(self, raw: Raw, count: int) -> list[GQASpec]:
-        """A layer that shares reads the last layer of its kind that does not."""
-        windows = [*windows_of(with_layer_types(raw, count, 6), count)[:-1], None]  # transformers makes the last full
-        full = [index for index, window in enumerate(windows) if window is None]
-        by_window = {window: _attention(raw, window, full) for window in set(windows)}
-        own = count - checks.integer("num_kv_shared_layers", raw.get("num_kv_shared_layers") or 0, 0, count)
-        sources = {window: index for index, window in enumerate(windows[:own])}
-        if sources.keys() != by_window.keys():
-            checks.refuse("num_kv_shared_layers", count - own, "few enough to leave a layer of each type unshared")
-        return [
-            by_window[window] if index < own else replace(by_window[window], shared_with=sources[window])
-            for index, window in enumerate(windows)
-        ]
+    def specs(self, raw: Raw, hidden: int, eps: float, count: int) -> Iterator[SandwichSpec]:
+        experts, inputs = _experts(raw), _input_size(raw)
+        for attention in _attentions(raw, count):
+            is_wide = attention.shared_with is not None and is_on(raw, "use_double_wide_mlp")
+            mlp = MLPSpec(size_of(raw, "intermediate_size") * (2 if is_wide else 1), activation=GEGLU)
+            spec = SandwichSpec(hidden, eps, attention, mlp, post_eps=eps, input_size=inputs, is_scaled=True)
+            yield replace(spec, mlp=experts, dense=mlp) if experts else spec
 
 
 class Gemma4Unified(Gemma4):
@@ -79,6 +62,26 @@ class Gemma4Unified(Gemma4):
         **Gemma4.defaults,
         **{"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
     }
+
+
+def _input_size(raw: Raw) -> int:
+    return checks.integer("hidden_size_per_layer_input", raw["hidden_size_per_layer_input"] or 0, 0)
+
+
+def _attentions(raw: Raw, count: int) -> list[GQASpec]:
+    """A layer that shares reads the last layer of its kind that does not."""
+    size_of(raw, "sliding_window")  # with none, no layer would have the windows' heads
+    windows = [*windows_of(with_layer_types(raw, count, 6), count)[:-1], None]  # transformers makes the last full
+    full = [index for index, window in enumerate(windows) if window is None]
+    by_window = {window: _attention(raw, window, full) for window in set(windows)}
+    own = count - checks.integer("num_kv_shared_layers", raw.get("num_kv_shared_layers") or 0, 0, count)
+    sources = {window: index for index, window in enumerate(windows[:own])}
+    if sources.keys() != by_window.keys():
+        checks.refuse("num_kv_shared_layers", count - own, "few enough to leave a layer of each type unshared")
+    return [
+        by_window[window] if index < own else replace(by_window[window], shared_with=sources[window])
+        for index, window in enumerate(windows)
+    ]
 
 
 def _attention(raw: Raw, window: int | None, full_layers: list[int]) -> GQASpec:

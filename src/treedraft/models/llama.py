@@ -1,5 +1,6 @@
 """Llama, and the dense families that differ from it by a few fields."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,18 +24,15 @@ from treedraft.weights.fused import Split, each_expert
 class Llama:
     model_type = "llama"
     overflows_float16 = False
+    reads_mlp_bias = True  # the key, which transformers passes over in most families
     defaults: ClassVar[Raw] = {"max_position_embeddings": 2048}  # what transformers assumes for keys that are left out
 
     def parse(self, raw: Raw) -> ModelConfig:
         raw = {**self.defaults, **raw}
         checks.choice("hidden_act", raw.get("hidden_act", "silu"), ("silu", "swish"))
         hidden, eps = size_of(raw, "hidden_size"), checks.number("rms_norm_eps", raw.get("rms_norm_eps", 1e-6), 0, 1)
-        attention = self.attention(raw)
         count = checks.integer("num_hidden_layers", raw.get("num_hidden_layers"), 1, MAX_LAYERS)
-        specs = tuple(
-            LayerSpec(hidden, eps, replace(attention, window=window), self.mlp(raw, index))
-            for index, window in enumerate(self.windows(raw, count))
-        )
+        specs = tuple(self.specs(raw, hidden, eps, count))
         stored = DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")), torch.float32)
         stored = torch.bfloat16 if stored == torch.float16 and self.overflows_float16 else stored
         is_tied = is_on(raw, "tie_word_embeddings")
@@ -48,12 +46,16 @@ class Llama:
             return SandwichLayer(checkpoint, prefix, spec)
         return LlamaLayer(checkpoint, prefix, spec)
 
+    def specs(self, raw: Raw, hidden: int, eps: float, count: int) -> Iterator[LayerSpec]:
+        attention = self.attention(raw)
+        for index, window in enumerate(self.windows(raw, count)):
+            yield LayerSpec(hidden, eps, replace(attention, window=window), self.mlp(raw, index))
+
     def attention(self, raw: Raw) -> GQASpec | MLASpec:
         return gqa(raw)
 
     def mlp(self, raw: Raw, layer: int) -> MLPSpec | MoESpec:
-        bias = self.model_type in ("llama", "smollm3", "granite") and is_on(raw, "mlp_bias")  # no other reads the key
-        return MLPSpec(size_of(raw, "intermediate_size"), bias)
+        return MLPSpec(size_of(raw, "intermediate_size"), self.reads_mlp_bias and is_on(raw, "mlp_bias"))
 
     def windows(self, raw: Raw, num_layers: int) -> list[int | None]:
         return [None] * num_layers
@@ -61,6 +63,7 @@ class Llama:
 
 class Mistral(Llama):
     model_type = "mistral"
+    reads_mlp_bias = False
     defaults: ClassVar[Raw] = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
     def attention(self, raw: Raw) -> GQASpec:
@@ -72,6 +75,7 @@ class Mistral(Llama):
 
 class Qwen2(Llama):
     model_type = "qwen2"
+    reads_mlp_bias = False
     defaults: ClassVar[Raw] = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 
     def attention(self, raw: Raw) -> GQASpec:

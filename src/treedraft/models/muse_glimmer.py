@@ -16,6 +16,7 @@ _PERIOD = 4  # counted back from the last layer
 
 class MuseGlimmer(Llama):
     model_type = "muse_glimmer_text"
+    reads_mlp_bias = False
     defaults: ClassVar[Raw] = {
         **{"max_position_embeddings": 131072, "head_dim": 128, "num_key_value_heads": 2, "sliding_window": 2048},
         **{"rms_norm_eps": 1e-5, "post_norm_eps": 1e-8, "qk_scale_factor": 3.87},

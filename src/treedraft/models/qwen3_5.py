@@ -20,6 +20,7 @@ _MTP = MtpNames("mtp", "layers.0", "fc", "pre_fc_norm_embedding", "pre_fc_norm_h
 
 class Qwen3_5(Llama):
     model_type = "qwen3_5_text"
+    reads_mlp_bias = False
     defaults: ClassVar[Raw] = {
         **{"max_position_embeddings": 32768, "head_dim": 256, "num_key_value_heads": 4},
         **{"linear_num_key_heads": 16, "linear_num_value_heads": 32},

@@ -127,7 +127,8 @@ class Runner:
         prompt_scores = list(self._score(hidden[theirs], prompts))
         if trees is None:
             return StepOutput(None, None, prompt_scores)
-        output = self._sample_and_commit(trees, hidden[:first], [stream[:first] for stream in streams])
+        in_windows = self.target.stack.cache.in_windows(trees)
+        output = self._sample_and_commit(trees, in_windows, hidden[:first], [stream[:first] for stream in streams])
         return output._replace(prompt_scores=prompt_scores)
 
     def read_trees(self, num_requests: int, has_drafts: bool) -> tuple[list[int], list[list[int]], list[list[int]]]:
@@ -172,7 +173,8 @@ class Runner:
 
     def _round(self, num_requests: int, num_rows: int | None) -> StepOutput:
         rows = self._flatten_trees(num_requests, num_rows)
-        return self._sample_and_commit(rows, *self.target.forward(rows, self.drafting.taps))
+        in_windows = self.target.stack.cache.in_windows(rows)
+        return self._sample_and_commit(rows, in_windows, *self.target.forward(rows, self.drafting.taps, in_windows))
 
     def _flatten_trees(self, num_requests: int, num_rows: int | None) -> Rows:
         slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
@@ -188,7 +190,7 @@ class Runner:
         lengths = self.slots.sequences.lengths[self.inputs.slots[:num_requests]]
         return (self.inputs.capacities[:num_requests] - lengths).minimum(self.inputs.max_nodes[:num_requests])
 
-    def _sample_and_commit(self, rows: Rows, hidden: Tensor, streams: Sequence[Tensor]) -> StepOutput:
+    def _sample_and_commit(self, rows: Rows, in_windows: Rows, hidden: Tensor, streams: Sequence[Tensor]) -> StepOutput:
         sequences, sampling, logits = self.slots.sequences, self.slots.sampling, self.target.logits(hidden)
         sampled = kernels.sample(logits, rows, sequences, sampling)
         if self.thresholds:
@@ -198,7 +200,7 @@ class Runner:
         accepted = kernels.accept(rows.tokens, rows.parents, rows.starts, sampled)
         committed = kernels.commit(sampled, accepted, rows, sequences, sampling)
         scores = Scores(*kernels.top_logprobs(logits, sampled, committed.logprobs_wanted))
-        self.target.stack.commit(rows, accepted)
+        self.target.stack.commit(rows, in_windows, accepted)
         self.drafting.commit(rows, accepted.counts)
         slots = self.inputs.slots[: len(accepted.counts)]
         self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)

@@ -31,7 +31,9 @@ class BlockStudent(Student):
         self._markov = [table.to(self.dtype) for table in tables if table is not None]
 
     def logits(self, hidden: Tensor, previous: Tensor) -> Tensor:
-        logits = self._network.scaled(super().logits(hidden, previous))
+        logits, scale, cap = super().logits(hidden, previous), self._config.logit_scale, self._config.logit_cap
+        logits = logits if scale == 1 else logits * scale
+        logits = (logits / cap).tanh() * cap if cap else logits  # the kernel has no gradient
         return torch.addmm(logits, self._markov[0][previous], self._markov[1].T) if self._markov else logits
 
     def unroll(self, batch: Batch, features: Tensor, judge: Judge, seed: int) -> None:
