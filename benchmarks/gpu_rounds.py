@@ -89,7 +89,8 @@ class Bench:
     def windowed(self, shape):
         rounds = functools.partial(self.rounds, shape, max_tokens=32)
         if shape == "gemma4-31b":
-            rounds(f"{shape}-assistant", "dynamic:5,8,32", whole_context, kv_cache_tokens=LONG, max_batch_tokens=512)
+            smallest = {"kv_cache_tokens": LONG, "max_batch_tokens": 512, "prefix_cache": False}
+            rounds(f"{shape}-assistant", "dynamic:5,8,32", whole_context, **smallest)
         elif (
             shape == "gpt-oss-120b"
         ):  # all but 80 GB of the GPU is taken, and this process's own use counts among those

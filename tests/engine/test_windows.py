@@ -140,15 +140,15 @@ def test_chats_and_samples_hit_before_and_after_sleep(models, overlap):
     assert_same(samples, plain([other] * 3, [sampled(4, each.seed, logprobs=1) for each in samples], model))
 
 
-def served(scheduler, prompt, num_output=1):
+def served(scheduler, prompt, num_output=1, chunk=4096):
     """The prompt's cached tokens, once it has had a reply of zeros. Token 9 ends a message."""
     request = make_request(prompt, num_output)
     request.stop_ids = frozenset([9])
     scheduler.add(request)
     while request.num_output < num_output:
         decodes = scheduler.schedule_decodes()
-        chunks = scheduler.schedule_prefill(lambda position: 4096)
-        for each in decodes + [chunk.scheduled for chunk in chunks if chunk.is_last]:
+        chunks = scheduler.schedule_prefill(lambda position: chunk)
+        for each in decodes + [each.scheduled for each in chunks if each.is_last]:
             request.tokens.append(0)
             each.allocation.length += 1
             scheduler.publish(each)
@@ -188,7 +188,7 @@ def test_usage_is_that_of_the_fuller_pool():
     assert scheduler.num_held_pages == 50
 
 
-MIB = 2**20
+MIB, SMALLEST = 2**20, {"max_requests": 1, "max_batch_tokens": 512}
 FULL, WINDOWED = 10 * 4 * 1024 * 128, 50 * 16 * 512 * 128  # bytes of Gemma 4 31B's pages
 
 
@@ -204,14 +204,24 @@ def sized(free, max_requests=256, max_batch_tokens=4096, page_bytes=FULL, **sett
     ("free", "settings"),
     [
         (4096 * MIB, {"max_model_len": 32768, "memory_fraction": 1.0}),
-        (80000 * MIB, {"max_model_len": 32768, "max_requests": 1, "max_batch_tokens": 512}),
-        (80000 * MIB, {"kv_cache_tokens": 32768, "max_requests": 1, "max_batch_tokens": 512}),
+        (80000 * MIB, {"max_model_len": 32768, **SMALLEST, "prefix_cache": False}),
+        (80000 * MIB, {"kv_cache_tokens": 32768, **SMALLEST, "prefix_cache": False}),
     ],
 )
 def test_gemma_31b_holds_32768_tokens_in_4_gib(free, settings):
     _, _, longest, size = sized(free, **settings)
     assert longest == 32768
     assert size <= 4096 * MIB
+
+
+@pytest.mark.parametrize("window", [128, 1024, 2048])
+def test_a_lone_chat_hits_where_its_template_drops_a_long_replys_reasoning(window):
+    use = MemoryUse(80000 * MIB, 0, FULL, WINDOWED, window)
+    pages, windows, _ = size_cache(Options(max_model_len=32768), torch.device("cuda"), use, 1, 32768, 512)
+    scheduler, prompt = Scheduler(pages, 1, True, 0, windows, window), SYSTEM + [2] * 700
+    for turn in range(3):
+        assert served(scheduler, prompt, 3000, 512) >= (len(prompt) - 900 - 2 * PAGE_SIZE) * (turn > 0)
+        prompt = prompt[:-5] + [3 + turn] * 905
 
 
 @pytest.mark.parametrize("page_bytes", [0, FULL, WINDOWED])

@@ -2,9 +2,12 @@
 
 import functools
 import json
-from dataclasses import replace
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import pytest
+import torch
 
 from harness import assert_idle, generate_with_preemptions, greedy, sampled
 from random_models import (
@@ -18,9 +21,17 @@ from random_models import (
     write_config,
 )
 from support import ON_GPU, assert_same, engine_of, make_llm, tokens_per_round
+from treedraft.common.constants import PAGE_SIZE
+from treedraft.distributed.group import ALONE, TPGroup
+from treedraft.kernels.rows import Segment, segment_rows
+from treedraft.models.decoder import Decoder
+from treedraft.models.files import ModelFiles
 from treedraft.models.keys import with_overrides
 from treedraft.models.registry import ARCHITECTURES, parse_decoder
+from treedraft.options import Options
+from treedraft.runner.slots import Slots
 
+CPU = torch.device("cpu")
 # Windows hold at most 32 tokens. The longest prompt leaves pages behind them, and the first reply fills a page.
 PROMPTS = [random_prompt(length) for length in (58, 200, 3)]
 PARAMS = [
@@ -49,6 +60,42 @@ def test_logprobs_equal_transformers(saved, family):
     oracle, prompts = load_oracle(saved(family)), PROMPTS[1:]
     for prompt, completion in zip(prompts, complete(saved(family), prompts, SCORED), strict=True):
         assert logprob_error(oracle, prompt, completion) < 1e-3
+
+
+@dataclass(frozen=True)
+class ThreadRanks(TPGroup):
+    """Its `group` is a barrier, and a place for each rank's part."""
+
+    def _all(self, part):
+        barrier, parts = self.group
+        parts[self.index] = part
+        barrier.wait(30)
+        gathered = torch.stack(parts)
+        barrier.wait(30)
+        return gathered
+
+
+@every_family
+def test_several_ranks_give_one_ranks_logits(saved, family):
+    """Four repeat the KV heads; a hybrid has key heads for only two."""
+    files, prompt = ModelFiles.of(saved(family), Options()), PROMPTS[0]
+    count = 2 if family.startswith("qwen3.5") else 4
+
+    @torch.inference_mode()
+    def logits(ranks):
+        sequences = Slots(1, PAGE_SIZE, files.config.vocab_size, CPU).sequences
+        sequences.tokens[1, : len(prompt)], sequences.pages[1, 0] = torch.tensor(prompt), 1
+        model = Decoder(files.checkpoint(CPU, torch.float32, torch.float32, ranks), files.config, sequences.pages)
+        model.stack.cache.allocate(2)
+        if states := model.stack.states:
+            states.allocate(2, len(prompt))
+            states.admit(1, 1, 0)
+        return model.logits(model.forward(segment_rows(sequences, [Segment(1, 0, len(prompt))]))[0])
+
+    expected, shared = logits(ALONE), (threading.Barrier(count), [None] * count)
+    with ThreadPoolExecutor(count) as threads:
+        for actual in threads.map(logits, [ThreadRanks(index, count, shared) for index in range(count)]):
+            torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
 
 
 @every_family

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from format_support import save_mxfp4
+from format_support import save_mxfp4, save_quantised
 from random_models import (
     FAMILIES,
     GEMMA3,
@@ -19,6 +19,7 @@ from random_models import (
     PHI_MINI,
     complete,
     eager_llm,
+    edit_json,
     edit_tensors,
     load_oracle,
     logprob_error,
@@ -155,6 +156,39 @@ def test_rounding_and_ignore_lists_spare_what_they_should(tmp_path):
     assert [isinstance(each.values, Grouped) for each in matrices] == [False, False, True, True]
 
 
+@pytest.mark.parametrize("key", ["exclude_modules", "ignore"])
+def test_random_weights_follow_modelopts_wildcards(tmp_path, key):
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", key: ["model.language_model.layers.1.self_attn*"]}
+    files = files_of(write_config(tmp_path, "Gemma4", quantization_config=settings), load_format="dummy")
+    checkpoint = files.checkpoint(CPU, torch.float32, torch.float32)
+    modules = "1.self_attn.q_proj", "10.self_attn.q_proj", "1.mlp.up_proj"
+    assert [checkpoint.matrix(f"model.layers.{each}", 32, 128).is_plain for each in modules] == [True, False, False]
+
+
+def test_gemmas_experts_quantised_one_by_one(tmp_path, exact_codes):
+    """Tools that quantise them take their stacks apart."""
+    folder = save_random_model(tmp_path / "model", wrapped=True, **GEMMA_MOE | {"num_experts": 4})
+    oracle = load_oracle(folder)
+
+    def take_apart(tensors):
+        for owner in [name.removesuffix(".down_proj") for name in tensors if name.endswith("experts.down_proj")]:
+            stacks = *tensors.pop(f"{owner}.gate_up_proj").chunk(2, 1), tensors.pop(f"{owner}.down_proj")
+            for kind, stack in zip(("gate", "up", "down"), stacks, strict=True):
+                tensors |= {f"{owner}.{index}.{kind}_proj.weight": each.clone() for index, each in enumerate(stack)}
+
+    edit_tensors(folder, take_apart)
+    values = load_file(save_quantised(folder, "compressed-tensors") / "model.safetensors")
+    for name, parameter in oracle.named_parameters():
+        owner, _, last = name.rpartition(".")
+        if owner.endswith(".experts"):
+            kinds = last.split("_")[:-1]
+            rows = [values[f"{owner}.{index}.{kind}_proj.weight"] for index in range(4) for kind in kinds]
+            parameter.data = torch.cat(rows).view_as(parameter)
+        elif "language_model" in name:
+            parameter.data = values[name]
+    assert error_of(folder, oracle) < 1e-3
+
+
 @pytest.mark.parametrize("family", ["gemma3", "phi3", "gpt-oss"])
 def test_an_adapter_equals_its_merged_weights(tmp_path, gpt_oss, exact_codes, family):
     """In a wrapper, on fused matrices, and beside experts in MXFP4."""
@@ -196,6 +230,12 @@ def test_max_model_len_chooses_longropes_factors(tmp_path):
     folder, prompt = save_random_model(tmp_path, **PHI_MINI), random_prompt(260)
     assert files_of(folder).config.max_positions == 256
     assert error_of(folder, load_oracle(folder), prompt, max_model_len=300) < 1e-3
+
+
+def test_a_wrappers_end_tokens_count_beside_its_texts(tmp_path):
+    edit_json(write_config(tmp_path, wrapped=True, **GEMMA_MOE, eos_token_id=1) / "config.json", eos_token_id=[1, 106])
+    assert files_of(tmp_path, load_format="dummy").eos_token_ids == {1, 106}
+    assert files_of(tmp_path, load_format="dummy", config_overrides={"eos_token_id": 7}).eos_token_ids == {7}
 
 
 def test_suppressed_tokens_are_a_default_bias(tmp_path):

@@ -139,6 +139,7 @@ def group(**weights):
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 2}}}, "not 2"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": "lm_head"}, "a list of modules"),
         (group(num_bits=2), "num_bits"),
         (group(num_bits=4, strategy="block", block_structure=[8, 8]), "block_structure"),
         (group() | {"format": "marlin-24"}, "marlin-24"),

@@ -33,11 +33,13 @@ def with_overrides(raw: Raw, overrides: Raw | None, option: str, optional: Colle
 
 
 def _of_text(raw: Raw) -> Raw:
-    """A vision wrapper's config, with its language model's keys on top."""
+    """A vision wrapper's config, with its language model's keys on top. Gemma's names a turn's end only outside."""
     if not isinstance(text := raw.get("text_config"), Mapping):
         return raw
     outer = {key: value for key, value in raw.items() if key not in ("text_config", "vision_config")}
     wrappers = {key: raw[key] for key in ("architectures", "tie_word_embeddings") if raw.get(key)}
+    if len(ends := [each["eos_token_id"] for each in (raw, text) if each.get("eos_token_id") is not None]) > 1:
+        wrappers["eos_token_id"] = [end for each in ends for end in (each if isinstance(each, list) else [each])]
     return outer | {key: value for key, value in text.items() if value is not None or key not in outer} | wrappers
 
 

@@ -25,7 +25,6 @@ _CPU_CACHE_BYTES = 4 * 2**30
 _MTP_FRACTION, _STATES_FRACTION = 1 / 3, 0.4  # of the memory that the weights leave
 _GPU_SCRATCH = 2e9  # about what passes and graphs will take, which is measured only after the states are allocated
 _SLOTS_FRACTION = 0.75  # of the states; the others are snapshots even under full load
-_CACHED_WINDOW_PAGES = 10  # at least, beside those that running requests hold
 
 
 def free_memory(device: torch.device) -> int:
@@ -170,7 +169,8 @@ def size_cache(
     num_pages = num_window_pages = min(max(int(use.balanced_pages(share, max_len)), least), most)
     if use.window:
         # Enough for all that the other pages can run. A chunk's pages serve the prefix cache in between.
-        cached = _CACHED_WINDOW_PAGES + max(num_pages - pages_for(max_len), 0) / use.balance(max_len)
+        # That keeps a window for each long request, since a next turn may part from it at its prompt's end.
+        cached = window_pages(use.window) + max(num_pages - pages_for(max_len), 0) / use.balance(max_len)
         spare = max(pages_for(max_batch_tokens), options.prefix_cache * cached)
         fitting = (share - num_pages * use.page_bytes) / use.window_page_bytes
         wanted = min(max_requests * window_pages(use.window) + spare, fitting)

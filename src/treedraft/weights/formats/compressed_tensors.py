@@ -88,8 +88,7 @@ class CompressedTensors(Format):
 
     def random(self, module: str, draw: random.Draw) -> Matrix | None:
         def names(patterns: list[re.Pattern[str]]) -> bool:
-            wrapped = module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
-            return any(pattern.match(name) for pattern in patterns for name in (module, *wrapped))
+            return any(pattern.match(name) for pattern in patterns for name in random.spellings(module))
 
         schemes = [scheme for scheme in self._schemes if names(scheme.targets)]
         if random.is_usual(module):  # a target may also be a class

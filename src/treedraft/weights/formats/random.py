@@ -20,6 +20,11 @@ def is_usual(module: str) -> bool:
     return bool(_USUAL.search(module))
 
 
+def spellings(module: str) -> tuple[str, ...]:
+    """Its own name, and those that it has in a vision wrapper."""
+    return module, module.replace("model.", "model.language_model.", 1), f"language_model.{module}"
+
+
 class Draw(NamedTuple):
     """One matrix. It is None where the inputs are not whole groups."""
 
