@@ -6,11 +6,15 @@ import socket
 import threading
 import time
 
+import numpy as np
+import pytest
 from http_support import TEXT
 
-from support import engine_of, jobs_of
+from support import engine_of, jobs_of, watch_steps
 from treedraft import SamplingParams
 from treedraft.engine.grammar import Vocabulary
+from treedraft.planner.chunking import PrefillCosts
+from treedraft.planner.cost_model import LatencyTable
 from treedraft.server import wire
 from treedraft.server.compiler import Compiler
 from treedraft.server.worker import _Worker
@@ -60,6 +64,26 @@ def test_a_slow_grammar_holds_up_no_other_request(llm, monkeypatch):
         may_compile.set()
         ours.close()
         worker.join()
+
+
+@pytest.mark.parametrize(("burst_seconds", "is_chunked"), [(600, False), (0, True)])
+def test_a_burst_after_an_idle_spell_fills_whole_passes(llm, monkeypatch, burst_seconds, is_chunked):
+    engine, params = engine_of(llm), SamplingParams(seed=0, max_tokens=20, ignore_eos=True, cache_salt=str(is_chunked))
+    monkeypatch.setattr("treedraft.server.worker._BURST_SECONDS", burst_seconds)
+    monkeypatch.setattr(engine, "overlap", True)
+    monkeypatch.setattr(engine, "prefill_costs", PrefillCosts(LatencyTable({1: 1, 64: 64}), 0, np.arange(1, 65), 32))
+    chunks = watch_steps(llm, monkeypatch, lambda step: [chunk.stop - chunk.start for chunk in step.chunks])
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        worker = _Worker(engine, theirs)
+        for job in jobs_of(llm, [[70] * 5, [71] * 100], params):
+            ours.sendall(wire.pack(wire.Add([dataclasses.replace(job.request, on_token=None)])))
+            worker._receive()
+            worker._step()
+        while worker._can_step:
+            worker._step()
+    assert chunks[0] == [4]
+    assert chunks[1][0] < 32 if is_chunked else chunks[1] == [99]
 
 
 def test_few_of_a_groups_grammars_wait_compiled(llm):

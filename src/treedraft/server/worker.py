@@ -8,6 +8,7 @@ import select
 import signal
 import socket
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from treedraft.common.collector import short_collections
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 10
 _POLL_SECONDS = 0.002  # for compiled grammars, while nothing runs
+_BURST_SECONDS = 0.2  # after an idle spell, in which requests count as having come together
 
 
 def work(model: str, options: Options, channel: socket.socket) -> None:
@@ -76,6 +78,7 @@ class _Worker:
         self._compiler = Compiler(engine.vocabulary)
         self._compiling: set[Request] = set()  # live, but not yet in the engine
         self._unpacker, self._unsent = wire.Unpacker(), bytearray()
+        self._prefill_costs, self._burst_ends = engine.prefill_costs, 0.0
         channel.setblocking(False)
 
     def run(self) -> None:
@@ -105,6 +108,8 @@ class _Worker:
             raise ConnectionError
         for message in messages:
             if isinstance(message, wire.Add):
+                if not self._live and self._engine.overlap:  # a CPU gains little from full passes, and they are long
+                    self._burst_ends = time.monotonic() + _BURST_SECONDS
                 for request in message.requests:
                     request.tokens = list(request.tokens)  # samples arrive sharing their prompt's
                     self._live[request.id] = request
@@ -134,6 +139,8 @@ class _Worker:
         return wire.Outcome(refusal, upkeep.is_asleep, upkeep.obstacle)
 
     def _step(self) -> list[RequestUpdate]:
+        """A burst trickles in. Its first requests must not cut the others' prompts into small and dearer chunks."""
+        self._engine.prefill_costs = None if time.monotonic() < self._burst_ends else self._prefill_costs
         updates = self._engine.step()
         for update in updates:
             if update.finish_reason:
