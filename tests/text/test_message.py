@@ -10,7 +10,8 @@ from support import DATA
 from treedraft.text.deltas import Content, Message, Reasoning, ToolCall, join
 from treedraft.text.message import MessageParser
 from treedraft.text.scanner import Scanner
-from treedraft.text.style import Style, detect_style
+from treedraft.text.style import DEFAULT_TAGS, Style, detect_style
+from treedraft.text.tool_formats.base import Call
 from treedraft.text.tool_formats.registry import FORMATS
 
 TEMPLATES = DATA / "templates"
@@ -218,6 +219,14 @@ def test_calls_count_only_after_the_reasoning_and_up_to_the_limit(tools, call):
 )
 def test_a_call_straight_out_of_a_thought_is_a_call(tools, text, expected):
     assert_parses(text, expected, tools, "open")
+
+
+@pytest.mark.parametrize("tools", ["hermes", "llama3", "qwen3_xml"])
+def test_an_enforced_call_ends_a_thought_whatever_it_spells(tools):
+    call = FORMATS[tools].written([Call("f", {"a": "</think> b"})])
+    text = f"Hm.{'' if FORMATS[tools].needs_marker else '<|python_tag|>'}{call}"
+    expected = message(reasoning="Hm.", f='{"a": "</think> b"}')
+    assert_parses(text, expected, tools, "open", None, "", DEFAULT_TAGS, True)
 
 
 @pytest.mark.parametrize(

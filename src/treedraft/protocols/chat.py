@@ -37,7 +37,11 @@ class Chat(WireFormat):
 
 
 def chat_prompt(model: ServedModel, body: ChatBody, encoder: Encoder) -> ChatPrompt:
-    settings, tools = _template_kwargs(model, body), _tool_choice(body)[0]
+    return _prompt(model, body, encoder, _tool_choice(body)[0])
+
+
+def _prompt(model: ServedModel, body: ChatBody, encoder: Encoder, tools: list[dict[str, Any]]) -> ChatPrompt:
+    settings = _template_kwargs(model, body)
     return encoder.conversation(
         body.messages, tools, settings, add_special_tokens=body.add_special_tokens, style=model.style
     )
@@ -47,7 +51,7 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list["ChatChoice"]:
     must_cut = model.reasons and model.efforts.must_cut(body.reasoning_effort)
     params = body.params(model.defaults | ({"thinking_token_budget": 0} if must_cut else {}))
     tools, must_call, name = _tool_choice(body)
-    prompt = chat_prompt(model, body, model.processor.encoder_for(params))
+    prompt = _prompt(model, body, model.processor.encoder_for(params), tools)
     style, parallel, grammar = _tool_style(model, must_call) if tools else None, body.parallel_tool_calls, None
     prompt.tool_style = style or prompt.tool_style
     if style is not None and (must_call or params.has_grammar):
@@ -65,12 +69,9 @@ def chat_choices(model: ServedModel, body: ChatBody) -> list["ChatChoice"]:
     reasoning, max_calls = prompt.expected_reasoning, None if parallel else 1
     jobs = model.processor.samples(prompt, params, grammar, markers_for(style, reasoning, prompt.think), parallel)
     style = style and style.for_tools([function_of(tool) for tool in tools])
-    return [
-        ChatChoice(
-            index, job, body, model.spellings, MessageParser(style, reasoning, max_calls, prompt.begun, prompt.think)
-        )
-        for index, job in enumerate(jobs)
-    ]
+    is_enforced = jobs[0].request.grammar is not None and prompt.reasoning != "none"
+    settings = style, reasoning, max_calls, prompt.begun, prompt.think, is_enforced
+    return [ChatChoice(index, job, body, model.spellings, MessageParser(*settings)) for index, job in enumerate(jobs)]
 
 
 def _template_kwargs(model: ServedModel, body: ChatBody) -> dict[str, Any]:

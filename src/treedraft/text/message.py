@@ -17,6 +17,7 @@ class MessageParser:
 
     With `reasoning="optional"` the reply may start by opening a think block; with "open" the prompt already did.
     `begun` is the start of a continued message. Its text is not given again, but its calls are, so that each is whole.
+    `is_enforced` says that a grammar for the calls holds the rest, which lets no thought mention or draft one.
     """
 
     def __init__(
@@ -26,13 +27,15 @@ class MessageParser:
         max_calls: int | None = None,
         begun: str = "",
         think: ThinkTags = DEFAULT_TAGS,
+        is_enforced: bool = False,
     ) -> None:
         self._tools, self._scanner, self._parts = tools, Scanner(), Parts(tools is not None, max_calls)
-        self._think = think
+        self._think, self._is_enforced = think, False
         self._steps = self._message(reasoning)
         self._scanner.add(begun)
         next(self._steps, None)
         self._parts.forget_prose(self._scanner.unread)
+        self._is_enforced = is_enforced
 
     def feed(self, text: str) -> list[Delta]:
         self._scanner.add(text)
@@ -73,7 +76,7 @@ class MessageParser:
         parts.drop_markup()
         ends = [self._think.end, *markers_for(tools, "none")[:1]]
         while (yield from scanner.until(parts.reasoning, *ends)) not in (None, self._think.end):
-            if tools is not None and (yield from self._call_ends_thought(tools)):
+            if tools is not None and (self._is_enforced or (yield from self._call_ends_thought(tools))):
                 break
         yield from scanner.accept(self._think.end, parts.hold)
         parts.drop_markup()
