@@ -18,7 +18,7 @@ from serving import Server
 
 MODELS = "llama-small", "qwen3.5"  # the second is a hybrid, which its MTP layer drafts for
 # The tree is pinned because the planner would find that drafting does not pay on so small a model.
-FLAGS = ("--tree", "chain:3", "--kv-cache-tokens", 768, "--max-model-len", 512)
+FLAGS = ("--tree", "chain:3", "--kv-cache-tokens", 768, "--max-model-len", 512, "--scheduling-policy", "priority")
 MOST_GROWTH = sized(1.05, 2)  # a tiny run is all warm-up
 WORDS = "the cat saw a red fox near Zürich and 東京 then counted 1 2 3 🙂 again".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"pet": {"enum": ["cat", "dog"]}}, "required": ["pet"]}

@@ -1,9 +1,10 @@
 """vLLM's, SGLang's and llama.cpp's fields give over HTTP what their parameters give in Python."""
 
 import pytest
-from http_support import CITY, HI, NO_THOUGHT, TEXT, chat, chat_chunks, complete, complete_chunks, joined
+from http_support import CITY, HI, NO_THOUGHT, TEXT, TOOLS, chat, chat_chunks, complete, complete_chunks, joined
 
 from treedraft import SamplingParams
+from treedraft.protocols.chat import Chat
 from treedraft.protocols.completions import Completions
 from treedraft.protocols.model import ServedModel
 
@@ -21,7 +22,7 @@ EOS = 508
         *(({name: GBNF}, {"grammar": GBNF}) for name in ("guided_grammar", "ebnf", "grammar")),
         ({"structured_outputs": {"grammar": "start: /[a-z ]+/"}}, {"regex": "[a-z ]+"}),
         ({"no_stop_trim": True, "stop": "."}, {"include_stop_str_in_output": True, "stop": "."}),
-        ({"bad_words": ["the", "a"], "priority": -3}, None),
+        ({"bad_words": ["the", "a"], "priority": 3}, None),
         ({"allowed_token_ids": list(range(200, 500))}, None),
         ({"truncate_prompt_tokens": 3}, None),
         ({"logprobs_mode": "processed_logprobs", "temperature": 0.6, "top_k": 3}, None),
@@ -76,3 +77,15 @@ def test_a_request_belongs_to_its_key(llm):
         asked.body.sent_with(index)
         [request] = [choice.job.request for choice in asked.choices(model)]
         assert (request.client, request.params.priority) == (index, -5)
+
+
+@pytest.mark.parametrize(("tool_choice", "num_calls"), [("required", 1), ("auto", 0)])
+def test_only_a_call_that_is_enforced_is_sure_to_end_a_thought(llm, tool_choice, num_calls):
+    model = ServedModel(llm._files, {})
+    model.attach(900)
+    [choice] = Chat({"messages": HI, "tools": TOOLS, "tool_choice": tool_choice}).choices(model)
+    text = '<think>So<tool_call>\n{"name": "weather", "arguments": {"city": "</think> b"}}\n</tool_call>'
+    for token in model.tokenizer.encode(text):
+        choice.job.detokenizer.add(token)
+    choice.job.request.finish_reason = "stop"
+    assert len(choice.take()["message"].get("tool_calls", ())) == num_calls

@@ -49,6 +49,7 @@ def post(server, path, content):
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "both"),
         ({"prediction": {"type": "content", "content": 1}}, "prediction"),
         ({"best_of": 2}, "best_of"),
+        ({"priority": -1}, "--scheduling-policy priority"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"guided_choice": ["a"], "choice": ["b"]}, "guided_choice and choice are both set"),
         ({"structured_outputs": {"regex": "a"}, "ebnf": "root ::= [a]"}, "regex and grammar are both set"),

@@ -28,7 +28,7 @@ from treedraft.protocols.writing import Json, to_json
 from treedraft.server.admin import add_admin_routes
 from treedraft.server.admission import Admission
 from treedraft.server.engine_client import EngineClient
-from treedraft.server.limits import check_limits
+from treedraft.server.limits import check_limits, check_priority
 from treedraft.server.metrics import Metrics
 from treedraft.server.middleware import AuthAndLimits
 from treedraft.server.reading import LARGE_BODY, read_fields
@@ -77,6 +77,7 @@ def make_app(
         model.check_name(body.model)
         if isinstance(body, Body):
             check_limits(model, body)
+            check_priority(body, settings.scheduling_policy)
         return body
 
     def add_route(kind: type[WireFormat]) -> None:

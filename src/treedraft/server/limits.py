@@ -36,6 +36,13 @@ def check_limits(model: ServedModel, body: Body) -> None:
         model.check_variables("chat_template_kwargs", body.chat_template_kwargs)
 
 
+def check_priority(body: Body, policy: str) -> None:
+    """Any client may give way, but one that could overtake could keep all others waiting."""
+    if (body.priority or 0) < 0 and policy != "priority":
+        message = "A negative priority needs a server with --scheduling-policy priority. Use 0 or more."
+        raise ApiError(400, message, code="over_limit", param="priority")
+
+
 def _at_most(name: str, count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ApiError(400, f"{name} is over the limit of {limit:,} {what}.", code="over_limit", param=name)

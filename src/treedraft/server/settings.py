@@ -41,6 +41,7 @@ class ServerSettings:
         "auto", f"How the model marks its reasoning: auto, {', '.join(THINK_TAGS)} or none."
     )
     admin_routes: bool = described(False, "Let clients update the weights, sleep and wake. Needs a key, or loopback.")
+    scheduling_policy: str = described("fcfs", "Or priority, which lets a negative priority overtake and preempt.")
     max_body_bytes: int = described(16 * 2**20, "Largest request body.")
     max_queue: int = described(4096, "Most samples running or waiting; requests beyond it get a 429.")
     max_held_tokens: int = described(2**23, "Most tokens in all of one request's samples; a logprob counts as 4.")
@@ -61,6 +62,7 @@ class ServerSettings:
         checks.integer("port", self.port, 0, 65535)
         checks.choice("tool_call_parser", self.tool_call_parser, ("auto", *FORMATS, "none"))
         checks.choice("reasoning_parser", self.reasoning_parser, ("auto", *THINK_TAGS, "none"))
+        checks.choice("scheduling_policy", self.scheduling_policy, ("fcfs", "priority"))
         checks.integer("max_body_bytes", self.max_body_bytes, 1)
         checks.integer("max_queue", self.max_queue, 1)
         checks.integer("max_held_tokens", self.max_held_tokens, 1)

@@ -69,7 +69,7 @@ IDLE_VALUES = f"""
     {SPEC}.attention_backend {SPEC}.parallel_drafting {SPEC}.max_model_len {SPEC}.moe_backend {SPEC}.enforce_eager
     --moe-backend --moe-runner-backend --linear-backend --mamba-backend --attention-config --kernel-config
     --max-cudagraph-capture-size --cudagraph-capture-sizes --mamba-cache-mode --mamba-scheduler-strategy
-    --watchdog-timeout --model-loader-extra-config --api-server-count --scheduling-policy --stream-interval
+    --watchdog-timeout --model-loader-extra-config --api-server-count --stream-interval
     --limit-mm-per-prompt --mm-processor-cache-gb --mm-processor-cache-type --mm-encoder-attn-backend
     --mm-processor-kwargs
 """
