@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SCRIPTS = [path.stem for path in sorted((ROOT / "benchmarks").glob("*.py")) if '"__main__"' in path.read_text()]
 SCRIPTS = [name for name in SCRIPTS if "llama_cpp" not in name]  # tests/bench gives those a stand-in for its server
-ARGUMENTS = {"tune_linear": ["llama-8b", "1"]}
+ARGUMENTS = {"tune_linear": ["llama-8b", "1"], "gpu_peers": ["--engines", "treedraft", "treedraft-tree"]}
 
 
 @pytest.mark.cpu
