@@ -14,7 +14,6 @@ from scripted import EASY, HARD, NEVER, TYPICAL, Script
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.machine import describe
-from treedraft.common.collector import short_collections
 
 LOADS = sized((1, 8, 32, 128, 256), (1, 8))
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:4,2,8", "dynamic:6,4,16", "dynamic:6,8,32")
@@ -51,7 +50,6 @@ def run(llm, batch):
     return texts, end_tokens - start_tokens, end_time - start_time, seconds, plans
 
 
-@short_collections()
 def measure(label, llm, loads, expected=None, show_plans=False):
     """Prints tokens a second at each load, and returns the texts of the largest."""
     llm.generate(PROMPTS[:8], [SamplingParams(max_tokens=sized(64, 4), seed=index) for index in range(8)])  # warm-up

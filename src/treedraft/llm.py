@@ -64,6 +64,8 @@ class LLM:
         self._has_lost_rank = False
         self._lock = FairLock()
         self._abandoned: deque[Request] = deque()
+        if self._engine.runner.device.type == "cuda":
+            gc.collect()  # start-up leaves a full collection nearly due, which takes as long as dozens of rounds
 
     @property
     def tokenizer(self) -> Any:

@@ -193,3 +193,20 @@ def test_the_host_waits_only_for_a_finished_step(drafter, cuda_graphs):
         completions = llm.generate(PROMPTS, params)
     assert_same(completions, plain(PROMPTS, params))
     assert_speculated(completions)
+
+
+def test_the_steps_of_a_large_batch_do_not_set_the_collector_off():
+    """What it finds alive counts towards a full collection. Python runs it after 700 new objects, or more."""
+    with make_llm(SMALL, draft="none", tree="chain:1", max_requests=256, kv_cache_tokens=64 * 520) as llm:
+        streams, step = [llm.stream([index], greedy(8)) for index in range(256)], engine_of(llm).step
+        for _ in range(3):
+            step()
+        before, thresholds = gc.get_stats()[0]["collections"], gc.get_threshold()
+        gc.set_threshold(700)
+        try:
+            gains = [len(step()) for _ in range(4)]
+            count = gc.get_stats()[0]["collections"] - before
+        finally:
+            gc.set_threshold(*thresholds)
+        assert gains == [len(streams)] * 4
+        assert count <= 2  # for what earlier code had left

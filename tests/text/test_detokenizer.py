@@ -15,6 +15,10 @@ MIXED = "Zoë's gâteau 🍰, 森林 and 你好 👋🏽 \ufffd done"
 class Pieces:
     """A byte-level tokenizer whose tokens are the bytes themselves."""
 
+    @property
+    def backend_tokenizer(self):
+        return self
+
     def decode(self, tokens, **_):
         return b"".join(tokens).decode(errors="replace")
 

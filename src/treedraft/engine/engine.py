@@ -268,7 +268,7 @@ class Engine:
         """Brings the host's view of a request up to the end of a step."""
         request, allocation = each = step.batch[index]
         scores, wanted, prefill = step.output.scores, request.params.logprobs, None
-        logprobs = [scores.at(row, wanted) for row in gain.rows] if scores and wanted is not None else []
+        logprobs = tuple(scores.at(row, wanted) for row in gain.rows) if scores and wanted is not None else ()
         if request.num_output == 0:
             prefill = PrefillResult(request.cached_tokens, request.prompt_logprobs, request.queue_seconds)
         drafts = gain.num_drafts, gain.drafts_by_depth, len(gain.tokens) - 1

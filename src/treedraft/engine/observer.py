@@ -78,7 +78,7 @@ def _tree(snapshot: Sequence[Trees], row: int, bits: int, gain: RequestStep) -> 
         for index, text in enumerate(_texts(trees, row)[1:], 1):
             sources = sum(bit for bit, texts in proposed.items() if text in texts)
             nodes.append(Node(text[-1], parents[index], len(text), survivals[index], sources))
-    return TreeTrace(nodes, 1 + gain.num_drafts, [each - gain.rows[0] for each in gain.rows], gain.tokens)
+    return TreeTrace(nodes, 1 + gain.num_drafts, [each - gain.rows[0] for each in gain.rows], list(gain.tokens))
 
 
 def _texts(trees: Trees, row: int) -> list[tuple[int, ...]]:

@@ -59,8 +59,8 @@ class RequestUpdate(NamedTuple):
     """What a step did for one request."""
 
     request_id: int
-    tokens: list[int]
-    logprobs: list[Logprobs]
+    tokens: Sequence[int]  # the engine gives tuples, for the reason in `RequestStep`
+    logprobs: Sequence[Logprobs]
     drafted: int
     drafts_by_depth: bytes  # as in `RequestStep`
     accepted: int

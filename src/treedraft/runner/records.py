@@ -77,10 +77,14 @@ class PromptScores(NamedTuple):
 
 
 class RequestStep(NamedTuple):
-    """One request's share of a step."""
+    """One request's share of a step.
 
-    tokens: list[int]
-    rows: list[int]  # that drew them
+    It holds tuples, which Python recycles. With lists, every large step would set the garbage collector off, and those
+    that it found alive would add up to a full collection.
+    """
+
+    tokens: tuple[int, ...]
+    rows: tuple[int, ...]  # that drew them
     num_drafts: int
     drafts_by_depth: bytes  # [MAX_DEPTH] from depth 1; bytes are cheap to slice and send, and MAX_NODES fits
 
@@ -100,7 +104,8 @@ class StepOutput(NamedTuple):
             return []
         report = self.report.numpy()
         by_depth = report[:, -MAX_DEPTH:].astype("uint8", order="C").view(f"V{MAX_DEPTH}")[:, 0].tolist()
+        rows = zip(*report[:, :-MAX_PATH].T.tolist(), strict=True)
         return [
             RequestStep(row[2 : 2 + row[0]], row[2 + MAX_PATH : 2 + MAX_PATH + row[0]], row[1] - 1, drafts)
-            for row, drafts in zip(report[:, :-MAX_PATH].tolist(), by_depth, strict=True)
+            for row, drafts in zip(rows, by_depth, strict=True)
         ]

@@ -98,7 +98,7 @@ class Detokenizer:
         self.text = ""
         self.stop: str | None = None  # the stop string that ended it
         self._keeps_stop, self._think = keeps_stop, think
-        self._tokenizer, self._stops, self._min_tokens = tokenizer, stops, min_tokens
+        self._tokenizer, self._stops, self._min_tokens = tokenizer.backend_tokenizer, stops, min_tokens
         self._special, self._markers = special or {}, markers
         self._answer: _AnswerStart | _MessageStart = _AnswerStart(reasoning if stops else "none", think)
         if stops and think.messages:
@@ -108,13 +108,13 @@ class Detokenizer:
         self._num_tokens = self._num_taken = 0
         self._is_finished = False
         # A byte-fallback decoder spoils a whole run of bytes if it starts inside a character.
-        endings = (list(prompt[-count:]) for count in range(_CONTEXT, 0, -1))
-        self._restart(next((ending for ending in endings if not self._decode(ending).endswith(_UNFINISHED)), []))
+        endings = (tuple(prompt[-count:]) for count in range(_CONTEXT, 0, -1))
+        self._restart(next((ending for ending in endings if not self._decode(ending).endswith(_UNFINISHED)), ()))
 
     def add(self, token: int) -> bool:
         """Returns whether the token completes a stop string."""
         self._num_tokens += 1
-        self._pending.append(token)
+        self._pending += (token,)
         decoded = self._decode(self._context + self._pending)
         if not decoded.endswith(_UNFINISHED):
             piece = decoded[self._num_decoded :]
@@ -176,9 +176,10 @@ class Detokenizer:
     def _end(self, text: str, stop: str) -> None:
         self.text, self.stop, self._is_finished = text + stop * self._keeps_stop, stop, True
 
-    def _restart(self, context: list[int]) -> None:
+    def _restart(self, context: tuple[int, ...]) -> None:
+        """Tuples, since new lists for every token would keep the garbage collector busy."""
         self._context, self._num_decoded = context, len(self._decode(context))
-        self._pending: list[int] = []
+        self._pending: tuple[int, ...] = ()
 
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
