@@ -1,24 +1,25 @@
 """Mixed requests on every route, with disconnects, bad requests and a cache so small that it forces preemption.
 
-Passes if nothing gets a 5xx, every finished reply equals the same request alone and without speculation, every page
-returns, and memory stays flat.
+Each model has a server of its own. Passes if nothing gets a 5xx, every finished reply equals the same request alone
+and without speculation, every page returns, and memory stays flat.
 """
 
 import asyncio
 import json
 import random
+import ssl
 import sys
 import time
 from collections import Counter
 
 import httpx
 import psutil
-from common import DATA, command_line, sized
+from common import sized
 from serving import Server
+from soaking import over_models, soak_command_line
 
-MODELS = "llama-small", "qwen3.5"  # the second is a hybrid, which its MTP layer drafts for
 # The tree is pinned because the planner would find that drafting does not pay on so small a model.
-FLAGS = ("--tree", "chain:3", "--kv-cache-tokens", 768, "--max-model-len", 512, "--scheduling-policy", "priority")
+OPTIONS = {"tree": "chain:3", "kv_cache_tokens": 4096, "max_batch_tokens": 512, "scheduling_policy": "priority"}
 MOST_GROWTH = sized(1.05, 2)  # a tiny run is all warm-up
 WORDS = "the cat saw a red fox near Zürich and 東京 then counted 1 2 3 🙂 again".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"pet": {"enum": ["cat", "dog"]}}, "required": ["pet"]}
@@ -110,62 +111,59 @@ async def attempt(client, path, body, expected, rng):
     return "equal" if summary(chunks) == expected else "FAILED: differs"
 
 
-def soak(server, num_requests, num_clients, num_cases):
+def soak(server, num_requests, num_clients, num_cases, deadline=float("inf")):
     """Returns the count of each outcome, and the two processes' resident bytes after each fifth of the run."""
     cases = make_cases(num_cases, random.Random(0))
     alone = [summary([server.http.post(path, json=body | {"speculate": False}).json()]) for path, body in cases]
     outcomes, memory, numbers = Counter(), [], iter(range(1, num_requests + 1))
     processes = psutil.Process(server.process.pid), server.engine
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, but each client would read all certificates for its own
 
-    async def work(client):
-        for number in numbers:
-            rng = random.Random(number)
-            index = rng.randrange(num_cases)
-            outcome = await attempt(client, *cases[index], alone[index], rng)
-            outcomes[outcome] += 1
-            if number % (num_requests // 5) == 0:
-                memory.append([process.memory_info().rss for process in processes])
+    async def work():
+        """A client for each, since a shared one looks over all of its connections for every request."""
+        async with httpx.AsyncClient(**server.client_settings, verify=tls) as client:
+            while time.monotonic() < deadline and (number := next(numbers, None)):
+                rng = random.Random(number)
+                index = rng.randrange(num_cases)
+                outcome = await attempt(client, *cases[index], alone[index], rng)
+                outcomes[outcome] += 1
+                if number % (num_requests // 5) == 0:
+                    memory.append([process.memory_info().rss for process in processes])
 
     async def run():
-        async with httpx.AsyncClient(**server.client_settings) as client:
-            await asyncio.gather(*(work(client) for _ in range(num_clients)))
+        await asyncio.gather(*(work() for _ in range(num_clients)))
 
     asyncio.run(run())
     server.wait_until_idle()
     return outcomes, memory
 
 
-def passes(model, arguments):
-    with Server(DATA / model, *FLAGS) as server:
-        server.ready()
-        began = time.monotonic()
-        outcomes, memory = soak(server, arguments.requests, arguments.clients, num_cases=sized(104, 26))
-        print(f"{model}: {arguments.requests:,} requests in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
-        preemptions = server.metric("num_preemptions_total")
-        print(f"{preemptions:.0f} preemptions, {server.metric('spec_decode_num_accepted_tokens_total'):.0f} accepted")
-        for name, sizes in zip(("HTTP", "engine"), zip(*memory, strict=True), strict=True):
-            print(f"{name} process, MiB after each fifth:", *(round(size / 2**20) for size in sizes))
+def soak_model(name, model, arguments, deadline):
+    options = model.options | OPTIONS
+    flags = [word for key, value in options.items() for word in (f"--{key.replace('_', '-')}", value)]
+    drafts = [f"--draft={each}" for each in (*model.drafters[:1], "suffix")]
+    with Server(model.path, *drafts, *flags) as server:
+        num_requests = -(-arguments.requests // len(arguments.models))
+        outcomes, memory = soak(server.ready(), num_requests, arguments.clients, sized(52, 26), deadline)
+        counts = {"requests": outcomes.total(), **outcomes, "preemptions": server.metric("num_preemptions_total")}
+        counts["accepted"] = server.metric("spec_decode_num_accepted_tokens_total")
+        growth = [last / early for early, last in zip(memory[1], memory[-1], strict=True)] if memory[1:] else [1]
         checks = {
             "every reply is right": outcomes.keys() <= {"equal", "dropped", "refused"},
-            "no traceback is logged": "Traceback" not in server.log,
+            f"no traceback is logged: {server.log.partition('Traceback')[2][:2000]}": "Traceback" not in server.log,
             "every page is back": server.metric("kv_cache_pages_free") == server.metric("kv_cache_pages"),
-            "memory is flat": all(
-                last < MOST_GROWTH * early for early, last in zip(memory[1], memory[-1], strict=True)
-            ),
+            f"memory is flat in both processes: {growth}": max(growth) < MOST_GROWTH,
+            "drafts were accepted": counts["accepted"] > 0,
+            "all requests were sent in time": outcomes.total() == num_requests,
         }
-    checks |= sized({"requests were preempted": preemptions > 0}, {})
-    for name, holds in checks.items():
-        print("ok    " if holds else "FAILED", name)
-    return all(checks.values())
+    return counts, checks | sized({"requests were preempted": counts["preemptions"] > 0}, {})
 
 
 def main():
-    parser = command_line(__doc__)
-    parser.add_argument("models", nargs="*", default=sized(MODELS, MODELS[1:]), help="folders in tests/data")
-    parser.add_argument("--requests", type=int, default=sized(5000, 60))
-    parser.add_argument("--clients", type=int, default=64)
-    arguments = parser.parse_args()
-    failed = [model for model in arguments.models if not passes(model, arguments)]
+    parser = soak_command_line(__doc__, cores_each=2)
+    parser.add_argument("--requests", type=int, default=sized(100_000, 60), help="over all models")
+    parser.add_argument("--clients", type=int, default=64, help="of each server")
+    _, failed = over_models(soak_model, parser.parse_args())
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 
