@@ -16,10 +16,11 @@ import httpx
 import psutil
 from common import sized
 from serving import Server
-from soaking import over_models, soak_command_line
+from soaking import ON_GPU, over_models, soak_command_line
 
 # The tree is pinned because the planner would find that drafting does not pay on so small a model.
-OPTIONS = {"tree": "chain:3", "kv_cache_tokens": 4096, "max_batch_tokens": 512, "scheduling_policy": "priority"}
+OPTIONS = {"tree": "chain:3", "max_batch_tokens": 512, "scheduling_policy": "priority"}
+OPTIONS["kv_cache_tokens"] = 1536 if ON_GPU else 768  # a CPU reads prompts too slowly to fill more
 MOST_GROWTH = sized(1.05, 2)  # a tiny run is all warm-up
 WORDS = "the cat saw a red fox near Zürich and 東京 then counted 1 2 3 🙂 again".split()  # noqa: SIM905
 SCHEMA = {"type": "object", "properties": {"pet": {"enum": ["cat", "dog"]}}, "required": ["pet"]}
@@ -111,10 +112,16 @@ async def attempt(client, path, body, expected, rng):
     return "equal" if summary(chunks) == expected else "FAILED: differs"
 
 
+def answer_alone(server, path, body):
+    response = server.http.post(path, json=body | {"speculate": False})
+    assert response.is_success, f"{path} answered {body} with {response.text}"
+    return summary([response.json()])
+
+
 def soak(server, num_requests, num_clients, num_cases, deadline=float("inf")):
     """Returns the count of each outcome, and the two processes' resident bytes after each fifth of the run."""
     cases = make_cases(num_cases, random.Random(0))
-    alone = [summary([server.http.post(path, json=body | {"speculate": False}).json()]) for path, body in cases]
+    alone = [answer_alone(server, *case) for case in cases]
     outcomes, memory, numbers = Counter(), [], iter(range(1, num_requests + 1))
     processes = psutil.Process(server.process.pid), server.engine
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, but each client would read all certificates for its own

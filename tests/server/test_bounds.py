@@ -12,7 +12,7 @@ from treedraft import SamplingParams
 from treedraft.engine.request import Request
 from treedraft.protocols.bodies import ChatBody, CompletionBody
 from treedraft.protocols.errors import ApiError
-from treedraft.protocols.writing import Lazy, next_part, pieces, settled
+from treedraft.protocols.writing import Echo, Lazy, next_part, pieces, settled
 from treedraft.server.admission import Admission
 from treedraft.server.reading import LARGE_BODY, read_fields
 
@@ -107,3 +107,10 @@ def test_a_long_list_is_made_only_as_it_is_sent():
     part = asyncio.run(next_part(pieces({"rows": Lazy(rows)})))
     assert part.startswith(b'{"rows":[0,1,2,')
     assert next(rows) == part.count(b",") + 1 < 10**5
+
+
+def test_an_echo_of_the_request_is_written_in_bounded_pieces():
+    value = {"numbers": [0.5] * 5000, "text": "é" * 100_000, "nothing": None}
+    reply = {"response": {"metadata": Echo(value), "tools": Echo([])}}
+    assert json.loads("".join(pieces(reply))) == settled(reply) == {"response": {"metadata": value, "tools": []}}
+    assert max(map(len, pieces(reply))) == 2**18

@@ -12,7 +12,7 @@ from functools import cached_property
 from treedraft.protocols.chat import ChatChoice
 from treedraft.protocols.errors import ApiError
 from treedraft.protocols.model import ServedModel
-from treedraft.protocols.writing import Json, to_json
+from treedraft.protocols.writing import Json, event
 from treedraft.text.deltas import Delta, Reasoning, ToolCall
 
 Events = Iterator[Json]  # each has its name as "type"
@@ -71,7 +71,9 @@ class BlockWriter(ABC):
         return self._framed(itertools.chain(self._start_once(), self._failed(error)))
 
     def _framed(self, events: Events) -> Iterator[str]:
-        return (f"event: {event['type']}\ndata: {to_json(event)}\n\n" for event in events)
+        for each in events:
+            yield f"event: {each['type']}\n"
+            yield from event(each)
 
     def _start_once(self) -> Events:
         if not self._has_started:

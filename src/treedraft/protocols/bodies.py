@@ -21,6 +21,7 @@ SCOPES = ("user", "safety_identifier", "prompt_cache_key")  # of the prefix cach
 # These cannot change the output.
 HARMLESS = {*SCOPES, "metadata", "store", "service_tier", "request_id"}
 HARMLESS |= {"prompt_cache_retention", "prompt_cache_options"}
+MAX_TOOLS = 512  # on the server, and for /v1/responses anywhere
 _SCHEMA_KEYS = {"name", "description", "schema", "strict"}
 _STREAM_OPTIONS = {"include_usage", "continuous_usage_stats", "include_obfuscation"}
 TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message")

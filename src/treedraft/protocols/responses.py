@@ -13,12 +13,12 @@ from treedraft.errors import TreedraftError
 from treedraft.protocols import translation
 from treedraft.protocols.base import WireFormat
 from treedraft.protocols.blocks import Block, BlockWriter, Events
-from treedraft.protocols.bodies import ChatBody
+from treedraft.protocols.bodies import MAX_TOOLS, ChatBody
 from treedraft.protocols.chat import ChatChoice, chat_choices
 from treedraft.protocols.errors import ApiError, validated
 from treedraft.protocols.model import ServedModel
 from treedraft.protocols.translation import Conversation, Objects, OwnFields, objects, string, text_of, unsupported
-from treedraft.protocols.writing import MOST_DEPTH, Json, is_writable
+from treedraft.protocols.writing import MOST_DEPTH, Echo, Json, is_writable
 from treedraft.text.deltas import Content, Reasoning, ToolCall
 
 _STATE = ("previous_response_id", "conversation", "prompt")
@@ -64,9 +64,12 @@ class Responses(WireFormat):
             if not is_writable(fields.get(name)):
                 raise TreedraftError(f"{name} holds a number that is not finite, or is over {MOST_DEPTH} levels deep.")
         self.callees: dict[str, Json] = {}  # a call's name and namespace, by the name that the model sees
+        functions = (function for tool in own.tools for function in self._functions(tool))
+        if len(tools := list(itertools.islice(functions, MAX_TOOLS + 1))) > MAX_TOOLS:  # each costs more than its text
+            raise ApiError(400, f"tools is over the limit of {MAX_TOOLS} tools.", code="over_limit", param="tools")
         self.body = own.as_chat(
             messages=_messages(own),
-            tools=[function for tool in own.tools for function in self._functions(tool)],
+            tools=tools,
             tool_choice=_tool_choice(own.tool_choice),
             max_tokens=own.max_output_tokens,
             response_format=_format(own.text.get("format")),
@@ -168,14 +171,14 @@ class _Writer(BlockWriter):
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "instructions": own.instructions,
+            "instructions": Echo(own.instructions),
             "max_output_tokens": own.max_output_tokens,
             "temperature": params.temperature,
             "top_p": params.top_p,
-            "tools": own.tools,
-            "tool_choice": own.tool_choice,
+            "tools": Echo(own.tools),
+            "tool_choice": Echo(own.tool_choice),
             "parallel_tool_calls": body.parallel_tool_calls,
-            "metadata": (body.model_extra or {}).get("metadata"),
+            "metadata": Echo((body.model_extra or {}).get("metadata")),
             "store": False,
         }
 

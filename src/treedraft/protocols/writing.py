@@ -16,7 +16,8 @@ _TURN_SECONDS = 0.005
 _PART_SIZE = 2**18
 
 # ASCII only: that survives lone surrogates, and clients that split a stream at Unicode's line separators.
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+to_json = _encoder.encode
 
 
 @dataclass
@@ -27,8 +28,19 @@ class Lazy:
     is_flat: bool = True  # its items are small, and hold nothing lazy
 
 
+class Echo:
+    """A part of the request that its reply repeats. It is encoded once, in Python, which lets other threads run."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, texts = value, _encoder.iterencode(value)
+        self.texts = list(iter(lambda: "".join(itertools.islice(texts, 1024)), ""))
+
+
 def pieces(value: Any) -> Iterator[str]:
-    if isinstance(value, Lazy):
+    if isinstance(value, Echo):
+        for text in value.texts:
+            yield from (text[start : start + _PART_SIZE] for start in range(0, len(text), _PART_SIZE))
+    elif isinstance(value, Lazy):
         items, comma = iter(value.items), ""
         yield "["
         while rows := list(itertools.islice(items, _ROWS_AT_ONCE if value.is_flat else 1)):
@@ -68,6 +80,8 @@ def is_writable(value: Any) -> bool:
 
 def settled(value: Any) -> Any:
     """The same in plain lists."""
+    if isinstance(value, Echo):
+        return value.value
     if isinstance(value, Lazy):
         return [settled(item) for item in value.items]
     return {name: settled(each) for name, each in value.items()} if _holds_lazy(value) else value
@@ -79,7 +93,10 @@ def listed(item: Any) -> Any:
 
 
 def _holds_lazy(value: Any) -> bool:
-    return type(value) is dict and any(type(each) is Lazy or _holds_lazy(each) for each in value.values())
+    if type(value) is not dict:
+        return False
+    kinds = set(map(type, value.values()))  # it is asked of every event
+    return Lazy in kinds or Echo in kinds or (dict in kinds and any(map(_holds_lazy, value.values())))
 
 
 async def next_part(texts: Iterator[str]) -> bytes:

@@ -1,7 +1,7 @@
 """What a client may not ask for, though the owner of a batch file may."""
 
 from treedraft.common import checks
-from treedraft.protocols.bodies import Body, ChatBody, CompletionBody
+from treedraft.protocols.bodies import MAX_TOOLS, Body, ChatBody, CompletionBody
 from treedraft.protocols.errors import ApiError
 from treedraft.protocols.model import ServedModel
 from treedraft.protocols.writing import MOST_DEPTH, depth_of
@@ -11,7 +11,6 @@ _MAX_N = 128
 _MAX_SAMPLES = 1024  # prompts times n
 _MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
 _MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
-_MAX_TOOLS = 512
 _MAX_MESSAGES = 16_384
 _MAX_VARIABLES = 256
 
@@ -29,7 +28,7 @@ def check_limits(model: ServedModel, body: Body) -> None:
         _at_most("prompt", len(body.prompts) * body.n, _MAX_SAMPLES, "samples, its prompts times n")
     if isinstance(body, ChatBody):
         _at_most("messages", len(body.messages), _MAX_MESSAGES, "messages")
-        _at_most("tools", len(body.tools), _MAX_TOOLS, "tools")
+        _at_most("tools", len(body.tools), MAX_TOOLS, "tools")
         _at_most("chat_template_kwargs", len(body.chat_template_kwargs), _MAX_VARIABLES, "variables")
         for message in body.messages:
             checks.choice("A message's role", message.get("role"), ROLES)
