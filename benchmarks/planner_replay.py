@@ -160,6 +160,7 @@ def planner_for(machine, scenario, tree):
         SimpleNamespace(
             is_neural=index == NEURAL,
             lazy_prefill=index == NEURAL and not machine.is_gpu,
+            stops_early=index == NEURAL,
             follows_predictions=False,
             max_depth=MAX_DEPTH,
         )

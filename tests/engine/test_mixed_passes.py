@@ -131,6 +131,9 @@ class RecordedGraphs:
         function(*sizes)
         self.captured.add((function, sizes))
 
+    def has(self, function, *sizes):
+        return (function, sizes) in self.captured
+
     def replay(self, function, *sizes):
         assert (function, sizes) in self.captured
         self.replayed.add(function.__name__)

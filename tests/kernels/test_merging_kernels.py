@@ -6,7 +6,7 @@ import torch
 from twins import CPU, assert_twins_agree, ints, random_candidates
 
 from treedraft import kernels
-from treedraft.kernels.reference.merging import CURVE_DEPTHS, CURVE_SIZE, KNEE, SUREST
+from treedraft.common.constants import CURVE_DEPTHS, CURVE_SIZE, KNEE, SUREST
 from treedraft.kernels.tables import Candidates, Merged, Trees
 
 

@@ -8,6 +8,7 @@ from twins import CPU, assert_twins_agree, filled_slots, ints, random_candidates
 
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
+from treedraft.kernels.rows import chain_rows
 from treedraft.kernels.tables import BudgetRule, Trees
 
 SEEDS = range(30 if ON_GPU else 4)
@@ -90,6 +91,13 @@ def test_flatten_trees(seed):
     kernels.rank_candidates(random_candidates(rng, 4, 60, 50), trees, 31, 40, 50)
     starts = kernels.split_budget(trees, ints([40, rng.randint(1, 40), 1, 0]), ints([1000]), BudgetRule())
     assert_twins_agree(kernels.flatten_trees, trees, starts, ints([*slots, 0]), tables.sequences, int(starts[-1]) + 3)
+
+
+@pytest.mark.parametrize(("firsts", "width"), [(None, 1), ([0, 50, 120], 32)])
+def test_chain_rows(firsts, width):
+    tables, slots, _ = filled_slots([list(range(length)) for length in (1, 60, 130)], 200)
+    rows, _ = assert_twins_agree(chain_rows, tables.sequences, slots, firsts and ints(firsts), width)
+    assert rows.positions[::width].tolist() == (firsts or [0, 59, 129])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

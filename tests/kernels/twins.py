@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import ON_GPU
-from treedraft import SamplingParams, kernels
+from treedraft import SamplingParams
 from treedraft.common.constants import MAX_DEPTH, PAGE_SIZE
 from treedraft.kernels import dispatch, flatten_trees, pack_grouped, rank_candidates, split_budget
 from treedraft.kernels.grouped import Grouped
@@ -76,7 +76,8 @@ def both(operation, *args):
 def assert_twins_agree(operation, *args, view=lambda result: result):
     ours, theirs = ((view(result), arguments) for result, arguments in both(operation, *args))
     assert_close(ours, theirs)
-    if operation in (kernels.add_children, kernels.rank_candidates, kernels.sample):
+    dispatch.load("cpu")
+    if "cpu" in operation.twins:
         in_c = copied(args, CPU)
         assert_close((view(twin(operation, "cpu")(*in_c)), in_c), theirs)
     return ours

@@ -20,10 +20,12 @@ PROMPTS = [COPYING, JSON, STORY]
 PARAMS = [greedy(14, logprobs=1), sampled(14, seed=1, logprobs=1), sampled(14, seed=2, repetition_penalty=1.1)]
 PINNED = "dynamic:3,4,12"
 each_tree = pytest.mark.parametrize("tree", ["auto", PINNED])
-MATCHER = SimpleNamespace(is_neural=False, lazy_prefill=False, follows_predictions=False, max_depth=MAX_DEPTH)
+MATCHER = SimpleNamespace(
+    is_neural=False, lazy_prefill=False, stops_early=False, follows_predictions=False, max_depth=MAX_DEPTH
+)
 PREDICTOR = SimpleNamespace(**vars(MATCHER) | {"follows_predictions": True})
-MODEL = SimpleNamespace(is_neural=True, lazy_prefill=True, follows_predictions=False, max_depth=MAX_DEPTH)
-BLOCK = SimpleNamespace(is_neural=True, lazy_prefill=False, follows_predictions=False, max_depth=7)
+MODEL = SimpleNamespace(**vars(MATCHER) | {"is_neural": True, "lazy_prefill": True, "stops_early": True})
+BLOCK = SimpleNamespace(**vars(MATCHER) | {"is_neural": True, "max_depth": 7})
 
 
 def watch(llm):

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,3 +111,25 @@ def test_trees_shrink_as_the_load_grows():
             rounds.clear()
     assert sizes[0] > sizes[1] > sizes[2] > 0
     assert sizes[2] <= 5
+
+
+@both_modes
+def test_what_a_resting_drafter_ingests_late_reaches_the_right_pages(overlap):
+    """Requests end and take over each other's slots while it rests. A last one drafts behind their cached pages."""
+    trees = []
+    with make_llm(draft=DATA / "eagle3", tree="dynamic:2,2,6", max_requests=2) as llm:
+        engine, rounds = engine_of(with_overlap(llm, overlap)), watch(llm)
+        pinned, drafter = engine.planner.plan, engine.planner.drafters[0]
+        drafter.ingest = mock.Mock(wraps=drafter.ingest)
+        for pause in (engine.planner.plain, lambda stats: replace(pinned(stats), budget=0)):
+            llm.reset_prefix_cache()
+            engine.planner.plan = pause
+            reply, *_ = llm.generate([COPYING[:20], STORY, COUNTING], [greedy(46), greedy(5), greedy(50)])
+            assert (drafter.ingest.call_count < 12) == (not trees)
+            engine.planner.plan = pinned
+            rounds.clear()
+            [again] = llm.generate([COPYING[:20] + reply.token_ids], greedy(3))
+            assert again.cached_tokens == 64
+            trees.append(rounds[0].tree)
+    assert trees[0].tokens == trees[1].tokens
+    assert trees[0].chances == pytest.approx(trees[1].chances, abs=1e-3)

@@ -22,10 +22,10 @@ from treedraft.planner.stepwise import EarlyStop
 def test_another_level_is_drafted_only_if_it_pays(chance, trust, level_seconds, depth):
     seconds = LatencyTable({1: 1, 6: 1.05, 7: 2})(np.arange(1, 13))
     early_stop = EarlyStop(BatchStats(1, 1), seconds, level_seconds, trust)
-    while early_stop(np.array([[chance**early_stop.depth, 0]])):
+    while early_stop([[chance**early_stop.depth, 0]]):
         pass
     assert early_stop.depth == depth
-    assert early_stop.seconds == pytest.approx(seconds + (depth - 1) * level_seconds)
+    assert early_stop.added_seconds == pytest.approx((depth - 1) * level_seconds)
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU plans the depth beforehand")

@@ -27,6 +27,14 @@ SUFFIX_DOUBT = 16  # one of k matches of n tokens is right with odds of about 2 
 SUFFIX_EXPANSIONS = 32  # most nodes of a tree that get children
 SUFFIX_LEAST_SURVIVAL = 1 / 32  # of those nodes
 
+# Raw chances become calibrated ones by a curve in log-odds: three slopes, which meet at 0 and at KNEE, and a shift for
+# each depth. The third slope lets the curve level off for a source that is never as right as it is sure.
+KNEE = 2.0
+CURVE_SLOPES = 3
+CURVE_DEPTHS = 4  # deeper nodes share the last shift
+CURVE_SIZE = CURVE_SLOPES + CURVE_DEPTHS
+SUREST = 1e-4  # raw chances are read as no closer to 0 or 1 than this
+
 # Padding rows and discarded writes land here; no request is given either.
 SCRATCH_SLOT = 0
 SCRATCH_PAGE = 0

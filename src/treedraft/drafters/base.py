@@ -74,6 +74,8 @@ class Drafter(Family):
     """Whether its caches are filled from tokens alone, and so can wait until it is asked to propose."""
     is_neural: bool = True
     """If not, its cost is the same at any depth."""
+    stops_early: bool = False
+    """Whether each level takes a pass, and it heeds `TreeShape.should_continue`, as `grow` does."""
     is_captured: bool = True
     """If not, `propose` is kept out of graphs, and may wait for the device."""
     follows_predictions: bool = False
@@ -103,6 +105,7 @@ class Drafter(Family):
         """Takes the features [N, taps * size] of a target's pass, before they are gone. Called if it has `taps`.
 
         Rejected rows have addresses in the scratch page. last_rows [B] is the last row kept for each of slots [B].
+        Plain rounds come late and several at once, but always in order and before the next `propose`.
         """
         raise NotImplementedError
 
@@ -134,10 +137,11 @@ def grow(
     first = expanded = 0
     for depth, (width, picks) in enumerate(shape.levels):
         if depth and shape.should_continue:
-            chances = candidates.chances[:, first : expanded * topk]
-            survivals = frontier.survivals.repeat_interleave(topk).view_as(chances) * chances
-            if not shape.should_continue(survivals.numpy()):
-                return Candidates(*(table[:, : expanded * topk] for table in candidates))
+            chances = candidates.chances.numpy()[:, first : expanded * topk]
+            survivals = frontier.survivals.numpy().repeat(topk).reshape(chances.shape) * chances
+            if not shape.should_continue(survivals.tolist()):
+                candidates.tokens.numpy()[:, expanded * topk :] = -1
+                return candidates
         if depth:
             chosen = width if picks is None else _constant(picks, context.device)
             frontier = kernels.next_frontier(frontier, candidates, sequences, first, topk, chosen, expanded)

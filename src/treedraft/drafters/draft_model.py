@@ -19,7 +19,7 @@ _MOST_PADDING = 1024  # by which the vocabulary sizes of models with one tokeniz
 class DraftModel(Drafter):
     """A smaller language model with the target's tokenizer."""
 
-    lazy_prefill = True
+    lazy_prefill = stops_early = True
 
     def __init__(self, context: Context, model: Decoder) -> None:
         self._context, self._model = context, model

@@ -38,6 +38,8 @@ class EagleConfig:
 
 
 class Eagle(Drafter):
+    stops_early = True
+
     def __init__(self, context: Context, checkpoint: Checkpoint, config: EagleConfig, prefix: str, *names: str) -> None:
         """`prefix` names its layer, and `names` its embedding and head, if they are not the usual ones."""
         size, target = config.layers.hidden_size, context.target

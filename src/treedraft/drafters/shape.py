@@ -6,14 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from treedraft.common import checks
 from treedraft.common.constants import MAX_CANDIDATES, MAX_CHILDREN, MAX_DEPTH, MAX_NODES
 from treedraft.errors import TreedraftError
-
-if TYPE_CHECKING:  # the command line parses trees before it imports NumPy
-    import numpy as np
 
 Path = tuple[int, ...]  # each step's rank among its siblings
 _NUMBER = r" ?(-?\d{1,9}) ?"
@@ -39,7 +36,7 @@ class TreeShape:
     nodes: int  # with the root
     width: int
     paths: tuple[Path, ...] | None = None  # the likelier first, so that a parent precedes its children
-    should_continue: Callable[["np.ndarray"], bool] | None = field(default=None, compare=False)
+    should_continue: Callable[[list[list[float]]], bool] | None = field(default=None, compare=False)
     """If given, it is asked whether to draft another level, with the survivals [B, children] of the latest."""
 
     @staticmethod

@@ -149,6 +149,8 @@ class Engine:
         if not plan.depth:
             step.stopwatch.skip(2)
             return step
+        if runner.drafting.backlog:  # the runner would see to it, but within the time of drafting
+            runner.catch_up()
         num_fresh = self._prefill_draft_models(step)
         step.stopwatch.lap()
         lookahead = runner.drafting.lookahead(plan.shapes)
@@ -260,7 +262,7 @@ class Engine:
         updates = [self._deliver(step, index, gain) for index, gain in enumerate(gains) if step.batch[index].is_current]
         if size:
             self.latest_plan = plan
-        if size and self.planner.calibration is not None:
+        if size and self.planner.studies(plan):
             self.planner.observe(plan, _timing(step, gains), _feedback(step, gains[: min(size, SAMPLE)]))
         return updates
 

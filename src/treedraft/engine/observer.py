@@ -49,7 +49,7 @@ class Observer:
         if not (self.wants_trees and plan.depth):
             return []
         count = plan.stats.num_requests
-        tables = drafting.trees.part(0, count), *(drafting.drafter_trees(i, count) for i in range(len(plan.shapes)))
+        tables = [drafting.batch_trees(count, drafter) for drafter in (None, *range(len(plan.shapes)))]
         return [Trees(*(download(table.clone()) for table in each)) for each in tables]
 
     def record(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from treedraft.common.constants import MAX_PATH, PAGE_SIZE
+from treedraft.kernels.dispatch import operation
 from treedraft.kernels.tables import Rows, Sequences
 from treedraft.kernels.transfer import upload
 
@@ -38,8 +39,10 @@ def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
     )
 
 
-def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor, width: int) -> Rows:
-    """`width` rows (at most MAX_PATH) for each of slots [B], from positions firsts [B] that only the device knows."""
+@operation
+def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor | None, width: int) -> Rows:
+    """`width` rows (at most MAX_PATH) for each of slots [B], from positions firsts [B], or else from their roots."""
+    firsts = sequences.lengths[slots] if firsts is None else firsts
     steps = torch.arange(max(len(slots) * width + 1, MAX_PATH), dtype=torch.int32, device=slots.device)
     index = steps[: len(slots) * width]
     if width > 1:
@@ -59,6 +62,9 @@ def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor, width: int) 
     )
 
 
+chain_rows.register("gpu")(chain_rows.reference)  # it reads nothing on the host
+
+
 def readdressed(rows: Rows, page_table: Tensor) -> Rows:
     """The same rows, writing to their places in another table's pages.
 
@@ -72,4 +78,4 @@ def readdressed(rows: Rows, page_table: Tensor) -> Rows:
 
 
 def root_rows(sequences: Sequences, slots: Tensor) -> Rows:
-    return chain_rows(sequences, slots, sequences.lengths[slots], 1)
+    return chain_rows(sequences, slots, None, 1)

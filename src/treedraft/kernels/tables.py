@@ -142,7 +142,8 @@ class Merged(NamedTuple):
     @staticmethod
     def of(cells: Tensor) -> "Merged":
         """Views of one int32 tensor [6, B, sources * M], which can go to the host in one copy."""
-        return Merged(cells[0], cells[1], cells[2].view(torch.float32), cells[3].view(torch.float32), *cells[4:])
+        tokens, parents, chances, raw_chances, depths, sources = cells.unbind()
+        return Merged(tokens, parents, chances.view(torch.float32), raw_chances.view(torch.float32), depths, sources)
 
 
 class BudgetRule(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,14 @@ _MARGIN = 0.005
 _MOST_READING = 0.5
 
 
-def best_budget(tokens: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From a round's expected tokens and time for each budget, on the last axis: the best one's index and its rate."""
-    rates = tokens / seconds
-    return rates.argmax(-1), rates.max(-1)
+class Comparison(NamedTuple):
+    """Of the choices for a batch."""
+
+    best: int
+    speed_up: float  # that it promises over plain decoding, if that is a choice
+    budgets: list[int]  # the best for each
+    costs: list[float]  # what each would add to the round's time, as a share of it
+    seconds: np.ndarray  # [choices, row counts]
 
 
 class AutoPlanner(Planner):
@@ -71,15 +75,15 @@ class AutoPlanner(Planner):
             return [choice for choice in choices if not choice.depth] or choices
         return choices
 
-    def _search(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> tuple[Plan, np.ndarray, float]:
-        """The best plan or a probe, the time to verify each of `row_counts`, and the speed-up that it promises."""
+    def _compare(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> Comparison:
         size, rows = stats.num_requests, self.space.row_counts(stats)
         drafting = self.costs.drafting(self.buckets.padded_requests(size), [choice.shapes for choice in choices])
         verifying, plain_rate = self.costs.verifying(stats, rows), self._plain_rate(stats)
         # These are [choices, row counts].
         accepted = self._expected(stats, [choice.levels for choice in choices], (rows - size) / stats.num_speculating)
         seconds = drafting[:, None] + verifying
-        budgets, rates = best_budget(size + stats.num_speculating * accepted, seconds)
+        all_rates = (size + stats.num_speculating * accepted) / seconds
+        picks, rates = all_rates.argmax(1), all_rates.max(1)
 
         if stats.draft_lag:
             rates = 1 / (1 / rates + self._reading(stats) * np.array([choice.depth > 0 for choice in choices]))
@@ -89,13 +93,24 @@ class AutoPlanner(Planner):
         self._present = choices[best].levels
         added = drafting - drafting[best]
         if self.buckets.is_padded and not choices[best].levels:  # matching is cheap beside the rows that it then fills
-            added += (verifying[budgets] - size / plain_rate).clip(min=0) * [not choice.depth for choice in choices]
-        chosen = self._best_or_probe(stats, choices, best, added / seconds[best].min())
-        if not choices[chosen].levels:
-            return self.plain(stats), verifying, 1
-        budget = int(rows[budgets[chosen]]) - self.buckets.least_rows(stats)
-        plan = replace(self._with_budget(stats, choices[chosen].shapes, budget), is_probe=chosen != best)
-        return plan, verifying, math.inf if plan.is_probe or choices[0].levels else rates[best] / plain_rate
+            added += (verifying[picks] - size / plain_rate).clip(min=0) * [not choice.depth for choice in choices]
+        budgets, speed_up = rows[picks] - self.buckets.least_rows(stats), rates[best] / plain_rate
+        costs = added / seconds[best].min()
+        return Comparison(best, math.inf if choices[0].levels else speed_up, budgets.tolist(), costs.tolist(), seconds)
+
+    def _choose(self, stats: BatchStats, choices: Sequence[DraftConfig], compared: Comparison) -> int:
+        """The best choice, or a probe."""
+        acceptance = self._acceptance_for(stats)
+        for is_neural, probes in self._probes.items():
+            using = [index for index, each in enumerate(choices) if (each.depth if is_neural else each.matches_text)]
+            if compared.best in using:
+                probes.note_use()
+            elif using and probes.is_due(compared.costs[using[0]], acceptance.is_settled(is_neural)):
+                return using[0]
+        return compared.best
+
+    def _plan_of(self, stats: BatchStats, choice: DraftConfig, budget: int, is_probe: bool) -> Plan:
+        return self._with_budget(stats, choice.shapes, budget, is_probe) if choice.levels else self.plain(stats)
 
     def _acceptance_for(self, stats: BatchStats) -> AcceptanceModel:
         return self._acceptance
@@ -115,17 +130,6 @@ class AutoPlanner(Planner):
         """Seconds of draft models' prefill for each token gained, since it serves all the rounds that are left."""
         return stats.draft_lag * sum(self.costs.reading(i) for i, each in enumerate(self.drafters) if each.lazy_prefill)
 
-    def _best_or_probe(self, stats: BatchStats, choices: Sequence[DraftConfig], best: int, costs: np.ndarray) -> int:
-        """`costs` is what each choice would add to the round's time, as a share of it."""
-        acceptance = self._acceptance_for(stats)
-        for is_neural, probes in self._probes.items():
-            using = [index for index, each in enumerate(choices) if (each.depth if is_neural else each.matches_text)]
-            if best in using:
-                probes.note_use()
-            elif using and probes.is_due(costs[using[0]], acceptance.is_settled(is_neural)):
-                return using[0]
-        return best
-
 
 class PlanAheadPlanner(AutoPlanner):
     """For a GPU: the depth and the budget come from earlier rounds alone, so the host never waits."""
@@ -135,4 +139,8 @@ class PlanAheadPlanner(AutoPlanner):
 
     def plan(self, stats: BatchStats) -> Plan:
         choices = self._choices(stats)
-        return self._search(stats, choices)[0] if choices[-1].levels else self.plain(stats)
+        if not choices[-1].levels:
+            return self.plain(stats)
+        compared = self._compare(stats, choices)
+        chosen = self._choose(stats, choices, compared)
+        return self._plan_of(stats, choices[chosen], compared.budgets[chosen], chosen != compared.best)

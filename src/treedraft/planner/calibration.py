@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from treedraft.kernels.reference.merging import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES, curve_features
+from treedraft.common.constants import CURVE_DEPTHS, CURVE_SIZE, CURVE_SLOPES
+from treedraft.kernels.reference.merging import curve_features
 from treedraft.planner.feedback import NUM_TEMPERATURE_BINS, DraftFeedback
 
 _MEMORY = 150  # rounds, idle ones included: after a pause, a little evidence counts for much

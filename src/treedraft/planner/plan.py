@@ -17,6 +17,7 @@ _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 
 Shapes = tuple[TreeShape | None, ...]  # for each drafter; None proposes nothing
+Survivals = Sequence[Sequence[float]]  # of each request's nodes, root first
 
 
 class DrafterTraits(Protocol):
@@ -24,6 +25,7 @@ class DrafterTraits(Protocol):
 
     is_neural: bool
     lazy_prefill: bool
+    stops_early: bool
     follows_predictions: bool
     max_depth: int
 
@@ -146,12 +148,16 @@ class Planner(ABC):
     def possible_plans(self, stats: BatchStats) -> list[Plan]:
         """Plans that between them have every shape and size that `plan` may give for this batch."""
 
-    def revise(self, plan: Plan, read_survivals: Callable[[], np.ndarray]) -> Plan:
-        """After drafting, settles what the plan left open. Reading the trees' survivals [B, M] waits for the device."""
+    def revise(self, plan: Plan, read_survivals: Callable[[], Survivals]) -> Plan:
+        """After drafting, settles what the plan left open. Reading the trees' survivals waits for the device."""
         return plan
 
+    def studies(self, plan: Plan) -> bool:
+        """Whether it wants to `observe` this round. Asked once for each."""
+        return self.calibration is not None
+
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:  # noqa: B027 (optional)
-        """Hears how a round went, if it has a `calibration`."""
+        """Hears how a round went."""
 
     @cached_property
     def all_plans(self) -> list[Plan]:
@@ -172,7 +178,7 @@ class Planner(ABC):
         size, rows = self.buckets.padded_requests(stats.num_requests), self.buckets.padded_rows(stats.num_requests)
         return Plan(stats, size, (None,) * len(self.drafters), 0, rows)
 
-    def _with_budget(self, stats: BatchStats, shapes: Shapes, budget: int) -> Plan:
+    def _with_budget(self, stats: BatchStats, shapes: Shapes, budget: int, is_probe: bool = False) -> Plan:
         """Unless the user has fixed the budget, it is raised to fill the padding."""
         buckets, least = self.buckets, self.buckets.least_rows(stats)
         budget = min(budget if buckets.budget is None else buckets.budget, buckets.max_rows - least)
@@ -180,7 +186,7 @@ class Planner(ABC):
         num_rows = buckets.padded_rows(min(least + budget, stats.num_requests * nodes))
         if num_rows and buckets.budget is None:
             budget = max(budget, num_rows - least)
-        return Plan(stats, buckets.padded_requests(stats.num_requests), shapes, budget, num_rows)
+        return Plan(stats, buckets.padded_requests(stats.num_requests), shapes, budget, num_rows, is_probe)
 
 
 class PinnedPlanner(Planner):

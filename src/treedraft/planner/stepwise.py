@@ -1,26 +1,32 @@
 """The policy for a CPU, which can read this round's matches, levels and survivals without waiting."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from treedraft.planner.acceptance import AcceptanceModel
-from treedraft.planner.auto import AutoPlanner, best_budget
+from treedraft.planner.auto import AutoPlanner, Comparison
 from treedraft.planner.feedback import DraftFeedback
-from treedraft.planner.plan import BatchStats, Buckets, DrafterTraits, Plan, Shapes, Timing
+from treedraft.planner.plan import BatchStats, Buckets, DrafterTraits, Plan, Shapes, Survivals, Timing
 from treedraft.planner.probes import Probes
+from treedraft.planner.search_space import DraftConfig
 
 _COPYING = 0.7  # the chance at which a match is taken for copying: four to nine tokens long
 _DOUBTFUL = 1.3  # a speed-up that a stale time for plain decoding could have made up
 _NEXT_CHANCE = 0.75  # that a drafter is expected to give the best child of a node that it has yet to expand
 _MISSES, _REST = 8, 15  # after so many misses in a row, weak matches that do not pay wait for these rounds
 _TRUST_MEMORY = 32  # rounds
+# Learning from a round takes about a millisecond, so of quick rounds only one in so many seconds is studied.
+_STUDY_SECONDS, _LONGEST_STRIDE = 0.08, 10
+_RAMP = 8  # studied rounds for each step by which the stride grows at first
 
 
 class StepwisePlanner(AutoPlanner):
-    """Looks for a match before it plans, stops a draft model level by level, and sets the budget after drafting."""
+    """Looks for a match before it plans, stops a drafter level by level, and sets the budget after drafting."""
 
     wants_matching = True
 
@@ -30,19 +36,20 @@ class StepwisePlanner(AutoPlanner):
         self._with_match, self._when_copying = (AcceptanceModel(self.space.deepest, self._neural) for _ in range(2))
         # What it adds to a match is noisy, and stays as last seen while it rests. What it finds by itself is a floor.
         self._neural_alone = AcceptanceModel(self.space.deepest, self._neural)
-        # Only a draft model's levels are dear enough to be worth choosing one by one.
-        self._stops_early = [drafter.lazy_prefill for drafter in drafters if drafter.is_neural] == [True]
+        self._stops_early = [drafter.stops_early for drafter in drafters if drafter.is_neural] == [True]
         self._stops_early &= buckets.rule.min_len <= 1 and not buckets.has_ranks
         # Sums of calibrated and of raw chances. By raw ones alone, a poor drafter's tree would grow too deep.
-        self._trust = np.ones(2)
+        self._trust = [1.0, 1.0]
         self._plain_probes = Probes()
         self._misses = self._rest = 0
-        # What `plan` leaves for `revise`: the round's time for each budget, and a draft model's depth.
-        self._seconds: np.ndarray | None = None
+        self._stride, self._unstudied = 1, 0  # rounds from one that is studied to the next, and since the last
+        self._outlooks: dict[object, tuple[Comparison, float]] = {}
+        # What `plan` leaves for `revise`: the round's time for each budget, and the neural drafter's depth.
+        self._seconds: list[float] | None = None
         self._early_stop: EarlyStop | None = None
 
     def plan(self, stats: BatchStats) -> Plan:
-        choices, size = self._choices(stats), stats.num_requests
+        choices = self._choices(stats)
         if not choices[-1].levels:
             return self.plain(stats)
         self._rest -= 1
@@ -51,43 +58,49 @@ class StepwisePlanner(AutoPlanner):
             self._probes[False].note_wait()
             self._plain_probes.note_use()
             return self.plain(stats)
-        plan, verifying, speed_up = self._search(stats, choices)
-        if self._misses >= _MISSES and (plan.is_probe or not plan.depth):
+        compared, level_seconds = self._outlook(stats, choices)
+        chosen = self._choose(stats, choices, compared)
+        choice, is_probe = choices[chosen], chosen != compared.best
+        if self._misses >= _MISSES and (is_probe or not choice.levels):
             self._rest = _REST
-        if not plan.depth:
+        if not choice.levels:
             self._plain_probes.note_use()
-            return plan
+            return self.plain(stats)
         # A CPU's times drift, and while drafting goes on, nothing else would time what it has to beat.
-        if speed_up <= _DOUBTFUL and self._plain_probes.is_due(1 - 1 / speed_up):
+        if not is_probe and compared.speed_up <= _DOUBTFUL and self._plain_probes.is_due(1 - 1 / compared.speed_up):
             return replace(self.plain(stats), is_probe=True)
         if self.buckets.budget is not None:
-            return plan
-        shapes, self._early_stop = plan.shapes, None
-        if self._stops_early and self._neural_depth(plan) and not plan.is_probe:
-            deepest = choices[-1].shapes
-            one, two = self.costs.drafting(size, [self._with_neural(deepest, depth=depth) for depth in (1, 2)])
-            self._seconds = verifying + one
-            self._early_stop = EarlyStop(stats, self._seconds, two - one, self._trust[0] / self._trust[1])
-            shapes = self._with_neural(deepest, should_continue=self._early_stop)
-        else:
-            self._seconds = verifying + self.costs.drafting(size, [shapes])
-        return replace(plan, shapes=shapes, budget=len(verifying) - 1)
+            return self._plan_of(stats, choice, compared.budgets[chosen], is_probe)
+        shapes, self._seconds, self._early_stop = choice.shapes, compared.seconds[chosen].tolist(), None
+        if self._stops_early and choice.depth and not is_probe:
+            spared = (choice.depth - 1) * level_seconds
+            self._seconds = [time - spared for time in self._seconds]
+            self._early_stop = EarlyStop(stats, self._seconds, level_seconds, self._trust[0] / self._trust[1])
+            shapes = self._with_neural(choices[-1].shapes, should_continue=self._early_stop)
+        return Plan(stats, stats.num_requests, shapes, len(self._seconds) - 1, None, is_probe)
 
-    def revise(self, plan: Plan, read_survivals: Callable[[], np.ndarray]) -> Plan:
-        seconds, self._seconds, shapes = self._seconds, None, plan.shapes
+    def revise(self, plan: Plan, read_survivals: Callable[[], Survivals]) -> Plan:
+        seconds, self._seconds, shapes, added = self._seconds, None, plan.shapes, 0.0
         if seconds is None:
             return plan
         if early_stop := self._early_stop:
-            seconds, shapes = (
-                early_stop.seconds,
-                self._with_neural(shapes, depth=early_stop.depth, should_continue=None),
-            )
-        survivals, given = read_survivals(), max(self.buckets.rule_for(plan.num_requests).min_len, 1)
-        budget, _ = best_budget(_tokens(survivals[:, :given].sum(), survivals[:, given:], len(seconds)), seconds)
-        return replace(plan, shapes=shapes, budget=int(budget))
+            shapes = self._with_neural(shapes, depth=early_stop.depth, should_continue=None)
+            added = early_stop.added_seconds
+        survivals, least = read_survivals(), max(self.buckets.rule_for(plan.num_requests).min_len, 1)
+        given, drafts = sum(sum(row[:least]) for row in survivals), [each for row in survivals for each in row[least:]]
+        budget, _ = _best_budget(given, drafts, seconds, added)
+        return Plan(plan.stats, plan.num_requests, shapes, budget, None, plan.is_probe)
+
+    def studies(self, plan: Plan) -> bool:
+        self._unstudied += 1
+        return self._unstudied >= self._stride or self._is_news(plan)
 
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:
+        if self._is_news(plan) or self._num_rounds % math.ceil(self._stride / 3) == 0:
+            self._outlooks.clear()
         super().observe(plan, timing, feedback)
+        quickness = round(_STUDY_SECONDS / (self.costs.pace * self.costs.rows(plan.num_requests)))
+        self._stride, self._unstudied = max(min(quickness, _LONGEST_STRIDE, 1 + self._num_rounds // _RAMP), 1), 0
         if not plan.prefill_rows:  # or drift could make drafts that are never right look like a saving
             self.costs.rows.rise_through(timing.num_rows)
         if feedback:
@@ -95,8 +108,24 @@ class StepwisePlanner(AutoPlanner):
         if feedback and (depth := self._neural_depth(plan)):
             self._neural_alone.learn(neural := feedback.of(self._neural), depth, self._num_rounds)
             if (reached := neural.reached).any():
-                self._trust *= 1 - 1 / _TRUST_MEMORY
-                self._trust += neural.chances[reached].sum(), neural.raw_chances[reached].sum()
+                pairs = zip(self._trust, (neural.chances, neural.raw_chances), strict=True)
+                self._trust = [old * (1 - 1 / _TRUST_MEMORY) + float(new[reached].sum()) for old, new in pairs]
+
+    def _is_news(self, plan: Plan) -> bool:
+        is_neural = self._neural_depth(plan) > 0
+        return plan.is_probe or (plan.depth > 0 and not self._acceptance_for(plan.stats).is_settled(is_neural))
+
+    def _outlook(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> tuple[Comparison, float]:
+        """With the time of a further level. Between quick rounds little is learned, so it serves for several."""
+        lag = stats.draft_lag and round(2 * math.log2(stats.draft_lag))
+        key = stats[:3], self._acceptance_for(stats), len(choices), lag
+        if self._stride == 1 or key not in self._outlooks:
+            level_seconds = 0.0
+            if self._stops_early and choices[-1].depth:
+                shapes = [self._with_neural(choices[-1].shapes, depth=depth) for depth in (1, 2)]
+                level_seconds = float(np.diff(self.costs.drafting(stats.num_requests, shapes))[0])
+            self._outlooks[key] = self._compare(stats, choices), level_seconds
+        return self._outlooks[key]
 
     def _acceptance_for(self, stats: BatchStats) -> AcceptanceModel:
         if stats.match_chance >= _COPYING:
@@ -115,27 +144,31 @@ class StepwisePlanner(AutoPlanner):
 class EarlyStop:
     """One round's `TreeShape.should_continue`: another level must raise the round's expected tokens a second."""
 
-    def __init__(self, stats: BatchStats, seconds: np.ndarray, level_seconds: float, trust: float) -> None:
-        """`seconds` is the round's time for each budget, at the depth reached. `trust` scales raw chances."""
-        self.depth, self.seconds = 1, seconds
-        self._stats, self._level_seconds, self._trust = stats, level_seconds, trust
-        self._found = np.zeros(0)  # survivals
+    def __init__(self, stats: BatchStats, seconds: Sequence[float], level_seconds: float, trust: float) -> None:
+        """`seconds` is the round's time for each budget, with one level. `trust` scales raw chances."""
+        self.depth, self.added_seconds = 1, 0.0
+        self._stats, self._seconds, self._level_seconds, self._trust = stats, seconds, level_seconds, trust
+        self._found: list[float] = []  # survivals
 
-    def __call__(self, survivals: np.ndarray) -> bool:
+    def __call__(self, survivals: Survivals) -> bool:
         """From the raw survivals [B, children] of the latest level. Requests that speculate come first."""
-        level = np.minimum(survivals[: self._stats.num_speculating] * self._trust**self.depth, 1)
-        self._found = np.append(self._found, level)
-        hoped = np.append(self._found, level.max(1) * _NEXT_CHANCE * self._trust)
-        longer = self.seconds + self._level_seconds
-        tokens = [_tokens(self._stats.num_requests, each, len(longer)) for each in (self._found, hoped)]
-        _, (now, then) = best_budget(np.array(tokens), np.array([self.seconds, longer]))
+        scale, hoped, size = self._trust**self.depth, [], self._stats.num_requests
+        for children in survivals[: self._stats.num_speculating]:
+            level = [min(survival * scale, 1) for survival in children]
+            self._found += level
+            hoped.append(max(level) * _NEXT_CHANCE * self._trust)
+        _, now = _best_budget(size, self._found, self._seconds, self.added_seconds)
+        _, then = _best_budget(size, self._found + hoped, self._seconds, self.added_seconds + self._level_seconds)
         if then > now:
-            self.depth, self.seconds = self.depth + 1, longer
-        return bool(then > now)
+            self.depth, self.added_seconds = self.depth + 1, self.added_seconds + self._level_seconds
+        return then > now
 
 
-def _tokens(given: float, survivals: np.ndarray, num_budgets: int) -> np.ndarray:
-    """Expected with each budget from 0, which goes to the best of these drafts."""
-    gains, best = np.zeros(num_budgets), np.sort(survivals, None)[::-1][: num_budgets - 1]
-    gains[1 : 1 + len(best)] = best
-    return given + gains.cumsum()
+def _best_budget(given: float, drafts: list[float], seconds: Sequence[float], added: float) -> tuple[int, float]:
+    """And its tokens a second. It goes to the best of these survivals; `seconds` is for each budget from 0.
+
+    This runs in every round, on so few numbers that NumPy's calls would cost more.
+    """
+    tokens = accumulate(sorted(drafts, reverse=True), initial=given)
+    rates = [count / (time + added) for count, time in zip(tokens, seconds, strict=False)]
+    return rates.index(best := max(rates)), best

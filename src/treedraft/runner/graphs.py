@@ -34,6 +34,9 @@ class Graphs:
                 gc.enable()
         self._graphs[function.__name__, sizes] = graph, result
 
+    def has(self, function: Callable[..., object], *sizes: Hashable) -> bool:
+        return (function.__name__, sizes) in self._graphs
+
     def replay(self, function: Callable[..., T], *sizes: Hashable) -> T:
         graph, result = self._graphs[function.__name__, sizes]
         graph.replay()

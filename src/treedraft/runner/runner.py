@@ -69,7 +69,9 @@ class Runner:
     def __post_init__(self) -> None:
         slots, self.device = self.slots, self.slots.device
         self.inputs = Inputs(slots.max_requests, self.device)
-        self.drafting = Drafting(self.drafters, slots, self.inputs, self.largest, self.calibration)
+        self.drafting = Drafting(
+            self.drafters, slots, self.inputs, self.largest, self.calibration, self.max_batch_tokens
+        )
         self.mixed = MixedPasses(self.target, self.drafting.taps, slots, self.max_batch_tokens)
 
     @property
@@ -80,6 +82,7 @@ class Runner:
     def update_slots(
         self, new: Sequence[NewRequest], edits: Sequence[PageEdit], decodes: Sequence[Decode], budget: int
     ) -> None:
+        self.drafting.expect(decodes, bool(new))
         self.slots.admit(new)
         self.slots.list_pages(edits, self.target.stack.cache.window_table)
         if states := self.target.stack.states:
@@ -88,6 +91,10 @@ class Runner:
             for edit in edits:
                 states.plan_snapshots(edit.slot, edit.snapshots)
         self.inputs.write(decodes, budget)
+
+    @_on_every_rank
+    def catch_up(self) -> None:
+        self.drafting.catch_up()
 
     @_on_every_rank
     def prefill_drafters(self, segments: Sequence[Segment]) -> None:
@@ -109,8 +116,14 @@ class Runner:
     @_on_every_rank
     def verify(self, num_requests: int, num_rows: int | None, prompts: Sequence[PromptChunk]) -> StepOutput:
         """One pass of the target, over the trees and any prompts. Sizes include padding; None is for no padding."""
+        resting = self._round, num_requests, num_rows, True
+        if self.drafting.is_resting and not prompts and (not self.graphs or self.graphs.has(*resting)):
+            output, features = self._run(*resting)
+            self.drafting.postpone(*features)
+            return output
+        self.drafting.catch_up()
         if not prompts:
-            return self._run(self._round, num_requests, num_rows)
+            return self._run(self._round, num_requests, num_rows)[0]
         # A prompt's last token is a root, so a chunk may be empty. A pass over no rows could not be launched.
         segments = [segment for segment, _ in prompts if segment.stop > segment.start] or [Segment(SCRATCH_SLOT, 0, 1)]
         rows, trees, first = segment_rows(self.slots.sequences, segments), None, 0
@@ -135,20 +148,24 @@ class Runner:
         """Each request's first row in the coming pass, and its tokens and parents. With drafts it waits for them."""
         if not has_drafts:
             return list(range(num_requests + 1)), [[-1]] * num_requests, [[-1]] * num_requests
-        trees = self.drafting.trees.part(0, num_requests)
+        trees = self.drafting.batch_trees(num_requests)
         return self._split_budget(num_requests).tolist(), trees.tokens.tolist(), trees.parents.tolist()
 
-    def survivals(self, num_requests: int) -> np.ndarray:
-        """Of the nodes that could be verified, [B, M], and 0 elsewhere. Only a CPU can read them without waiting."""
-        survivals = self.drafting.trees.survivals[:num_requests].numpy().clip(min=0)
-        max_nodes = self._max_nodes(num_requests).numpy().clip(max=self.rule.max_len)
-        return survivals * (np.arange(survivals.shape[1]) < max_nodes[:, None])
+    def survivals(self, num_requests: int) -> list[list[float]]:
+        """Of each request's nodes that could be verified. Only a CPU can read them without waiting."""
+        survivals, max_nodes = self.drafting.batch_trees(num_requests).survivals, self._max_nodes(num_requests)
+        return [
+            [survival for survival in row[: min(most, self.rule.max_len)] if survival >= 0]
+            for row, most in zip(survivals.tolist(), max_nodes.tolist(), strict=True)
+        ]
 
     def graph_calls(self, num_requests: int, shapes: Shapes, num_rows: int | None) -> Iterator[tuple[Any, ...]]:
         """A function and its sizes for each graph of such a round."""
         yield self._round, num_requests, num_rows
         if any(shapes):
             yield from (call[1:] for call in self._draft_calls(num_requests, shapes, most_fresh(shapes)) if call[0])
+        elif self.drafting.taps:
+            yield self._round, num_requests, num_rows, True
 
     def close(self) -> None:
         """Ends the other ranks, once the passes that need them have run."""
@@ -171,19 +188,24 @@ class Runner:
                 yield drafter.is_captured, self.drafting.propose, index, num_requests, shape, fresh
         yield True, self.drafting.select, num_requests
 
-    def _round(self, num_requests: int, num_rows: int | None) -> StepOutput:
+    def _round(
+        self, num_requests: int, num_rows: int | None, is_resting: bool = False
+    ) -> tuple[StepOutput, tuple[Rows, list[Tensor]] | None]:
+        """If drafters are resting, it returns the features that they would have ingested."""
         rows = self._flatten_trees(num_requests, num_rows)
         in_windows = self.target.stack.cache.in_windows(rows)
-        return self._sample_and_commit(rows, in_windows, *self.target.forward(rows, self.drafting.taps, in_windows))
+        hidden, streams = self.target.forward(rows, self.drafting.taps, in_windows)
+        output = self._sample_and_commit(rows, in_windows, hidden, () if is_resting else streams)
+        return output, (rows, streams) if is_resting else None
 
     def _flatten_trees(self, num_requests: int, num_rows: int | None) -> Rows:
-        slots, trees = self.inputs.slots[:num_requests], self.drafting.trees.part(0, num_requests)
+        slots, trees = self.inputs.slots[:num_requests], self.drafting.batch_trees(num_requests)
         tokens, parents, depths, starts = self.target.ranks.broadcast(*trees[:3], self._split_budget(num_requests))
         trees = trees._replace(tokens=tokens, parents=parents, depths=depths)
         return kernels.flatten_trees(trees, starts, slots, self.slots.sequences, num_rows or int(starts[-1]))
 
     def _split_budget(self, num_requests: int) -> Tensor:
-        trees, rule = self.drafting.trees.part(0, num_requests), self.rule.within(self.max_rows // num_requests)
+        trees, rule = self.drafting.batch_trees(num_requests), self.rule.within(self.max_rows // num_requests)
         return kernels.split_budget(trees, self._max_nodes(num_requests), self.inputs.budget, rule)
 
     def _max_nodes(self, num_requests: int) -> Tensor:
@@ -202,8 +224,9 @@ class Runner:
         scores = Scores(*kernels.top_logprobs(logits, sampled, committed.logprobs_wanted))
         self.target.stack.commit(rows, in_windows, accepted)
         self.drafting.commit(rows, accepted.counts)
-        slots = self.inputs.slots[: len(accepted.counts)]
-        self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
+        if streams:
+            slots = self.inputs.slots[: len(accepted.counts)]
+            self.drafting.ingest(rows._replace(addresses=committed.addresses), streams, slots, committed.last_rows)
         return StepOutput(committed.report, scores)
 
     def _score(self, hidden: Tensor, prompts: Sequence[PromptChunk]) -> Iterator[PromptScores]:

@@ -8,10 +8,11 @@
 
 // As `_Pass` in attention.py.
 typedef struct {
-    const int32_t *slots, *prefixes, *depths, *lowest;  // [rows]; `lowest` is the first place that a row sees
-    const int32_t *paths;                               // [rows, MAX_PATH], or null for runs of text
-    const int32_t *pages;                               // [slots, pages_each]
+    const int32_t *slots, *prefixes, *depths, *positions;  // [rows]
+    const int32_t *paths;                                  // [rows, MAX_PATH], or null for runs of text
+    const int32_t *pages;                                  // [slots, pages_each]
     int64_t pages_each, rows, kv_heads, group, key_size, value_size, value_offset, width;
+    int64_t first_key, window;  // 0 for no window
     double scale;
 } Pass;
 
@@ -197,10 +198,11 @@ static Query start(const Attention *a, int64_t task) {
     const Pass *p = a->pass;
     int64_t row = task / p->group % p->rows, kv_head = task / p->group / p->rows;
     int64_t head = (row * p->kv_heads + kv_head) * p->group + task % p->group;
+    int64_t last = p->prefixes[row] + p->depths[row], lowest = MIN(last, p->first_key);
     return (Query){
         .row = row,
-        .next = p->lowest[row],
-        .stop = p->prefixes[row] + p->depths[row] + 1,
+        .next = p->window ? MAX(lowest, p->positions[row] - p->window + 1) : lowest,
+        .stop = last + 1,
         .query = a->queries + head * p->key_size,
         .cache = a->cache + kv_head * a->num_addresses * a->cell_bytes,
         .y = memset(a->y + head * p->value_size, 0, p->value_size * sizeof(float)),

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, library
-from treedraft.kernels.reference import attention as reference
+from treedraft.kernels.cpu.library import address, floats, library, narrowed
 from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.tables import AttentionSpec, Rows
 
@@ -16,18 +15,18 @@ _CELL_TYPES = torch.float32, torch.float16, torch.bfloat16, FP8_CELLS  # as `Cel
 class _Pass(ctypes.Structure):
     """As `Pass` in attention.c."""
 
-    _fields_ = (("tables", ctypes.c_void_p * 6), ("sizes", ctypes.c_int64 * 8), ("scale", ctypes.c_double))
+    _fields_ = (("tables", ctypes.c_void_p * 6), ("sizes", ctypes.c_int64 * 10), ("scale", ctypes.c_double))
 
     def __init__(self, rows: Rows, page_table: Tensor, spec: AttentionSpec) -> None:
-        fields = rows.slots, rows.prefixes, rows.depths, reference.lowest_places(rows, spec), rows.paths, page_table
+        fields = rows.slots, rows.prefixes, rows.depths, rows.positions, rows.paths, page_table
         self._alive = [None if field is None else field.int().contiguous() for field in fields]
         geometry = spec.kv_heads, spec.group, spec.key_size, spec.value_size, spec.value_offset, spec.width
-        sizes = page_table.shape[1], int(rows.starts[-1]), *geometry
+        sizes = page_table.shape[1], rows.starts.tolist()[-1], *geometry, spec.first_key, spec.window or 0
         super().__init__(tuple(map(address, self._alive)), sizes, spec.scale)
-        self._shape = len(rows.tokens), spec.kv_heads * spec.group * spec.value_size
+        self._shape = rows.tokens.shape[0], spec.kv_heads * spec.group * spec.value_size
 
     def __call__(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         wide, y = floats(queries), torch.empty(self._shape, dtype=torch.float32)
-        sizes = len(y), cache.shape[1], _CELL_TYPES.index(cache.dtype)
+        sizes = self._shape[0], cache.shape[1], _CELL_TYPES.index(cache.dtype)
         library().attend(ctypes.byref(self), *map(address, (wide, cache, sinks, y)), *sizes)
-        return y.to(queries.dtype)
+        return narrowed(y, queries)

@@ -1,6 +1,6 @@
-// The two steps of drafting that would cost most in PyTorch.
+// The twins of reference/drafting.py, and the greedy draw.
 #pragma once
-#include "common.h"
+#include "tables.h"
 
 // A NaN counts as impossible, and infinity as LARGEST_SCORE in scores.py. So do the lanes past `count`.
 INLINE Floats load_scores(const float *from, int64_t count) {
@@ -9,9 +9,8 @@ INLINE Floats load_scores(const float *from, int64_t count) {
     return where(x == INFINITY, splat(3e38f), larger(x, splat(-INFINITY)));
 }
 
-// The places of the `count` highest of scores [size], best first, and their softmax. Impossible ones get -1 and 0.
-void best_tokens(const float *scores, int32_t *tokens, float *chances, int64_t size, int64_t count) {
-    float *best = chances;
+// The places of the `count` highest of scores [size], best first, and those scores. Impossible ones get -1.
+static void highest_scores(const float *scores, int32_t *tokens, float *best, int64_t size, int64_t count) {
     for (int64_t rank = 0; rank < count; rank++) tokens[rank] = -1, best[rank] = -INFINITY;
     for (int64_t first = 0; first < size; first += 8 * LANES) {
         int64_t stop = MIN(first + 8 * LANES, size);
@@ -26,49 +25,105 @@ void best_tokens(const float *scores, int32_t *tokens, float *chances, int64_t s
             best[rank] = score, tokens[rank] = at;
         }
     }
-    float top = best[0];
+}
+
+// The same places, and their softmax.
+static void best_tokens(const float *scores, int32_t *tokens, float *chances, int64_t size, int64_t count) {
+    highest_scores(scores, tokens, chances, size, count);
+    float top = chances[0];
     Floats sums = {0};
     for (int64_t at = 0; at < size; at += LANES) sums += decay(load_scores(scores + at, size - at) - top);
     for (int64_t rank = 0; rank < count; rank++)
-        chances[rank] = tokens[rank] < 0 ? 0 : expf(best[rank] - top) / total(sums);
+        chances[rank] = tokens[rank] < 0 ? 0 : expf(chances[rank] - top) / total(sums);
 }
 
-// As `Candidates` and `Trees` in tables.py.
 typedef struct {
-    const int32_t *tokens, *parents;
-    const float *chances;
-    int32_t *node_tokens, *node_parents, *node_depths;
-    float *node_survivals, *node_chances;
-} Ranking;
+    const float *scores;         // [rows, stride]
+    const int32_t *ids, *above;  // [maps, size] or null; and [rows] each row's own candidate
+    Candidates candidates;
+    int64_t rows, stride, size, maps, requests, num_candidates, first, count;
+} Children;
 
-INLINE float clamped(float chance) { return chance > 0 ? MIN(chance, 1) : 0; }
-
-// For each of `requests`, from `count` candidates to a tree of `width` nodes.
-void rank_candidates(const Ranking *r, int64_t requests, int64_t count, int64_t width, int64_t max_depth,
-                     int64_t max_nodes, int64_t vocab_size) {
-    float survivals[1 + count];  // of the root, and then of each candidate; -1 once it has its node
-    int32_t depths[1 + count], nodes[1 + count];
-    for (int64_t request = 0; request < requests; request++) {
-        const int32_t *tokens = r->tokens + request * count, *parents = r->parents + request * count;
-        const float *chances = r->chances + request * count;
-        survivals[0] = 1, depths[0] = 0;
-        for (int64_t at = 0; at < count; at++) {
-            int64_t above = (int64_t)parents[at] + 1;
-            int is_sound = tokens[at] >= 0 && tokens[at] < vocab_size && above >= 0 && above <= at;
-            is_sound = is_sound && survivals[above] >= 0 && depths[above] < max_depth;
-            survivals[1 + at] = is_sound ? survivals[above] * clamped(chances[at]) : -1;
-            depths[1 + at] = is_sound ? depths[above] + 1 : 0;
-        }
-        for (int64_t node = 0, cell = request * width; node < width; node++, cell++) {
-            int64_t best = 0;  // the root goes first, and after it stands for none
-            for (int64_t at = 1; at <= count && node < max_nodes; at++)
-                if (survivals[at] > survivals[best] || (survivals[at] == survivals[best] && depths[at] < depths[best]))
-                    best = at;
-            r->node_tokens[cell] = best ? tokens[best - 1] : -1;
-            r->node_parents[cell] = best ? nodes[parents[best - 1] + 1] : -1;
-            r->node_depths[cell] = depths[best], r->node_survivals[cell] = survivals[best];
-            r->node_chances[cell] = best ? clamped(chances[best - 1]) : 0;
-            survivals[best] = -1, nodes[best] = best ? node : 0;
+void add_children(const Children *c) {
+    for (int64_t row = 0, width = c->rows / c->requests; row < c->rows; row++) {
+        int64_t request = row / width, cell = request * c->num_candidates + c->first + row % width * c->count;
+        int32_t *tokens = c->candidates.tokens + cell;
+        best_tokens(c->scores + row * c->stride, tokens, c->candidates.chances + cell, c->size, c->count);
+        for (int64_t rank = 0; rank < c->count; rank++) {
+            if (c->ids && tokens[rank] >= 0) tokens[rank] = c->ids[request % c->maps * c->size + tokens[rank]];
+            c->candidates.parents[cell + rank] = c->above[row];
         }
     }
 }
+
+typedef struct {
+    Rows rows;
+    int32_t *candidates;
+    float *survivals;
+} Frontier;
+
+typedef struct {
+    Frontier above, below;
+    Candidates candidates;
+    Sequences sequences;
+    const int32_t *picks;  // [chosen], or null for the best
+    int64_t requests, width, chosen, num_candidates, first, count, offset;
+} Growing;
+
+void next_frontier(const Growing *g) {
+    const Rows *above = &g->above.rows, *below = &g->below.rows;
+    const int64_t children = g->width * g->count;
+    float survivals[children];
+    char is_taken[children];
+    below->starts[0] = 0;
+    for (int64_t request = 0, row = 0; request < g->requests; below->starts[++request] = row) {
+        int64_t cell = request * g->num_candidates + g->first, top = request * g->width;
+        for (int64_t at = 0; at < children; at++)
+            survivals[at] = g->above.survivals[top + at / g->count] * g->candidates.chances[cell + at];
+        memset(is_taken, 0, children);
+        for (int64_t index = 0; index < g->chosen; index++, row++) {
+            int64_t pick = g->picks ? g->picks[index] : -1, offset = g->offset + index;
+            for (int64_t at = 0; at < children && !g->picks; at++)
+                if (!is_taken[at] && (pick < 0 || survivals[at] > survivals[pick])) pick = at;
+            int64_t parent = top + pick / g->count, slot = above->slots[parent], prefix = above->prefixes[parent];
+            int32_t token = MAX(g->candidates.tokens[cell + pick], 0);
+            g->sequences.tokens[slot * g->sequences.width + prefix + offset] = token;
+            set_row(below, row, &g->sequences, slot, prefix, offset, above->depths[parent] + 1, parent);
+            set_path(below, row, above->paths + parent * MAX_PATH, offset);
+            g->below.candidates[row] = g->first + pick, g->below.survivals[row] = survivals[pick], is_taken[pick] = 1;
+        }
+    }
+}
+
+typedef struct {
+    Sequences sequences;
+    const int32_t *slots, *firsts;  // null `firsts` are the slots' lengths
+    Rows rows;
+    int64_t requests, width;
+} Chains;
+
+// As in rows.py.
+void chain_rows(const Chains *c) {
+    c->rows.starts[0] = 0;
+    for (int64_t request = 0, row = 0; request < c->requests; c->rows.starts[++request] = row)
+        for (int64_t depth = 0, slot = c->slots[request]; depth < c->width; depth++, row++) {
+            int32_t first = c->firsts ? c->firsts[request] : c->sequences.lengths[slot];
+            set_row(&c->rows, row, &c->sequences, slot, first, depth, depth, depth ? row - 1 : -1);
+            for (int step = 0; step < MAX_PATH; step++) c->rows.paths[row * MAX_PATH + step] = step;
+        }
+}
+
+typedef struct {
+    const float *logits;  // [rows, size]
+    int32_t *draws;
+    int64_t rows, size;
+} Greedy;
+
+static void draw_rows(int64_t first, int64_t stop, void *job) {
+    const Greedy *g = job;
+    float best;
+    for (int64_t row = first; row < stop; row++)
+        highest_scores(g->logits + row * g->size, g->draws + row, &best, g->size, 1);
+}
+
+void draw_greedily(Greedy *g) { in_parallel(draw_rows, g, g->rows, g->size); }

@@ -1,34 +1,27 @@
-import ctypes
-import math
-
 import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, is_available, library
-from treedraft.kernels.reference.sampling import sample as defined_sample
+from treedraft.kernels import rows as text
+from treedraft.kernels.cpu.library import floats, integers, library, words
+from treedraft.kernels.cpu.selection import empty_rows
 from treedraft.kernels.reference.scores import adjusted_scores, with_noise
-from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences, Trees
-
-_MOST_CANDIDATES = 4096  # C keeps a request's on its stack
-_TYPES = [torch.int32, torch.int32, torch.float32, torch.int32, torch.int32, torch.int32, torch.float32, torch.float32]
+from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences
 
 
-def _are_plain(rows: Rows, sampling: Sampling) -> list[bool]:
-    """Whether each row's scores are its logits."""
-    adjusted, temperatures = sampling.adjusted.tolist(), sampling.temperature.tolist()
-    return [not (adjusted[slot] or temperatures[slot]) for slot in rows.slots.tolist()]
+def _are_plain(rows: Rows, *settings: Tensor) -> bool:
+    """Whether no row's slot has any of these."""
+    slots = rows.slots.tolist()
+    return not any(values[slot] for values in map(Tensor.tolist, settings) for slot in slots)
 
 
 @kernels.sample.register("cpu")
 def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
-    constrained = sampling.constrained.tolist()
-    if all(_are_plain(rows, sampling)) and not any(constrained[slot] for slot in rows.slots.tolist()):
-        values = logits.numpy()
-        draws = values.argmax(1).tolist()
-        if all(math.isfinite(values[row, token]) for row, token in enumerate(draws)):  # a NaN would have won
-            return rows.tokens.new_tensor(draws)
-    return defined_sample.reference(logits, rows, sequences, sampling)
+    if not _are_plain(rows, sampling.temperature, sampling.adjusted, sampling.constrained):
+        return kernels.sample.reference(logits, rows, sequences, sampling)
+    scores, draws = floats(logits), integers(logits.shape[0])
+    library().draw_greedily(words(scores, draws, *scores.shape))
+    return draws
 
 
 @kernels.add_children.register("cpu")
@@ -42,31 +35,44 @@ def add_children(
     first: int,
     count: int,
 ) -> None:
-    rows, width = frontier.rows, len(logits) // len(candidates.tokens)
-    tokens, parents, chances = (table.numpy() for table in candidates)
-    for row, (is_plain, parent) in enumerate(
-        zip(_are_plain(rows, sampling), frontier.candidates.tolist(), strict=True)
-    ):
-        request, start = row // width, first + row % width * count
-        scores, cells = logits[row, : sampling.vocab_size], (request, slice(start, start + count))
-        ids = slice(len(scores)) if vocab_map is None else vocab_map.expand(len(tokens), -1)[request]
-        if not is_plain:
-            scores = with_noise(adjusted_scores(scores, ids, row, rows, sequences, sampling), ids, row, rows, sampling)
-        scores, best, shares = floats(scores), (ctypes.c_int32 * count)(), (ctypes.c_float * count)()
-        library().best_tokens(address(scores), best, shares, len(scores), count)
-        tokens[cells] = best[:] if isinstance(ids, slice) else [int(ids[at]) if at >= 0 else -1 for at in best]
-        parents[cells], chances[cells] = parent, shares[:]
+    rows, (num_rows, stride), (requests, num_candidates) = frontier.rows, logits.shape, candidates.tokens.shape
+    size, maps = min(stride, sampling.vocab_size), None if vocab_map is None else vocab_map.int().contiguous()
+    if not _are_plain(rows, sampling.temperature, sampling.adjusted):
+        by_row = []
+        for row in range(num_rows):
+            ids = slice(size) if maps is None else maps.expand(requests, -1)[row * requests // num_rows]
+            scores = adjusted_scores(logits[row, :size], ids, row, rows, sequences, sampling)
+            by_row.append(with_noise(scores, ids, row, rows, sampling))
+        logits, stride = torch.stack(by_row), size
+    scores, num_maps = floats(logits), 1 if maps is None else maps.numel() // size
+    sizes = num_rows, stride, size, num_maps, requests, num_candidates, first, count
+    library().add_children(words(scores, maps, frontier.candidates, *candidates, *sizes))
 
 
-def _can_rank(candidates: Candidates, trees: Trees, *limits: int) -> bool:
-    is_usual = [table.dtype for table in (*candidates, *trees)] == _TYPES and all(map(Tensor.is_contiguous, trees))
-    return is_usual and candidates.tokens.shape[1] <= _MOST_CANDIDATES and is_available()
+@kernels.next_frontier.register("cpu")
+def next_frontier(
+    frontier: Frontier,
+    candidates: Candidates,
+    sequences: Sequences,
+    first: int,
+    count: int,
+    chosen: int | Tensor,
+    offset: int,
+) -> Frontier:
+    requests, num_candidates = candidates.tokens.shape
+    width = frontier.candidates.shape[0] // requests
+    picks, each = (None, min(chosen, width * count)) if isinstance(chosen, int) else (chosen, len(chosen))
+    size = requests * each
+    below = Frontier(empty_rows(size, integers(requests + 1)), integers(size), torch.empty(size, dtype=torch.float32))
+    tables = *frontier.rows[:9], *frontier[1:], *below.rows[:9], *below[1:], *candidates, *sequences, picks
+    library().next_frontier(words(*tables, requests, width, each, num_candidates, first, count, offset))
+    return below
 
 
-@kernels.rank_candidates.register("cpu", when=_can_rank)
-def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_nodes: int, vocab_size: int) -> None:
-    tables, (requests, width) = [*map(Tensor.contiguous, candidates), *trees], trees.tokens.shape
-    count = candidates.tokens.shape[1]
-    assert all(table.shape == (requests, count) for table in candidates)
-    pointers = (ctypes.c_void_p * len(tables))(*map(Tensor.data_ptr, tables))
-    library().rank_candidates(pointers, requests, count, width, max_depth, max_nodes, vocab_size)
+@text.chain_rows.register("cpu")
+def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor | None, width: int) -> Rows:
+    slots, firsts = slots.int().contiguous(), None if firsts is None else firsts.int().contiguous()
+    (requests,) = slots.shape
+    rows = empty_rows(requests * width, integers(requests + 1))
+    library().chain_rows(words(*sequences, slots, firsts, *rows[:9], requests, width))
+    return rows

@@ -8,6 +8,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -28,8 +29,10 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
     "pack_floats": "ppiiiii",
     "pack_codes": "pp",
     "look_up": "pppi",
-    "best_tokens": "pppii",
-    "rank_candidates": "piiiiii",
+    **dict.fromkeys(["add_children", "next_frontier", "chain_rows", "draw_greedily", "rank_candidates"], "p"),
+    **dict.fromkeys(["merge_trees", "flatten_trees", "accept_paths", "commit_paths", "compact_kv"], "p"),
+    "split_budget": "pf",
+    "find_turns": "pf",
     "remember_suffixes": "pppppi",
     "match_suffixes": "pppppiiii",
     "rms_norm": "pppppiif",
@@ -43,6 +46,7 @@ FLAGS = (
     *("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fPIC", f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}"),
     *(f"-DCONV_TAPS={CONV_TAPS}", f"-DSNAPSHOT_AT={SNAPSHOT_AT}"),
     *(f"-D{name}={str(value).strip('()')}" for name, value in vars(constants).items() if name.startswith("SUFFIX_")),
+    *(f"-D{name}={getattr(constants, name)}" for name in ("KNEE", "SUREST", "CURVE_SLOPES", "CURVE_DEPTHS")),
 )
 
 
@@ -119,6 +123,27 @@ def address(tensor: torch.Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def words(*fields: torch.Tensor | int | None) -> bytes:
+    """A struct of integers and pointers. The caller keeps the tensors alive, which hold int32 or float32 in order."""
+    values = []
+    for field in fields:
+        if isinstance(field, torch.Tensor):
+            assert field.is_contiguous() and field.itemsize == 4  # noqa: PT018
+            field = field.data_ptr()
+        values.append(field or 0)
+    return struct.pack(f"{len(values)}q", *values)
+
+
+def integers(*shape: int) -> torch.Tensor:
+    """For C to fill."""
+    return torch.empty(shape, dtype=torch.int32)
+
+
 def floats(tensor: torch.Tensor) -> torch.Tensor:
     """As C reads it: contiguous and in float32. A tensor that is so already is not copied."""
-    return tensor.float().contiguous()
+    return tensor if tensor.dtype is torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()
+
+
+def narrowed(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """From float32, rounded once."""
+    return result if like.dtype is torch.float32 else result.to(like.dtype)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, library
+from treedraft.kernels.cpu.library import address, floats, library, narrowed
 from treedraft.kernels.tables import Activation, Coded, CodeFormat, Joined, Packed, Weight
 
 # As `Type` in matrix.h. A drafter's pairs of int8 are held as int16, and codes as int32.
@@ -14,6 +14,7 @@ TYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn),
     *(torch.int8, torch.uint8, torch.int16, torch.int32),
 )
+_PACKED = Packed, Coded
 
 
 class CMatrix(ctypes.Structure):
@@ -50,6 +51,24 @@ class CWeight(ctypes.Structure):
         super().__init__(ctypes.addressof(array), address(bias), parts[0].inputs, sum(part.outputs for part in parts))
 
 
+_DESCRIBED: dict[tuple[object, ...], CWeight] = {}
+_MOST_DESCRIBED = 4096
+
+
+def _described(weight: Weight) -> CWeight:
+    """Making one takes as long as a drafter's product, so it is kept by all that it says. It holds no tensor."""
+    matrix, bias, scales, block, _ = weight
+    if isinstance(matrix, Joined) or bias is not None:
+        return CWeight(weight)
+    assert isinstance(matrix, Packed | Coded)
+    key = matrix.panels.data_ptr(), matrix.panels.dtype, matrix[1:], address(scales), block
+    if (described := _DESCRIBED.get(key)) is None:
+        if len(_DESCRIBED) >= _MOST_DESCRIBED:
+            _DESCRIBED.clear()
+        described = _DESCRIBED[key] = CWeight(weight)
+    return described
+
+
 @functools.cache
 def _in_c(activation: Activation) -> ctypes.Array[ctypes.c_float]:
     return (ctypes.c_float * 4)(*astuple(activation))
@@ -57,8 +76,8 @@ def _in_c(activation: Activation) -> ctypes.Array[ctypes.c_float]:
 
 def is_packed(weight: Weight) -> bool:
     """Which it is only if the C compiled."""
-    parts = weight.matrix.parts if isinstance(weight.matrix, Joined) else (weight,)
-    return all(isinstance(part.matrix, Packed | Coded) for part in parts)
+    matrix = weight.matrix
+    return all(map(is_packed, matrix.parts)) if isinstance(matrix, Joined) else isinstance(matrix, _PACKED)
 
 
 def _is_packed(x: Tensor, weight: Weight, out: Tensor | None = None) -> bool:
@@ -69,7 +88,7 @@ def _is_packed(x: Tensor, weight: Weight, out: Tensor | None = None) -> bool:
 def linear(
     x: Tensor, weight: Weight, *, residual: Tensor | None = None, gated: Activation | None = None, float32: bool = False
 ) -> Tensor:
-    matrix, (rows, inputs) = CWeight(weight), x.shape
+    matrix, (rows, inputs) = _described(weight), x.shape
     assert inputs == matrix.inputs
     wide, y = floats(x), torch.empty(rows, matrix.outputs // (2 if gated else 1), dtype=torch.float32)
     added = None if residual is None else floats(residual)
@@ -78,7 +97,7 @@ def linear(
         ctypes.byref(matrix), address(wide), address(added), address(y), rows, gated and _in_c(gated)
     ):
         raise MemoryError
-    return y if float32 else y.to(x.dtype)
+    return y if float32 else narrowed(y, x)
 
 
 @kernels.linear_by_head.register("cpu", when=_is_packed)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, library
+from treedraft.kernels.cpu.library import address, floats, library, narrowed
 
 
 @kernels.rms_norm.register("cpu")
@@ -12,4 +12,4 @@ def rms_norm(
     y, added = torch.empty(x.shape, dtype=torch.float32), None if residual is None else floats(residual)
     tensors = floats(x), floats(weight), added, factor, y
     library().rms_norm(*map(address, tensors), *x.shape, eps)
-    return y.to(x.dtype)
+    return narrowed(y, x)

@@ -45,3 +45,18 @@ void rotate_and_store(const float *heads, const float *turns, const float *query
                   num_addresses, eps, of_values};
     in_parallel(rotate_rows, &r, rows, (query_heads + 2 * kv_heads) * size);
 }
+
+typedef struct {
+    const int32_t *positions;  // [rows]
+    const float *frequencies;  // [half]
+    float *turns;
+    int64_t rows, half;
+} Turns;
+
+void find_turns(const Turns *t, double gain) {
+    for (int64_t row = 0; row < t->rows; row++)
+        for (int64_t at = 0; at < t->half; at++) {
+            float angle = t->positions[row] * t->frequencies[at], *cell = t->turns + 2 * row * t->half + at;
+            cell[0] = cosf(angle) * (float)gain, cell[t->half] = sinf(angle) * (float)gain;
+        }
+}

@@ -2,8 +2,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, library
-from treedraft.kernels.reference import rope as reference
+from treedraft.kernels.cpu.library import address, floats, library, words
 from treedraft.kernels.reference.cells import to_cells
 from treedraft.kernels.tables import QKNorm, Rope, Rows
 
@@ -11,7 +10,10 @@ from treedraft.kernels.tables import QKNorm, Rope, Rows
 @kernels.prepare_rope.register("cpu")
 class Rotation:
     def __init__(self, rows: Rows, rope: Rope) -> None:
-        self.turns, self.addresses = torch.cat(reference.turns(rows, rope), 1), rows.addresses.int().contiguous()
+        self.addresses, positions = rows.addresses.int().contiguous(), rows.positions.int().contiguous()
+        (count,), (half,) = positions.shape, rope.frequencies.shape
+        self.turns = torch.empty(count, 2 * half, dtype=torch.float32)
+        library().find_turns(words(positions, rope.frequencies, self.turns, count, half), rope.gain)
 
     def __call__(self, projected: Tensor, cache: Tensor, norms: QKNorm | None) -> Tensor:
         if cache.dtype == torch.float32:

@@ -4,17 +4,17 @@ import triton.language as tl
 from torch import Tensor
 
 from treedraft import kernels
+from treedraft.common import constants
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
 from treedraft.kernels.gpu.scores import mix
-from treedraft.kernels.reference import merging as reference
 from treedraft.kernels.tables import Merged, Trees
 
-_CURVE_DEPTHS, _CURVE_SIZE = tl.constexpr(reference.CURVE_DEPTHS), tl.constexpr(reference.CURVE_SIZE)
+_CURVE_DEPTHS, _CURVE_SIZE = tl.constexpr(constants.CURVE_DEPTHS), tl.constexpr(constants.CURVE_SIZE)
 _CURVE_SLOPES, _KNEE, _SUREST = (
-    tl.constexpr(reference.CURVE_SLOPES),
-    tl.constexpr(reference.KNEE),
-    tl.constexpr(reference.SUREST),
+    tl.constexpr(constants.CURVE_SLOPES),
+    tl.constexpr(constants.KNEE),
+    tl.constexpr(constants.SUREST),
 )
 _AT_ONCE = tl.constexpr(16)  # nodes that all others are compared with; divides the trees' width
 

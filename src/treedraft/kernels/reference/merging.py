@@ -2,16 +2,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treedraft.common.constants import CURVE_DEPTHS, KNEE, SUREST
 from treedraft.kernels.dispatch import operation
 from treedraft.kernels.tables import Merged, Trees
-
-# Raw chances become calibrated ones by a curve in log-odds: three slopes, which meet at 0 and at KNEE, and a shift for
-# each depth. The third slope lets the curve level off for a source that is never as right as it is sure.
-KNEE = 2.0
-CURVE_SLOPES = 3
-CURVE_DEPTHS = 4  # deeper nodes share the last shift
-CURVE_SIZE = CURVE_SLOPES + CURVE_DEPTHS
-SUREST = 1e-4  # raw chances are read as no closer to 0 or 1 than this
 
 
 @operation
