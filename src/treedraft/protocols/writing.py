@@ -3,10 +3,13 @@
 import asyncio
 import itertools
 import json
+import math
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from treedraft.text.quoting import nodes
 
 Json = dict[str, Any]
 
@@ -71,11 +74,8 @@ def depth_of(value: Any) -> int:
 
 
 def is_writable(value: Any) -> bool:
-    """Python reads NaN and 1e999, which are no JSON."""
-    try:
-        return depth_of(value) <= MOST_DEPTH and bool(json.dumps(value, allow_nan=False))
-    except ValueError:
-        return False
+    """Python reads NaN and 1e999, which are no JSON. Trying to write it would keep the GIL."""
+    return depth_of(value) <= MOST_DEPTH and all(math.isfinite(each) for each in nodes(value) if type(each) is float)
 
 
 def settled(value: Any) -> Any:
