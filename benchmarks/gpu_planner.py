@@ -5,6 +5,7 @@ Each request has a cached 128-token prompt and samples 160 tokens. Every run's o
 
 import collections
 import functools
+import itertools
 import operator
 import time
 from unittest import mock
@@ -13,7 +14,9 @@ from common import DEVICE, command_line, engine_of, folder, prompts_first, rando
 from scripted import EASY, HARD, NEVER, TYPICAL, Script
 
 from treedraft import LLM, SamplingParams
+from treedraft.bench.engines import without_drafters
 from treedraft.bench.machine import describe
+from treedraft.kernels.transfer import working_on
 
 LOADS = sized((1, 8, 32, 128, 256), (1, 8))
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:4,2,8", "dynamic:6,4,16", "dynamic:6,8,32")
@@ -26,8 +29,12 @@ def start(**options):
     began = time.perf_counter()
     llm = LLM(folder("llama-8b"), load_format="dummy", max_model_len=2048, **options)
     print(f"Started in {time.perf_counter() - began:.1f} s")
-    llm.generate(PROMPTS, SamplingParams(max_tokens=1))  # fills the prefix cache
     return prompts_first(llm)
+
+
+def cached(llm):
+    llm.generate(PROMPTS, SamplingParams(max_tokens=1))  # fills the prefix cache
+    return llm
 
 
 def run(llm, batch):
@@ -67,6 +74,17 @@ def measure(label, llm, loads, expected=None, show_plans=False):
     return texts
 
 
+def apart(llm):
+    """Each request counts as a call of its own, as on a server, so that none is awaited with another."""
+    add, groups = engine_of(llm).add, itertools.count()
+
+    def add_apart(request):
+        request.group = next(groups)
+        add(request)
+
+    return mock.patch.object(engine_of(llm), "add", add_apart)
+
+
 def main():
     parser = command_line(__doc__)
     parser.add_argument("--shapes", nargs="*", default=sized(SHAPES, SHAPES[:1]), help="the fixed shapes to try")
@@ -74,24 +92,28 @@ def main():
     arguments = parser.parse_args()
     require_gpu()
     print(f"{describe(DEVICE)}; tokens a second while all requests run (and over the whole batch)")
-    with start(draft="none") as llm:
-        texts = measure("plain", llm, LOADS)
-    with start(draft="ngram") as llm:
-        measure("auto, n-gram on random text", llm, LOADS, texts, arguments.plans)
-
-    script = Script(texts, DEVICE)
+    script = Script(len(PROMPTS), len(PROMPTS[0]) + NUM_TOKENS, DEVICE)
     for tree in ("auto", *arguments.shapes):
         with mock.patch("treedraft.drafters.registry.Eagle3", script.drafter()):
             llm = start(draft=folder("llama-8b-eagle3"), tree=tree)
         with llm:
             plans = arguments.plans and tree == "auto"
             if tree == "auto":
+                with working_on(DEVICE):
+                    plain = without_drafters(engine_of(llm))
+                with mock.patch.object(llm, "_engine", plain):
+                    script.set_texts(texts := measure("plain", cached(llm), LOADS))
+            cached(llm)
+            if tree == "auto":
                 script.set_rates([NEVER], claimed=TYPICAL)
                 measure("auto, confident and always wrong", llm, LOADS, texts, plans)
             script.set_rates([TYPICAL])
             measure(f"{tree}, typical", llm, LOADS, texts, plans)
             script.set_rates([EASY, HARD])
-            measure(f"{tree}, easy and hard", llm, LOADS[1:], texts, plans)
+            measure(f"{tree}, easy and hard, one call", llm, LOADS[1:], texts, plans)
+            if tree == "auto":
+                with apart(llm):
+                    measure("auto, easy and hard, a call each", llm, LOADS[1:], texts, plans)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The planner beside plain decoding and fixed shapes, on recorded drafts and in simulated time. It needs no GPU.
 
 The tiny test drafters' trees are recorded at every position of some replies, so that any run of rounds can be replayed.
+`gpu_planner.py`'s scripted acceptance is replayed too.
 The planners are the engine's own. Their clock is a table of costs, with noise. Only decoding is counted.
 """
 
@@ -15,10 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 from common import DATA, command_line, engine_of
+from scripted import EASY, HARD, TYPICAL, layout
 
 from treedraft import LLM, SamplingParams
 from treedraft.common.constants import MAX_DEPTH, SAMPLE
-from treedraft.drafters.shape import parse_tree
+from treedraft.drafters.shape import TreeShape, parse_tree
 from treedraft.engine.observer import Observer
 from treedraft.kernels.reference.merging import curve_features
 from treedraft.kernels.tables import BudgetRule
@@ -33,6 +35,7 @@ NEURAL, NGRAM = 0, 1
 RECORDED = "dynamic:10,4,40", "dynamic:16,4,24"
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:3,2,6", "dynamic:6,4,16", "dynamic:8,4,32")
 SPOILT = {"useless": (NEURAL,), "hopeless": (NEURAL, NGRAM)}  # good replies, but these drafters' tokens are made wrong
+SCRIPTED = {"typical": TYPICAL, "easy": EASY, "hard": HARD}
 # A draft from either drafter. Each gives it a chance, and needs a top-k and a width to find it.
 NODE = np.dtype(
     [("parent", int), ("depth", int), ("right", bool), ("chance", float, 2), ("topk", int, 2), ("width", int, 2)]
@@ -53,9 +56,11 @@ class Machine(NamedTuple):
 
 
 H100_ROWS = {1: 5.5, 16: 5.6, 32: 5.9, 64: 6.3, 128: 7.4, 192: 9.7, 256: 9.8, 384: 13.5, 512: 16, 1024: 28}
+H200_ROWS = {1: 4.2, 16: 4.35, 32: 4.6, 64: 5.2, 128: 6.4, 192: 8.6, 256: 9.2, 384: 13, 512: 16, 1024: 29}
 AVX2_ROWS = {1: 123, 2: 127, 4: 136, 6: 164, 7: 191, 8: 218, 12: 326, 13: 352, 16: 433, 24: 648, 32: 863, 64: 1726}
 MACHINES = {
-    "GPU": Machine(True, "eagle3", (1, 32, 256), H100_ROWS, {1: 0.2, 128: 0.45}, {1: 0.03, 256: 0.06}, 0.04, 0.01),
+    "H100": Machine(True, "eagle3", (1, 32, 256), H100_ROWS, {1: 0.2, 128: 0.45}, {1: 0.03, 256: 0.06}, 0.04, 0.01),
+    "H200": Machine(True, "eagle3", (8, 128, 256), H200_ROWS, {1: 0.18, 128: 0.4}, {1: 0.03, 256: 0.06}, 0.035, 0.01),
     "CPU": Machine(False, "llama-small", (1, 4, 16), AVX2_ROWS, {1: 11, 8: 20}, {1: 0.5, 8: 1.5}, 5, 0.08),
 }
 
@@ -66,6 +71,7 @@ class Scenario(NamedTuple):
     loads: tuple[float, ...] = (1,)  # shares of the load, in equal phases
     prompt: int = 40  # tokens
     clock: str = "steady"
+    is_closed: bool = False  # then the requests start together, and none takes the place of one that has ended
 
 
 SCENARIOS = {
@@ -88,6 +94,9 @@ SCENARIOS = {
     "crowds of each kind": Scenario("useless>good>poor>good", loads=(0, 1) * 4),
     "long prompts, good": Scenario("good", prompt=2000),
     "long prompts, useless": Scenario("useless", prompt=2000),
+    "scripted, typical": Scenario("typical", prompt=128),
+    "scripted, easy and hard": Scenario("easy+hard", prompt=128),
+    "scripted, easy and hard, closed": Scenario("easy+hard", prompt=128, is_closed=True),
     "stalled start, good": Scenario("good", clock="stalled start"),
     **{
         f"{clock}, {texts}": Scenario(texts, clock=clock)
@@ -117,9 +126,24 @@ def record(drafter, tree, kind, length):
     return texts, [[tree.nodes for tree in trace] for trace in traces]
 
 
+def scripted(rates, length, count=64):
+    parents, depths, ranks = layout(TreeShape(8, 4, 64, 3), "cpu").numpy()
+    truths = np.searchsorted(np.cumsum(rates), np.random.default_rng(0).random((count, length + 8)))
+    table = np.zeros((count, length, len(parents)), NODE)
+    table["parent"], table["depth"], table["chance"][..., NEURAL] = parents, depths, np.take(rates, ranks)
+    for node, (parent, depth, rank) in enumerate(zip(parents, depths, ranks, strict=True)):
+        cells, above = table[..., node], table[..., parent]
+        cells["right"] = (truths[:, depth - 1 :][:, :length] == rank) & (above["right"] | (parent < 0))
+        cells["topk"][..., NEURAL] = rank + 1
+        cells["width"][..., NEURAL] = np.maximum(above["width"][..., NEURAL], 1 + (depths[:node] == depth).sum() // 4)
+    return table
+
+
 @functools.cache
 def drafts(drafter, kind, length):
     """[replies, positions, nodes] of `NODE`."""
+    if kind in SCRIPTED:
+        return scripted(SCRIPTED[kind], length)
     recorded = "good" if kind in SPOILT else kind
     texts, neural = record(drafter, RECORDED[NEURAL], recorded, length)
     _, ngram = record("ngram", RECORDED[NGRAM], recorded, length)
@@ -146,12 +170,16 @@ def drafts(drafter, kind, length):
 # The clock
 
 
+def in_seconds(milliseconds):
+    return LatencyTable({size: time / 1000 for size, time in milliseconds.items()})
+
+
 def costs_of(machine, drafters):
-    nothing, matching, level = LatencyTable({1: 0}), LatencyTable(machine.matching), machine.level
-    each = DrafterCosts(LatencyTable(level), LatencyTable(level)), DrafterCosts(matching, nothing)
-    context = LatencyTable({1000: machine.context})
+    nothing, matching, level = LatencyTable({1: 0}), in_seconds(machine.matching), machine.level
+    each = DrafterCosts(in_seconds(level), in_seconds(level)), DrafterCosts(matching, nothing)
+    context = in_seconds({1000: machine.context})
     by_row = nothing if machine.is_gpu else context
-    tables = LatencyTable(machine.rows), nothing, context, by_row, matching
+    tables = in_seconds(machine.rows), nothing, context, by_row, matching
     return CostModel(*map(copy.deepcopy, tables), [copy.deepcopy(each[index]) for index in drafters])
 
 
@@ -228,12 +256,13 @@ class Round:
         least = np.maximum(self.ranked[:, -1:], best[-1] if len(best) else math.inf)
         return ((self.survivals >= least) & self.nodes["right"]).sum(1), len(best)
 
-    def feedback(self, requests, accepted):
+    def feedback(self, requests, accepted, is_closed):
         tokens = np.where(self.drafters > 0, ~self.nodes["right"], -1)  # the right token is always 0
         chances = (each.astype(np.float32).view(np.int32) for each in (self.chances, self.raw))
         cells = np.array([tokens, self.nodes["parent"], *chances, self.nodes["depth"], self.drafters], np.int32)
         histories, gained = [each.history for each in requests], [[0] * (count + 1) for count in accepted]
-        return DraftFeedback.gather(cells, self.bits[: len(gained)].tolist(), [0] * len(gained), histories, gained)
+        bits, outputs = self.bits[: len(gained)].tolist(), [each.position for each in requests if is_closed]
+        return DraftFeedback.gather(cells, bits, [0] * len(gained), histories, gained, outputs)
 
     def _propose(self, index, shape, count):
         chances, topk, width = (self.nodes[name][..., index] for name in ("chance", "topk", "width"))
@@ -256,7 +285,7 @@ class Round:
 
 
 def replay(machine, scenario, load, tree, length, seed=0):
-    """Tokens a millisecond, while each of `load` places is kept filled until it has made `4 * length` tokens."""
+    """Tokens a second, while each of `load` places is kept filled until it has made `4 * length` tokens."""
     planner, true = planner_for(machine, scenario, tree), costs_of(machine, scenario.drafters)
     is_lazy = any(each.lazy_prefill for each in planner.drafters)
     arrivals, noise = np.random.default_rng(seed), np.random.default_rng(seed)
@@ -267,9 +296,11 @@ def replay(machine, scenario, load, tree, length, seed=0):
         size = max(int(load * scenario.loads[int(progress * len(scenario.loads))]), 1)
         batch = [each for each in batch if each.position < length]
         batch = sorted(batch, key=lambda each: each.number)[:size]
+        size = len(batch) or size if scenario.is_closed else size
         while len(batch) < size:
-            reply = (seed + number // 2 + number % 2 * 3) % len(CASES)
-            batch.append(Request(number, reply, int(arrivals.integers(length // 2)), scenario.prompt))
+            reply = (seed + number // 2 + number % 2 * 3) % len(tables[0])
+            position = 0 if scenario.is_closed else int(arrivals.integers(length // 2))
+            batch.append(Request(number, reply, position, scenario.prompt))
             number += 1
         stats = BatchStats(size, size, context=sum(scenario.prompt + each.position for each in batch))
         if planner.wants_matching and NGRAM in scenario.drafters:
@@ -296,13 +327,14 @@ def replay(machine, scenario, load, tree, length, seed=0):
             each.position, each.unread = each.position + count + 1, 0 if reads else each.unread + count + 1
             each.history.append(count)
         gained = size + int(accepted.sum()) - sum(max(each.position - length, 0) for each in batch)
-        tokens, elapsed, progress = tokens + gained, elapsed + times.sum(), progress + gained / size / (4 * length)
+        tokens, elapsed = tokens + gained, elapsed + times.sum()
+        progress = tokens / load / (4 * length) if scenario.is_closed else progress + gained / size / (4 * length)
 
-        if planner.calibration is not None:
+        if planner.studies(plan):
             # Noise misleads the planner, but is left out of the score, since it would fall on any plan alike.
             stalls = (scenario.clock == "stalls") * (noise.random(3) < 0.05) * 4 * times[2]
             catch_up, draft, verify = times * noise.lognormal(0, machine.jitter, 3) + stalls * (times > 0)
-            feedback = trees and trees.feedback(batch[:SAMPLE], accepted[:SAMPLE])
+            feedback = trees and trees.feedback(batch[:SAMPLE], accepted[:SAMPLE], scenario.is_closed)
             in_flight.append((plan, Timing(draft, verify, num_rows, catch_up), feedback))
             if len(in_flight) > machine.is_gpu:  # a GPU plans each round before it has read the last
                 planner.observe(*in_flight.popleft())

@@ -20,10 +20,13 @@ NEVER = (0.0, 0.0, 0.0, 0.0)
 
 
 class Script:
-    def __init__(self, texts, device):
-        self.tokens = torch.nn.functional.pad(torch.tensor(texts, dtype=torch.int32, device=device), (0, 64))
+    def __init__(self, count, length, device):
+        self.tokens = torch.zeros(count, length + 64, dtype=torch.int32, device=device)
         self.ranks = torch.zeros_like(self.tokens)
-        self.chances = torch.zeros(len(texts), MAX_CHILDREN, device=device)
+        self.chances = torch.zeros(count, MAX_CHILDREN, device=device)
+
+    def set_texts(self, texts):
+        self.tokens[:, : len(texts[0])] = torch.tensor(texts)
 
     def set_rates(self, rates, claimed=None):
         """Request i gets `rates[i % len(rates)]`, and reports them as its confidence unless it claims otherwise."""
@@ -41,7 +44,7 @@ class Script:
             def propose(self, slots, shape, num_fresh):
                 super().propose(slots, shape, num_fresh)
                 sequences = self._context.sequences
-                parents, depths, ranks = _layout(shape, slots.device)
+                parents, depths, ranks = layout(shape, slots.device)
                 requests = sequences.tokens[slots, :1] % len(script.tokens)
                 places = (sequences.lengths[slots, None] + depths).clamp(max=script.tokens.shape[1] - 1)
                 right = script.tokens[requests, places]
@@ -52,7 +55,7 @@ class Script:
 
 
 @functools.cache
-def _layout(shape, device):
+def layout(shape, device):
     """Parent, depth and rank of each candidate of the tree that the typical rates would grow."""
     rates, cells, frontier = (*TYPICAL, *[0] * MAX_CHILDREN), [], [(1.0, -1)]
     for depth, level in enumerate(shape.levels, 1):

@@ -43,3 +43,13 @@ def test_calibration_corrects_an_overconfident_source(truth, depth):
     assert error(calibrated(untouched, fresh, depth)) > 0.15
     assert error(calibrated(calibration.curves, fresh, depth)) < 0.03
     assert (calibration.curves != untouched).any(-1).sum() == 1  # other sources and temperatures have their own
+
+
+def test_a_source_that_tells_the_truth_is_left_alone():
+    rng, calibration = np.random.default_rng(0), Calibration(1)
+    untouched = calibration.curves.copy()
+    for _ in range(200):
+        raw, depths = rng.beta(1, 0.7, 8), rng.integers(1, 4, 8)
+        calibration.forget()
+        calibration.learn(feedback_of(raw, raw, rng, depths))
+        assert (calibration.curves == untouched).all()

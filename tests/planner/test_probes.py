@@ -1,10 +1,12 @@
 """An idle drafter is tried again in time."""
 
+import numpy as np
 from planner_support import MATCHER, MODEL, PREDICTOR, chain_feedback, planner_with_costs
 
 from treedraft.kernels.tables import BudgetRule
 from treedraft.planner.cost_model import LatencyTable
 from treedraft.planner.plan import BatchStats, Buckets, Timing
+from treedraft.planner.probes import Probes
 
 
 def test_rounds_without_a_match_bring_the_next_probe_nearer():
@@ -27,3 +29,15 @@ def test_the_backlog_at_the_end_of_each_request_does_not_put_off_probes_for_ever
         planner.observe(plan, Timing(0.1, 1, 16), chain_feedback(depth, [0.01], 1))
         num_probes += depth > 0
     assert 8 < num_probes < 16
+
+
+def test_probes_that_keep_failing_grow_rarer_until_the_drafter_is_used():
+    def next_wait():
+        wait = next(count for count in range(1, 200) if probes.is_due(0.04))
+        probes.note_result(np.array([0.1]), np.array([False]), 0)
+        return wait
+
+    probes = Probes()
+    waits = [next_wait() for _ in range(12)]
+    probes.note_use()
+    assert (waits[0], waits[-1], next_wait()) == (10, 30, 10)

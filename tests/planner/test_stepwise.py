@@ -1,5 +1,6 @@
 """What only a CPU does: it looks for matches, stops drafting early, and times plain rounds."""
 
+import statistics
 from unittest import mock
 
 import numpy as np
@@ -96,3 +97,35 @@ def test_weak_matches_that_keep_missing_are_seldom_tried_and_a_strong_one_at_onc
         tried.append(plan.depth > 0)
     assert sum(tried[100:]) == 10
     assert any(planner.plan(BatchStats(1, 1, match_chance=0.9)).depth for _ in range(4))
+
+
+def quick_planner(believed):
+    """Its rounds take about a hundredth of a second."""
+    planner = planner_with_costs([BLOCK, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 1, 1e-4)
+    planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable(believed), "select": LatencyTable({1: 0})})
+    return planner
+
+
+def play(planner, true, num_rounds):
+    """Each round's rows, and whether it was studied. The drafter offers a chain whose chances are 0.8."""
+    for seed in range(num_rounds):
+        plan = planner.revise(planner.plan(BatchStats(1, 1)), lambda: [[0.8**depth for depth in range(8)]])
+        rows = 1 + plan.budget
+        if is_studied := planner.studies(plan):
+            timing = Timing(1e-4 * plan.depth, true(rows), rows)
+            planner.observe(plan, timing, chain_feedback(plan.depth, [0.8], 1, seed))
+        yield rows, is_studied
+
+
+def test_few_quick_rounds_are_studied_and_all_slow_ones():
+    for step, least, most in (0.008, 8, 16), (0.1, 100, 100):
+        seconds = {1: step, 4: 1.1 * step, 8: 2.2 * step}
+        rounds = list(play(quick_planner(seconds), LatencyTable(seconds), 500))[-100:]
+        assert least <= sum(is_studied for _, is_studied in rounds) <= most
+        assert statistics.median(rows for rows, _ in rounds) == 4
+
+
+def test_sizes_that_were_timed_at_a_bad_moment_are_tried_again():
+    planner = quick_planner({1: 0.01, 2: 0.01, 3: 0.02, 4: 0.025, 8: 0.05})
+    rows = [rows for rows, _ in play(planner, LatencyTable({1: 0.01, 4: 0.011, 8: 0.022}), 100)]
+    assert (rows[20], rows[-1]) == (2, 4)

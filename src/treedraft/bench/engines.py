@@ -54,7 +54,7 @@ class Engines:
             self.speculative.prefill_costs = None
         self.device = self.speculative.runner.device
         with working_on(self.device):
-            self.plain = _without_drafters(self.speculative)
+            self.plain = without_drafters(self.speculative)
 
     @property
     def caveats(self) -> list[str]:
@@ -173,7 +173,7 @@ class Engines:
         return self._llm._jobs([task.tokens for task in tasks], [task.params for task in tasks])
 
 
-def _without_drafters(engine: Engine) -> Engine:
+def without_drafters(engine: Engine) -> Engine:
     """What `draft="none"` would have started, over the same weights, slots and cache."""
     runner = engine.runner
     # `speculate=False` alone would flatter a drafter that stores keys for every token. Other ranks have one runner.

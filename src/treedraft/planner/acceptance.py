@@ -64,7 +64,9 @@ class AcceptanceModel:
         counts, survivals, worths = self._cells.reshape(3, -1)
         order = (-survivals / counts.clip(min=1e-30)).argsort()
         cell_levels = order // _BINS
-        worths = worths[order] * np.where(cell_levels > 0, self._credit(), 1)
+        # Far less than its promise at the first level means the same again at each further one.
+        credit = self._credit()
+        worths = worths[order] * np.where(cell_levels > 0, credit * min(2 * credit, 1) ** (cell_levels - 1.0), 1)
         bounds = np.array([(each.start, each.stop) for each in levels])
         used = (cell_levels >= bounds[:, :1]) & (cell_levels < bounds[:, 1:])
         totals = np.zeros((2, len(levels), len(order) + 1))

@@ -8,6 +8,7 @@ from treedraft.planner.feedback import NUM_TEMPERATURE_BINS, DraftFeedback
 
 _MEMORY = 150  # rounds, idle ones included: after a pause, a little evidence counts for much
 _SLOPE_RANGE = 0.02, 3.0  # a curve never turns a drafter's own order around
+_EVIDENCE, _ENOUGH_EVIDENCE = 3.0, 6.0  # nats, between which a fitted curve takes over from the raw chances
 
 
 def _prior_precision() -> np.ndarray:
@@ -17,11 +18,16 @@ def _prior_precision() -> np.ndarray:
 
 
 class Calibration:
-    """A logistic curve for each temperature bin and each set of agreeing drafters, fitted by online Newton steps."""
+    """A logistic curve for each temperature bin and each set of agreeing drafters, fitted by online Newton steps.
+
+    A fit has noise of its own, so it is used only once it has foretold the hits clearly better than the raw chances.
+    """
 
     def __init__(self, num_drafters: int) -> None:
         self.curves = np.zeros((NUM_TEMPERATURE_BINS, 2**num_drafters, CURVE_SIZE), np.float32)
         self.curves[..., :CURVE_SLOPES] = 1
+        self._fitted, self._identity = self.curves.copy(), self.curves[0, 0].copy()
+        self._evidence = np.zeros(self.curves.shape[:2])
         self._prior = _prior_precision()
         self._learned = np.zeros((*self.curves.shape, CURVE_SIZE))  # precision beyond the prior's
 
@@ -38,10 +44,15 @@ class Calibration:
         )
         for group in set(zip(bins.tolist(), drafters.tolist(), strict=True)):
             members = (bins == group[0]) & (drafters == group[1])
-            x, curve = features[members], self.curves[group]
-            chances = 1 / (1 + np.exp(-(x @ curve).clip(-30, 30)))
+            x, curve = features[members], self._fitted[group]
+            odds = (x @ np.stack([curve, self._identity], 1)).clip(-30, 30)
+            loss, raw_loss = (np.logaddexp(0, odds) - odds * hits[members, None]).sum(0)
+            evidence = min(max(self._evidence[group] + raw_loss - loss, -_EVIDENCE), 2 * _ENOUGH_EVIDENCE)
+            self._evidence[group], chances = evidence, 1 / (1 + np.exp(-odds[:, 0]))
             self._learned[group] += x.T * (chances * (1 - chances)) @ x
             curve += _bounded_step(curve, self._prior + self._learned[group], x.T @ (hits[members] - chances))
+            share = min(max((evidence - _EVIDENCE) / (_ENOUGH_EVIDENCE - _EVIDENCE), 0), 1)
+            self.curves[group] = self._identity + share * (curve - self._identity)
 
 
 def _bounded_step(curve: np.ndarray, precision: np.ndarray, gradient: np.ndarray) -> np.ndarray:

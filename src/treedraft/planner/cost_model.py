@@ -12,6 +12,7 @@ from treedraft.planner.plan import BatchStats, Plan, Shapes, Timing
 _PACE_RATE, _CURVE_RATE = 0.25, 0.1
 _PROBE_RATE = 0.5  # of a plain round that was run only to be timed; they are too rare to learn from slowly
 _LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
+_CLEARLY_QUICKER = 0.88
 _LONG_TEXT = 1024
 _FAR = 1e9  # times a table's last size: one more point there carries the proportion
 
@@ -86,6 +87,8 @@ class CostModel:
         share = timing.verify_seconds / self.verifying(plan.stats, timing.num_rows)
         if share < 1 / 2:  # a busy spell has ended; left to the curves, each one would raise the pace for good
             self.pace = max(self.pace * share, min(self.pace, 1))
+        elif plan.is_trial and share < _CLEARLY_QUICKER:  # if that was luck, the size is used and so soon corrected
+            self.rows.correct(timing.num_rows, share - 1)
         phases = [(self._verify_terms(plan.stats, timing.num_rows), timing.verify_seconds)]
         if plan.depth:
             counts = zip(self._draft_tables(), _draft_counts(plan.shapes), strict=True)

@@ -9,6 +9,7 @@ from treedraft.common.constants import MAX_PATH
 
 NUM_TEMPERATURE_BINS = 3
 _RECENT = 16  # rounds by which a request's speed is judged
+_AHEAD = 0.25  # of its worth, for a request that is ahead of those that it is awaited with
 
 
 def temperature_bin(temperature: float) -> int:
@@ -49,8 +50,12 @@ class DraftFeedback:
         temperatures: Sequence[float],
         histories: Sequence[Sequence[int]],
         gained: Sequence[Sequence[int]],
+        outputs: Sequence[int] = (),
     ) -> "DraftFeedback":
-        """From `Merged` cells; and for each request, its drafts accepted in each round and the tokens just gained."""
+        """From `Merged` cells; and for each request, its drafts accepted in each round and the tokens just gained.
+
+        If the requests are awaited together, `outputs` has the length of each one's so far.
+        """
         live = cells[0, : len(gained)] >= 0
         owners = live.nonzero()[0]
         tokens, parents, chances, raw_chances, depths, drafters = cells[:, : len(gained)][:, live]
@@ -83,16 +88,19 @@ class DraftFeedback:
             survivals[:-1],
             reached,
             hit[:-1],
-            _worths(histories)[owners],
+            _worths(histories, outputs)[owners],
             novelty,
         )
 
 
-def _worths(histories: Sequence[Sequence[int]]) -> np.ndarray:
+def _worths(histories: Sequence[Sequence[int]], outputs: Sequence[int]) -> np.ndarray:
     """A token is worth the rounds that it saves its request, which is less for one that gains many in each.
 
-    Counting all tokens alike would lengthen every round for the sake of the requests that are fast already.
+    Counting all tokens alike would lengthen every round for the sake of the requests that are fast already. Of
+    those that are awaited together, one that is ahead saves only its own rows by ending early.
     """
     recent = [history[-_RECENT:] or [0] for history in histories]
     rounds = np.array([len(accepted) / (len(accepted) + sum(accepted)) for accepted in recent])
+    if outputs:
+        rounds *= np.where(np.array(outputs) > np.mean(outputs), _AHEAD, 1)
     return rounds / rounds.mean()

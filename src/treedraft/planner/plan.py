@@ -49,6 +49,7 @@ class Plan:
     budget: int  # drafts to verify, over the whole batch
     num_rows: int | None  # with padding; None for as many as there are nodes
     is_probe: bool = False  # drafts, or does not, only to find out whether that would pay
+    is_trial: bool = False  # verifies one draft more than seems to pay, to time that size again
     prefill_rows: int = 0  # of prompts, which the engine has added to the pass
 
     @property

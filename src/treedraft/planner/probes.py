@@ -4,6 +4,7 @@ import numpy as np
 
 _SHARE, _CATCH_UP_SHARE = 0.004, 0.02  # of the time
 _LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds
+_PATIENCE, _MOST_BACKOFF = 4, 3  # so many failures in a row add one more interval, up to so many times the first
 
 
 @dataclass
@@ -12,9 +13,10 @@ class Probes:
 
     _idle_rounds: int = 0
     _did_well: bool = False
+    _failures: int = 0
 
     def note_use(self) -> None:
-        self._idle_rounds, self._did_well = 0, False
+        self._idle_rounds, self._did_well, self._failures = 0, False, 0
 
     def note_wait(self) -> None:
         """A round in which there was nothing to try still brings the next probe nearer, since matches may be rare."""
@@ -23,10 +25,11 @@ class Probes:
     def is_due(self, cost: float, is_known: bool = True) -> bool:
         """Asked once in each idle round. `cost` is what a probe adds to a round's time, as a share of it."""
         self._idle_rounds += 1
-        interval = min(max(cost / _SHARE, _LEAST_INTERVAL), _MOST_INTERVAL)
+        backoff = min(1 + self._failures / _PATIENCE, _MOST_BACKOFF)
+        interval = min(max(backoff * cost / _SHARE, _LEAST_INTERVAL), _MOST_INTERVAL)
         if is_known and not self._did_well and self._idle_rounds < interval:
             return False
-        self.note_use()
+        self._idle_rounds, self._did_well = 0, False
         return True
 
     def note_result(self, chances: np.ndarray, hits: np.ndarray, catch_up_cost: float) -> None:
@@ -38,3 +41,4 @@ class Probes:
         self._idle_rounds = -int(catch_up_cost / _CATCH_UP_SHARE)
         expected = float(chances.sum())
         self._did_well = bool(hits.sum() > expected + max(0.5, 2 * expected**0.5 - 1))
+        self._failures = 0 if self._did_well else self._failures + 1

@@ -19,7 +19,7 @@ _COPYING = 0.7  # the chance at which a match is taken for copying: four to nine
 _DOUBTFUL = 1.3  # a speed-up that a stale time for plain decoding could have made up
 _NEXT_CHANCE = 0.75  # that a drafter is expected to give the best child of a node that it has yet to expand
 _MISSES, _REST = 8, 15  # after so many misses in a row, weak matches that do not pay wait for these rounds
-_TRUST_MEMORY = 32  # rounds
+_TRUST_MEMORY, _TRIAL_INTERVAL = 32, 48  # rounds
 # Learning from a round takes about a millisecond, so of quick rounds only one in so many seconds is studied.
 _STUDY_SECONDS, _LONGEST_STRIDE = 0.08, 10
 _RAMP = 8  # studied rounds for each step by which the stride grows at first
@@ -43,6 +43,7 @@ class StepwisePlanner(AutoPlanner):
         self._plain_probes = Probes()
         self._misses = self._rest = 0
         self._stride, self._unstudied = 1, 0  # rounds from one that is studied to the next, and since the last
+        self._until_trial = _TRIAL_INTERVAL
         self._outlooks: dict[object, tuple[Comparison, float]] = {}
         # What `plan` leaves for `revise`: the round's time for each budget, and the neural drafter's depth.
         self._seconds: list[float] | None = None
@@ -89,16 +90,21 @@ class StepwisePlanner(AutoPlanner):
         survivals, least = read_survivals(), max(self.buckets.rule_for(plan.num_requests).min_len, 1)
         given, drafts = sum(sum(row[:least]) for row in survivals), [each for row in survivals for each in row[least:]]
         budget, _ = _best_budget(given, drafts, seconds, added)
-        return Plan(plan.stats, plan.num_requests, shapes, budget, None, plan.is_probe)
+        # A size that was timed at a bad moment would otherwise never be used, and so never be timed again.
+        is_trial = self._until_trial <= 0 and budget < min(len(drafts), len(seconds) - 1)
+        return Plan(plan.stats, plan.num_requests, shapes, budget + is_trial, None, plan.is_probe, is_trial)
 
     def studies(self, plan: Plan) -> bool:
-        self._unstudied += 1
+        self._unstudied, self._until_trial = self._unstudied + 1, self._until_trial - 1
         return self._unstudied >= self._stride or self._is_news(plan)
 
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:
         if self._is_news(plan) or self._num_rounds % math.ceil(self._stride / 3) == 0:
             self._outlooks.clear()
+        before = self.costs.rows(timing.num_rows)
         super().observe(plan, timing, feedback)
+        if plan.is_trial:  # one that found a size much cheaper is followed up at once
+            self._until_trial = 0 if self.costs.rows(timing.num_rows) < 0.95 * before else _TRIAL_INTERVAL
         quickness = round(_STUDY_SECONDS / (self.costs.pace * self.costs.rows(plan.num_requests)))
         self._stride, self._unstudied = max(min(quickness, _LONGEST_STRIDE, 1 + self._num_rounds // _RAMP), 1), 0
         if not plan.prefill_rows:  # or drift could make drafts that are never right look like a saving
@@ -113,7 +119,8 @@ class StepwisePlanner(AutoPlanner):
 
     def _is_news(self, plan: Plan) -> bool:
         is_neural = self._neural_depth(plan) > 0
-        return plan.is_probe or (plan.depth > 0 and not self._acceptance_for(plan.stats).is_settled(is_neural))
+        is_unknown = plan.depth > 0 and not self._acceptance_for(plan.stats).is_settled(is_neural)
+        return plan.is_probe or plan.is_trial or is_unknown
 
     def _outlook(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> tuple[Comparison, float]:
         """With the time of a further level. Between quick rounds little is learned, so it serves for several."""
