@@ -1,5 +1,8 @@
 """`tree="auto"` on the SmolLM2 pair: beside plain decoding and fixed shapes, with a useless drafter, on code edits."""
 
+import json
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -9,6 +12,7 @@ from workloads import DRAFT, conversations, greedy, race, start
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
 from treedraft.bench.prompts import EDITS, HARD, MIXED
+from treedraft.weights.repo import ModelRepo
 
 LOADS = {1: [[prompt] for prompt in MIXED[:4]], 4: [MIXED[:4], MIXED[4:8]], 16: [MIXED]}
 SHAPES = sized(("chain:1", "chain:2", "chain:3", "chain:5", "dynamic:3,2,6"), ["chain:2"])
@@ -75,9 +79,23 @@ def edits():
 
 def small():
     """The draft model as a target, whose step is so short that planning shows."""
-    llms = {draft: warmed(LLM(DRAFT, device="cpu", draft=draft)) for draft in ("none", "ngram")}
-    for label, prompts in {"prose": HARD[:4], "code edits": EDITS}.items():
-        compare(f"135M, {label}", llms, [[prompt] for prompt in prompts], greedy(96, ignore_eos=True))
+    llms = {draft: warmed(LLM(DRAFT, device="cpu", draft=draft)) for draft in ("none", "auto")}
+    for label, prompts in {"prose": HARD[:6], "code edits": EDITS}.items():
+        compare(f"135M, {label}", llms, [[prompt] for prompt in prompts], greedy(96))
+
+
+def resting():
+    """The same model with an EAGLE-3 drafter of random weights: as planned, and with no round drafted."""
+    config = ModelRepo(DRAFT).read_config() | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
+    config |= sized({"draft_vocab_size": 4096}, {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]})
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        drafts = {"plain": "none", "auto, useless": folder, "resting": folder}
+        llms = {name: LLM(DRAFT, device="cpu", load_format="dummy", draft=draft) for name, draft in drafts.items()}
+    planner = engine_of(llms["resting"]).planner
+    planner.plan = planner.plain
+    llms = {name: warmed(llm) for name, llm in llms.items()}
+    compare("135M, random weights", llms, [[prompt] for prompt in HARD[:4]], greedy(128, ignore_eos=True))
 
 
 def calibration():
@@ -102,4 +120,4 @@ def calibration():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, costs, sweep, batches, edits, small, calibration)
+    run_parts(__doc__, costs, sweep, batches, edits, small, resting, calibration)

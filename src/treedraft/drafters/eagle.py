@@ -65,9 +65,10 @@ class Eagle(Drafter):
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
         states = self._states_of(features if self._config.taps else self._context.target.normalise(features))
-        before = torch.where(rows.parents[:, None] < 0, self._states[rows.slots], states[rows.parents])
+        in_pass = states.index_select(0, rows.parents.clamp(min=0))  # far quicker to call than indexing
+        before = torch.where(rows.parents.unsqueeze(1) < 0, self._states.index_select(0, rows.slots), in_pass)
         self._layer.store(self._inputs(rows.tokens, before)[1], *self._batch_and_cache(rows))
-        self._states[slots] = states[last_rows]
+        self._states.index_copy_(0, slots.long(), states.index_select(0, last_rows))
 
     def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         states = self._states

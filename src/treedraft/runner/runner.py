@@ -209,7 +209,7 @@ class Runner:
         return kernels.split_budget(trees, self._max_nodes(num_requests), self.inputs.budget, rule)
 
     def _max_nodes(self, num_requests: int) -> Tensor:
-        lengths = self.slots.sequences.lengths[self.inputs.slots[:num_requests]]
+        lengths = self.slots.sequences.lengths.index_select(0, self.inputs.slots[:num_requests])
         return (self.inputs.capacities[:num_requests] - lengths).minimum(self.inputs.max_nodes[:num_requests])
 
     def _sample_and_commit(self, rows: Rows, in_windows: Rows, hidden: Tensor, streams: Sequence[Tensor]) -> StepOutput:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, library, narrowed
+from treedraft.kernels.cpu.library import address, floats, int32s, library, narrowed
 from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.tables import AttentionSpec, Rows
 
@@ -19,7 +19,7 @@ class _Pass(ctypes.Structure):
 
     def __init__(self, rows: Rows, page_table: Tensor, spec: AttentionSpec) -> None:
         fields = rows.slots, rows.prefixes, rows.depths, rows.positions, rows.paths, page_table
-        self._alive = [None if field is None else field.int().contiguous() for field in fields]
+        self._alive = [None if field is None else int32s(field) for field in fields]
         geometry = spec.kv_heads, spec.group, spec.key_size, spec.value_size, spec.value_offset, spec.width
         sizes = page_table.shape[1], rows.starts.tolist()[-1], *geometry, spec.first_key, spec.window or 0
         super().__init__(tuple(map(address, self._alive)), sizes, spec.scale)

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels import rows as text
-from treedraft.kernels.cpu.library import floats, integers, library, words
+from treedraft.kernels.cpu.library import floats, int32s, integers, library, words
 from treedraft.kernels.cpu.selection import empty_rows
 from treedraft.kernels.reference.scores import adjusted_scores, with_noise
 from treedraft.kernels.tables import Candidates, Frontier, Rows, Sampling, Sequences
@@ -36,7 +36,7 @@ def add_children(
     count: int,
 ) -> None:
     rows, (num_rows, stride), (requests, num_candidates) = frontier.rows, logits.shape, candidates.tokens.shape
-    size, maps = min(stride, sampling.vocab_size), None if vocab_map is None else vocab_map.int().contiguous()
+    size, maps = min(stride, sampling.vocab_size), None if vocab_map is None else int32s(vocab_map)
     if not _are_plain(rows, sampling.temperature, sampling.adjusted):
         by_row = []
         for row in range(num_rows):
@@ -71,7 +71,7 @@ def next_frontier(
 
 @text.chain_rows.register("cpu")
 def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor | None, width: int) -> Rows:
-    slots, firsts = slots.int().contiguous(), None if firsts is None else firsts.int().contiguous()
+    slots, firsts = int32s(slots), None if firsts is None else int32s(firsts)
     (requests,) = slots.shape
     rows = empty_rows(requests * width, integers(requests + 1))
     library().chain_rows(words(*sequences, slots, firsts, *rows[:9], requests, width))

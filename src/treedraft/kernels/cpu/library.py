@@ -144,6 +144,11 @@ def floats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype is torch.float32 and tensor.is_contiguous() else tensor.float().contiguous()
 
 
+def int32s(tensor: torch.Tensor) -> torch.Tensor:
+    """Likewise."""
+    return tensor if tensor.dtype is torch.int32 and tensor.is_contiguous() else tensor.int().contiguous()
+
+
 def narrowed(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """From float32, rounded once."""
     return result if like.dtype is torch.float32 else result.to(like.dtype)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels.cpu.library import address, floats, library, words
+from treedraft.kernels.cpu.library import address, floats, int32s, library, words
 from treedraft.kernels.reference.cells import to_cells
 from treedraft.kernels.tables import QKNorm, Rope, Rows
 
@@ -10,7 +10,7 @@ from treedraft.kernels.tables import QKNorm, Rope, Rows
 @kernels.prepare_rope.register("cpu")
 class Rotation:
     def __init__(self, rows: Rows, rope: Rope) -> None:
-        self.addresses, positions = rows.addresses.int().contiguous(), rows.positions.int().contiguous()
+        self.addresses, positions = int32s(rows.addresses), int32s(rows.positions)
         (count,), (half,) = positions.shape, rope.frequencies.shape
         self.turns = torch.empty(count, 2 * half, dtype=torch.float32)
         library().find_turns(words(positions, rope.frequencies, self.turns, count, half), rope.gain)

@@ -1,4 +1,4 @@
-import ctypes
+import struct
 
 from torch import Tensor
 
@@ -25,6 +25,6 @@ def match_suffixes(
     return candidates
 
 
-def _in_c(memory: Suffixes, sequences: Sequences) -> ctypes.Array[ctypes.c_int64]:
+def _in_c(memory: Suffixes, sequences: Sequences) -> bytes:
     fields = *memory, sequences.tokens, sequences.lengths, sequences.ends, sequences.width
-    return (ctypes.c_int64 * len(fields))(*(each if isinstance(each, int) else each.data_ptr() for each in fields))
+    return struct.pack(f"{len(fields)}q", *[each if isinstance(each, int) else each.data_ptr() for each in fields])

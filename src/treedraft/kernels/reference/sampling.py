@@ -48,8 +48,10 @@ def kept_by_filters(scores: Tensor, slot: int, sampling: Sampling) -> Tensor:
 
 def _draw(scores: Tensor, noisy: Tensor, slot: int, sampling: Sampling) -> int:
     """The highest noisy score among the tokens that top-k, then top-p, then min-p keep."""
-    masses, allowed = filter_but_top_p(scores, slot, sampling)
     top_p = float(sampling.top_p[slot])
+    if top_p == 1 and not sampling.top_k[slot] and sampling.log_min_p[slot] == -math.inf:
+        return best_of(noisy)
+    masses, allowed = filter_but_top_p(scores, slot, sampling)
     token = best_of(noisy.where(allowed, -math.inf))
     if top_p == 1:
         return token
