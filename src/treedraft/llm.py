@@ -186,6 +186,8 @@ class LLM:
 
     def _complete(self, prompts: Sequence[list[int]], params: Params, use_tqdm: bool = False) -> list[Completion]:
         jobs = self._jobs(prompts, params)
+        for job in jobs:
+            job.request.bulk = job.request.group
         is_shown = checks.flag("use_tqdm", use_tqdm) and sys.stderr and sys.stderr.isatty()
 
         def count() -> tuple[int, int]:

@@ -35,7 +35,7 @@ class Options:
     dtype: str = described("auto", "Arithmetic: auto, bfloat16, float16 or float32.")
     device: str = described("auto", "auto, cpu, cuda or cuda:N.")
     max_model_len: int | None = described(None, "Most tokens in a prompt and its output. Default: the model's limit.")
-    max_requests: int | None = described(None, "Most requests running at once. Default: 256 on a GPU, 32 on a CPU.")
+    max_requests: int | None = described(None, "Most requests running at once. Default: 256 or 512 on a GPU, else 32.")
     max_batch_tokens: int | None = described(None, "Most tokens in one pass. Default: 4096 on a GPU, 512 on a CPU.")
     memory_fraction: float | None = described(None, "Share of free memory to use. Default on a GPU: 0.9.")
     kv_cache_tokens: int | None = described(None, "Size of the KV cache, instead of a memory fraction.")

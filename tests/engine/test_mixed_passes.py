@@ -121,6 +121,14 @@ def test_by_default_only_a_running_stream_limits_a_chunk():
     assert (sizes[0], sizes[1], sum(sizes)) == (1000, 127 if ON_GPU else 1, 1300)
 
 
+def test_the_prompts_of_one_call_fill_whole_passes_while_others_of_it_decode():
+    with LLM(SMALL, draft="none", max_requests=2, max_batch_tokens=512, kv_cache_tokens=8192) as llm:
+        engine, steps = engine_of(llm), watch_steps(llm)
+        engine.prefill_costs = replace(engine.prefill_costs, max_gap=0)
+        llm.generate([prompt_of(100), prompt_of(1000, 1)], greedy(9))
+    assert [step.plan.prefill_rows for step in steps if step.chunks] == [512, 511, 77]
+
+
 class RecordedGraphs:
     """Stands in for CUDA graphs: it runs only what was captured."""
 

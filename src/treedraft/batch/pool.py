@@ -32,6 +32,8 @@ class Pool:
 
     def add(self, task: RowTask) -> None:
         self.running |= {job.request.id: task for job in task.jobs}
+        for job in task.jobs:
+            job.request.bulk = id(self)
         self._llm._submit(task.jobs)
 
     def step(self) -> Iterator[RowTask]:

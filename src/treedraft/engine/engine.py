@@ -205,13 +205,18 @@ class Engine:
                 step.drafter_bits[index] &= ~lazy_bits
         return most if self.runner.graphs else num_fresh
 
+    def _pacing(self) -> PrefillCosts | None:
+        """Prompts are cut so that streams keep flowing. Whole passes are cheaper, if nobody would notice the gaps."""
+        bulks = {each.request.bulk for each in self.scheduler.running}
+        return None if len(bulks) == 1 and 0 not in bulks else self.prefill_costs
+
     def _nodes_beside_prompts(self, plan: Plan) -> int:
         """For each tree. Rows are no longer free, so drafts get at most half of those that a pass has to spare."""
         buckets, size, most = self.planner.buckets, plan.stats.num_requests, self.max_batch_tokens
         if not plan.depth:
             return 1
-        if self.prefill_costs and self.planner.chooses_sizes:
-            most = min(self.prefill_costs.most_rows(size), most)
+        if self.planner.chooses_sizes and (costs := self._pacing()):
+            most = min(costs.most_rows(size), most)
         most_roots = min(len(self.scheduler.running) + self.scheduler.num_waiting, buckets.max_requests)
         spare = min((most - size) // 2, buckets.max_mixed_rows - most_roots)
         return plan.nodes if buckets.most_rows(plan) <= size + spare else 1 + spare // size
@@ -220,7 +225,7 @@ class Engine:
         """Fills what the trees leave of the pass."""
         plan, buckets, size = step.plan, self.planner.buckets, len(step.batch)
         if backlog := self.scheduler.backlog:
-            costs, max_nodes = self.prefill_costs if size else None, self._nodes_beside_prompts(plan)
+            costs, max_nodes = self._pacing() if size else None, self._nodes_beside_prompts(plan)
             num_rows = min(buckets.most_rows(plan), size * max_nodes)
 
             @functools.cache

@@ -85,6 +85,7 @@ class Request:
     bans: Bans | None = None
     group: int = 0  # equal for the samples of one call or HTTP request; groups share the slots fairly
     client: Hashable = None  # as do API keys; a priority counts only within one
+    bulk: int = 0  # if not 0, the call or file that it is part of, for which only the time of the whole counts
 
     id: int = field(default_factory=_ids.__next__, init=False)
     created_at: float = field(default_factory=time.monotonic, init=False)

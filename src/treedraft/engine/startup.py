@@ -185,7 +185,7 @@ def _assemble(
     config, on_gpu, ranks = files.config, device.type == "cuda", member.ranks if member else ALONE
     dtype = choose_dtype(options, files, device)
     max_batch_tokens = options.max_batch_tokens or (4096 if on_gpu else 512)
-    max_requests = min(options.max_requests or (256 if on_gpu else 32), max_batch_tokens)  # each needs a row
+    max_requests = min(options.max_requests or _default_requests(device), max_batch_tokens)  # each needs a row
     max_len = options.max_model_len or config.max_positions
 
     free_at_start = free_memory(device)
@@ -289,6 +289,13 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | N
     if driver:
         weakref.finalize(engine, runner.close)  # if it is dropped, or open when Python exits
     return engine
+
+
+def _default_requests(device: torch.device) -> int:
+    """Each takes a megabyte or two of tables, and a small GPU's cache would not hold more."""
+    if device.type == "cpu":
+        return 32
+    return 512 if torch.cuda.get_device_properties(device).total_memory >= 64 * 10**9 else 256
 
 
 def _windows(config: ModelConfig, max_len: int) -> list[int | None]:
