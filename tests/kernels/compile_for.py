@@ -1,7 +1,7 @@
 """Compiles every kernel for a GPU that need not be present, and fails if one would not fit its shared memory.
 
 Usage: python compile_for.py TARGET [DTYPE] [SAMPLE]
-With a SAMPLE of n, it takes only every n-th of the dense products' tilings.
+With a SAMPLE of n, it takes only every n-th of the dense products' tilings; with 0, only one of each kernel in Gluon.
 """
 
 import functools
@@ -23,9 +23,10 @@ from treedraft import LLM, SamplingParams, kernels
 from treedraft.bench.shapes import CONFIGS
 from treedraft.kernels import dispatch, packing
 from treedraft.kernels.cpu import library
-from treedraft.kernels.gpu import tilings
+from treedraft.kernels.gpu import streaming, tilings
+from treedraft.kernels.gpu.attention import Attention
 from treedraft.kernels.gpu.experts import mix_experts
-from treedraft.kernels.tables import SWIGLU, Experts, Routing, Weight
+from treedraft.kernels.tables import SWIGLU, AttentionSpec, Experts, Routing, Rows, Weight
 
 # The KiB of shared memory that one program may use
 TARGETS = {
@@ -112,10 +113,15 @@ def compile_tilings(dtype, sample):
             mix_experts(x, experts, torch.zeros(2, dtype=torch.int32), x)
 
 
-def main(name, dtype="bfloat16", sample=1):
-    target, shared_kib = TARGETS[name]
-    needs = compile_instead_of_launching(target, shared_kib * 1024)
-    compile_tilings(getattr(torch, dtype), int(sample))
+def compile_gluon(dtype):
+    x, matrix = torch.empty(64, 2048, dtype=dtype), torch.empty(256, 2048, dtype=dtype)
+    streaming.launch(x[:, :128], x, Weight(matrix, x[0]), None, SWIGLU, tilings.DENSE_STREAMED[16][-1])
+    rows, spec = Rows.blank(64, torch.zeros(2, dtype=torch.int32)), AttentionSpec(1, 4, 128, 128, 128, 0.1)
+    Attention(rows._replace(paths=None), rows.paths, spec)(x[:, :512].reshape(64, 4, 128), matrix.view(1, -1, 256))
+
+
+def compile_all(dtype, sample):
+    compile_tilings(getattr(torch, dtype), sample)
     twin(kernels.add_parts)(torch.empty(8, 7168, dtype=getattr(torch, dtype)))
     dispatch.uses_triton, library.is_available = lambda tensor: True, lambda: False
     packing._LEAST_TO_ROUND = math.inf  # the definitions cannot read a GPU's codes
@@ -133,6 +139,14 @@ def main(name, dtype="bfloat16", sample=1):
             with LLM(folder, dtype=dtype, device="cpu", load_format="dummy", max_model_len=512, **options) as llm:
                 llm.generate([[1] * 9], SamplingParams(max_tokens=3, seed=0, prediction=[1, 2, 3]))
 
+
+def main(name, dtype="bfloat16", sample=1):
+    target, shared_kib = TARGETS[name]
+    needs = compile_instead_of_launching(target, shared_kib * 1024)
+    if int(sample):
+        compile_all(dtype, int(sample))
+    else:
+        compile_gluon(getattr(torch, dtype))
     print(json.dumps(needs))
     if too_large := [name for name, size in needs.items() if size > shared_kib * 1024]:
         sys.exit(f"Over {shared_kib} KiB of shared memory: {too_large}")

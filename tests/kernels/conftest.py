@@ -11,6 +11,7 @@ def _kernel_setting(monkeypatch):
     if not torch.cuda.is_available():
         interpreter = pytest.importorskip("triton.runtime.interpreter")
         monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: 99 * 1024)
+        monkeypatch.setattr("treedraft.kernels.gpu.common.processors", lambda device: 132)
         hasten(interpreter, monkeypatch)
 
 

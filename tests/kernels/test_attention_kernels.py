@@ -4,14 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from twins import CPU, DEVICE, HALF, copied, filled_slots, tree_rows, twin
+from twins import CPU, DEVICE, HALF, copied, fan_rows, filled_slots, tree_rows, twin
 
 from support import ON_GPU
 from treedraft import kernels
-from treedraft.kernels.gpu.attention import attend_into
+from treedraft.kernels.gpu import common
+from treedraft.kernels.gpu.attention import Attention, tasks
 from treedraft.kernels.reference.cells import FP8_CELLS
-from treedraft.kernels.rows import Segment, root_rows, segment_rows
-from treedraft.kernels.tables import AttentionSpec, Rows
+from treedraft.kernels.rows import Segment, chain_rows, root_rows, segment_rows
+from treedraft.kernels.tables import AttentionSpec, Rope, Rows
 from treedraft.runner import mixed
 
 LLAMA = AttentionSpec(2, 4, 128, 128, 128, 128**-0.5)
@@ -119,8 +120,7 @@ def assert_nodes_decode_and_prefill_alike(spec, lengths, num_nodes, dtype, same=
         out = torch.full(
             (len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE
         )  # rounding would hide differences
-        attend_into(out, queries, cache, sinks_of(spec, DEVICE), rows, sequences.pages, spec)
-        return out
+        return Attention(rows, sequences.pages, spec)(queries, cache, sinks_of(spec, DEVICE), out)
 
     expected = attend(copied(rows, device), queries, cache)
     for row in range(len(expected)):
@@ -155,8 +155,9 @@ def test_trees_and_prompts_in_one_pass_keep_their_bits(name, by_page, is_padded,
 
     def attend(rows, first=0):
         out = torch.full((len(rows.tokens), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
-        attend_into(out, queries[first : first + len(out)], cache, sinks_of(spec, DEVICE), rows, sequences.pages, spec)
-        return out
+        return Attention(rows, sequences.pages, spec)(
+            queries[first : first + len(out)], cache, sinks_of(spec, DEVICE), out
+        )
 
     target = SimpleNamespace(forward=lambda rows, taps: attend(rows))
     monkeypatch.setattr(mixed, "LONG_CONTEXT", 1000 if by_page else 9000)
@@ -166,6 +167,91 @@ def test_trees_and_prompts_in_one_pass_keep_their_bits(name, by_page, is_padded,
     assert len(together) == (128 if graphs else 102)
     assert together.isfinite().all()
     (assert_equal if ON_GPU else torch.testing.assert_close)(together[:102], torch.cat(apart))
+
+
+def alone_and_together(spec, sequences, rows, queries, cache, monkeypatch, processors):
+    """Each request by itself, span by span; then the batch, and its tasks."""
+    sequences, rows, queries, cache = copied((sequences, rows, queries, cache))
+
+    def attend(starts, processors):
+        monkeypatch.setattr(common, "processors", lambda device: processors)
+        attention = Attention(rows._replace(starts=starts), sequences.pages, spec)
+        out = torch.full((len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
+        attention._padded_to = 0
+        return attention(queries, cache, sinks_of(spec, DEVICE), out)[
+            starts[0] : starts[-1]
+        ], *attention._tasks.values()
+
+    alone = torch.cat(
+        [attend(rows.starts[index : index + 2].clone(), 10**5)[0] for index in range(len(rows.starts) - 1)]
+    )
+    together, listed = attend(rows.starts, processors)
+    (assert_equal if ON_GPU else torch.testing.assert_close)(together, alone)
+    return together, listed
+
+
+@pytest.mark.parametrize("are_chains", [False, True])
+@pytest.mark.parametrize("name", SPECS if ON_GPU else ["no first key", "window"])
+def test_a_request_that_is_read_whole_keeps_its_bits(name, are_chains, monkeypatch):
+    spec = SPECS[name] if ON_GPU else replace(SPECS[name], key_size=16, value_size=16, value_offset=16)
+    lengths = [1, 63, 126, 256, 330, *([64, 128, 700, 1020, 2044, 2500, 30000] if ON_GPU else [1500])]
+
+    def make_rows(tables, slots):
+        if are_chains:
+            return chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 31 if ON_GPU else 3)
+        return fan_rows(list(range(15 if ON_GPU else 2)), tables, slots)
+
+    tables, _, rows, queries, cache = scene(spec, lengths, HALF if ON_GPU else torch.float32, make_rows)
+    _, listed = alone_and_together(spec, tables.sequences, rows, queries, cache, monkeypatch, 8 if ON_GPU else 2)
+    kinds = listed.kinds[rows.starts[:-1]].tolist()
+    if spec.value_size <= 128 and spec.value_offset:
+        assert kinds[:5] == [(tasks.RESULT if are_chains else tasks.PREFIX).value] * 5
+        assert kinds[-1] == (tasks.ALL_SPANS if are_chains else tasks.SPAN).value or spec.window  # it is too long
+
+
+@pytest.mark.parametrize("processors", [1, 10**5] if ON_GPU else [1])
+@pytest.mark.parametrize("name", [name for name in SPECS if not SPECS[name].window] if ON_GPU else ["no first key"])
+def test_shared_pages_are_read_once_and_change_no_bit(name, processors, monkeypatch):
+    spec = SPECS[name] if ON_GPU else replace(SPECS[name], key_size=16, value_size=16, value_offset=16)
+    # Each request's length, and the pages that it has in common with the first.
+    requests = [(800, 0), (790, 12), (520, 8), (300, 4), (700, 0), *([(2030, 12), (2100, 12)] if ON_GPU else [])]
+    requests += [(780 + index, 12) for index in range(20 if ON_GPU else 0)]
+
+    def make_rows(tables, slots):
+        pages = tables.sequences.pages
+        for slot, (_, count) in zip(slots, requests, strict=True):
+            pages[slot, :count] = pages[slots[0], :count]
+        return tree_rows(random.Random(0), tables, slots, [1 + index % 3 for index in range(len(slots))])
+
+    lengths, dtype = [length for length, _ in requests], HALF if ON_GPU else torch.float32
+    tables, _, rows, queries, cache = scene(spec, lengths, dtype, make_rows)
+    together, listed = alone_and_together(spec, tables.sequences, rows, queries, cache, monkeypatch, processors)
+    expected = by_hand(spec, tables.sequences, rows, queries, cache)
+    assert ((together.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).max() < (1e-2 if ON_GPU else 1e-4)
+    each = tasks.Task(*listed.fields.view(-1, 8).T)
+    served = [
+        int((each.stop - each.first)[(each.kind == tasks.SHARED_SPAN.value) & (each.begin == key)].sum())
+        for key in (0, 640)
+    ]
+    counts = rows.starts.diff().tolist()
+    assert served == [spec.group * (sum(counts[:stop]) + sum(counts[7:])) for stop in (3, 2)]
+    if spec.group == 1 and not ON_GPU:
+        assert (each.begin[each.kind == tasks.SHARED_SPAN.value] == 0).sum() == 1
+
+
+def test_a_draft_that_overflows_spoils_no_row_before_it(monkeypatch):
+    spec = LLAMA if ON_GPU else AttentionSpec(1, 1, 16, 16, 16, 0.25)
+    tables, _, rows, _, cache = scene(
+        spec, [9], HALF, lambda tables, slots: chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 3)
+    )
+    projected = torch.randn(3, (spec.group + 2) * spec.kv_heads * spec.key_size).to(HALF)
+    projected[2] = torch.inf
+    rows, pages, projected, cache = copied((rows, tables.sequences.pages, projected, cache))
+    rope = Rope(torch.rand(spec.key_size // 2, device=DEVICE), 1.0)
+    queries = twin(kernels.prepare_rope)(rows, rope)(projected, cache, None)
+    monkeypatch.setattr(common, "processors", lambda device: 0)  # so that the chain is read whole
+    attended = Attention(rows, pages, spec)(queries, cache)
+    assert attended.isfinite().all(1).tolist() == [True, True, False]
 
 
 @pytest.mark.gpu

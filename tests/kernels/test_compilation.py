@@ -22,17 +22,29 @@ from treedraft.kernels.gpu.launching import Kernel, compile_ahead
 triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 
 
-@pytest.mark.skipif(ON_GPU, reason="the other tests compile the kernels for this GPU")
-def test_every_kernel_compiles_for_a_consumer_gpu():
+def compiled_for(target, sample):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_for.py"), "sm_89", "bfloat16", "5"],
+        [sys.executable, Path(__file__).with_name("compile_for.py"), target, "bfloat16", str(sample)],
         env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    compiled = json.loads(result.stdout.splitlines()[-1])
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.skipif(ON_GPU, reason="the other tests compile the kernels for this GPU")
+def test_the_kernels_in_gluon_compile_for_hopper():
+    """The interpreter cannot run them, and Gluon changes between releases."""
+    compiled = compiled_for("sm_90", 0)
+    assert "_stream" in compiled
+    assert 90_000 < compiled["attend_tiles"] <= 113 * 1024  # three pages, and room for two programs on a processor
+
+
+@pytest.mark.skipif(ON_GPU, reason="the other tests compile the kernels for this GPU")
+def test_every_kernel_compiles_for_a_consumer_gpu():
+    compiled = compiled_for("sm_89", 5)
     assert {
         "_split_budget",
         "_match_ngrams",

@@ -114,6 +114,22 @@ def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, sha
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outputs", "gated"), [(4090, None), (6150, None), (17000, GEGLU)])
+def test_a_streamed_product_has_the_bits_of_the_others_at_ragged_sizes(monkeypatch, outputs, gated):
+    x, bias = torch.randn(700, 2056, device=DEVICE, dtype=HALF), torch.randn(outputs, device=DEVICE, dtype=HALF)
+    weight = random_weight(outputs, 2056, HALF, device=DEVICE)[0]._replace(bias=bias)
+    residual = None if gated else torch.randn(700, outputs, device=DEVICE, dtype=HALF)
+
+    def product(count):
+        return gpu_linear.linear(x[:count], weight, gated=gated, residual=None if gated else residual[:count])
+
+    results = [product(count) for count in (3, 16, 27, 64, 100, 128, 190, 250, 300, 700)]
+    monkeypatch.setattr("treedraft.kernels.gpu.tilings.streamed", lambda *sizes: None)
+    expected = product(700)
+    assert all(torch.equal(each, expected[: len(each)]) for each in results)
+
+
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
 @pytest.mark.parametrize("size", [7, 64, 576, 4096])
 def test_rms_norm(dtype, size):

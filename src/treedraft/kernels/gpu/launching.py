@@ -10,7 +10,6 @@ import torch
 import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 _ZEROED: dict[object, Callable[..., Tensor]] = {
     torch.empty: torch.zeros,
@@ -83,6 +82,6 @@ def _outline(value: Any) -> Hashable:
     """What two launches' arguments must share for one compilation to serve both."""
     if isinstance(value, tuple):
         return tuple(map(_outline, value))
-    if isinstance(value, TensorDescriptor):
+    if hasattr(value, "block_shape"):  # a tensor descriptor, Triton's or Gluon's
         return value.base.dtype, *value.block_shape
     return (value.dtype, value.data_ptr() % 16) if isinstance(value, Tensor) else value

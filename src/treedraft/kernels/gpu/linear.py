@@ -8,22 +8,29 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from treedraft import kernels
-from treedraft.kernels.gpu import codes, common, tilings
+from treedraft.kernels.gpu import codes, common, streaming, tilings
 from treedraft.kernels.gpu.common import Block, Pointer, Scalar
 from treedraft.kernels.gpu.launching import Kernel
-from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, is_hopper_or_later, let_next_start, prefetch
+from treedraft.kernels.gpu.overlap import (
+    await_inputs,
+    bytes_ahead,
+    is_hopper,
+    is_hopper_or_later,
+    let_next_start,
+    prefetch,
+)
 from treedraft.kernels.gpu.product import (
     Tiling,
     exact_options,
     launch_arguments,
     multiply,
+    place,
     splits_of,
     through_gates,
     tile_columns,
 )
 from treedraft.kernels.tables import Activation, Joined, Weight
 
-_ROW_TILES_TOGETHER = tl.constexpr(8)
 _ADDED_AT_ONCE = tl.constexpr(512)
 _MEMORY_BOUND_ROWS = 128
 _WIDENED_FROM = 384  # rows, for which a matrix of codes is widened first
@@ -58,14 +65,15 @@ def linear_by_head(x: Tensor, weight: Weight, out: Tensor) -> None:
 def _fill(out: Tensor, x: Tensor, weight: Weight, residual: Tensor | None, gated: Activation | None) -> None:
     (num_rows, depth), num_columns, splits = x.shape, len(weight.matrix), splits_of(weight)
     has_tma = is_hopper_or_later(x.device) and x.itemsize == 2 and depth % 8 == 0
+    is_plain = has_tma and is_hopper(x.device) and weight.form is None
+    if is_plain and (streamed := tilings.streamed(num_rows, num_columns, depth)):
+        return streaming.launch(out, x, weight, residual, gated, streamed)
     if weight.form and has_tma and num_rows >= _WIDENED_FROM and num_columns * depth <= _MOST_WIDENED:
         weight = Weight(codes.widened(weight, x.dtype), weight.bias)
     tiling = tilings.dense(num_rows, num_columns, weight)
     assert weight.form or splits == 1 or tiling.persistent
-    if tiling.persistent and has_tma:
-        _launch_persistent(out, x, weight, residual, gated, tiling, splits)
-    else:
-        _launch(out, x, weight, residual, gated, tiling, splits)
+    launch = _launch_persistent if tiling.persistent and has_tma else _launch
+    return launch(out, x, weight, residual, gated, tiling, splits)
 
 
 def _launch(
@@ -269,11 +277,7 @@ def _halves(y: Block) -> tuple[Block, Block]:
 
 @triton.jit
 def _place(tile: Scalar, num_rows: Scalar, num_columns: Scalar, L: tl.constexpr) -> tuple[Scalar, Scalar]:
-    """Neighbours take the same columns for a few tiles of rows, so both operands are reused from L2."""
-    together = _ROW_TILES_TOGETHER * tl.cdiv(num_columns, L.columns)
-    first, within = tile // together * _ROW_TILES_TOGETHER, tile % together
-    row_tiles = tl.minimum(tl.cdiv(num_rows, L.rows) - first, _ROW_TILES_TOGETHER)
-    return first + within % row_tiles, within // row_tiles
+    return place(tile, tl.cdiv(num_rows, L.rows), tl.cdiv(num_columns, L.columns))
 
 
 @triton.jit

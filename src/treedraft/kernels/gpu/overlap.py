@@ -1,7 +1,7 @@
 """From Hopper on, a kernel may start while the one before it runs, and read weights while it waits for its inputs.
 
-A kernel that is launched with `overlapping` options must call `await_inputs` in every program. Until then it may write
-nothing, and may read only what is certainly complete, such as weights, rows and page tables.
+A kernel that is launched with `overlapping` options must call `await_inputs` in at least one program. Until a program
+has, it may write nothing, and may read only what is certainly complete, such as weights, rows and page tables.
 """
 
 import functools
@@ -21,6 +21,12 @@ _LINE = tl.constexpr(128)
 @functools.cache
 def is_hopper_or_later(device: torch.device) -> bool:
     return bool(cuda_capability_geq(9))
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Later GPUs have other instructions for their tensor cores."""
+    return is_hopper_or_later(device) and not cuda_capability_geq(10)
 
 
 def overlapping(device: torch.device) -> dict[str, bool]:

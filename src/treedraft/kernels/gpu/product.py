@@ -32,6 +32,7 @@ class Tiling:
 
 
 _WIDEST_SPLIT, _SHORTEST_SPLIT = 8192, 2048
+_ROW_TILES_TOGETHER = tl.constexpr(8)
 FLOAT32 = Tiling(16, 64, 64, 4, 2)  # one for all sizes: without tensor cores, nothing promises equal bits
 
 
@@ -107,6 +108,15 @@ def fitted(tiling: Tiling, x_size: int, weight_size: float, least_depth: int, sh
         else:
             tiling = replace(tiling, rows=tiling.rows // 2)
     return tiling
+
+
+@triton.jit
+def place(tile: Scalar, row_tiles: Scalar, column_tiles: Scalar) -> tuple[Scalar, Scalar]:
+    """Neighbours take the same columns for a few tiles of rows, so both operands are reused from L2."""
+    together = _ROW_TILES_TOGETHER * column_tiles
+    first, within = tile // together * _ROW_TILES_TOGETHER, tile % together
+    count = tl.minimum(row_tiles - first, _ROW_TILES_TOGETHER)
+    return first + within % count, within // count
 
 
 @triton.jit

@@ -1,3 +1,5 @@
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -93,7 +95,7 @@ def _rotate_and_store(
         upper = columns + HALF
         high *= scale * tl.where(is_query, tl.load(query_norm + upper, in_head), tl.load(key_norm + upper, in_head))
     low, high = low * cos - high * sin, high * cos + low * sin
-    low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
+    low, high = tl.where(is_value, _finite(raw_low), low), tl.where(is_value, _finite(raw_high), high)
 
     if QUERY_HEADS > 0:
         target = queries + (row * QUERY_HEADS + heads) * 2 * HALF + columns
@@ -149,6 +151,12 @@ def _rotate_and_store_latent(
         source = queries + row * row_stride + heads * head_stride + first
         target = out + row * out_row_stride + heads * out_head_stride + pairs
         _copy_rotated(source, gap, target, HALF, (heads < HEADS) & (pairs < HALF), cos, sin)
+
+
+@triton.jit
+def _finite(values: Block) -> Block:
+    """Attention multiplies later rows' values by 0, and a wrong draft that overflows must not spoil earlier rows."""
+    return tl.where(tl.abs(values) < math.inf, values, 0.0)
 
 
 @triton.jit

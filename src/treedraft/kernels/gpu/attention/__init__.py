@@ -1,0 +1,87 @@
+"""Paged attention that gives a token the same bits as a prefill row, a decoding step or a tree node.
+
+`softmax.py` fixes the order of the sums. `tasks.py` divides them among programs, `tiles.py` or `hopper.py` runs those,
+and `paths.py` finishes what they leave of trees.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from treedraft import kernels
+from treedraft.kernels.gpu import common
+from treedraft.kernels.gpu.attention import hopper, tiles
+from treedraft.kernels.gpu.attention.paths import attend_paths
+from treedraft.kernels.gpu.attention.queries import Results
+from treedraft.kernels.gpu.attention.shape import MEMBERS, shape_of
+from treedraft.kernels.gpu.attention.softmax import SPANS
+from treedraft.kernels.gpu.attention.tasks import Tasks, list_tasks
+from treedraft.kernels.gpu.attention.tiling import FEW_REQUESTS, Sizes, choose
+from treedraft.kernels.gpu.overlap import is_hopper
+from treedraft.kernels.gpu.product import exact_options
+from treedraft.kernels.reference.attention import Attend
+from treedraft.kernels.tables import AttentionSpec, Rows
+
+_AMPLE = 200 * 1024  # shared memory with which 16-bit heads of twice `WIDEST_HEAD` are held whole
+
+
+@kernels.prepare_attention.register("gpu")
+def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> Attend:
+    return Attention(rows, page_table, spec)
+
+
+class Attention:
+    """Of one pass. The first layer lists the tasks."""
+
+    def __init__(self, rows: Rows, page_table: Tensor, spec: AttentionSpec) -> None:
+        self._page_table, self._spec, self._padded_to = page_table, spec, 0 if rows.parts else len(rows.tokens)
+        self._parts = [rows._replace(starts=starts, paths=paths, parts=None) for starts, paths in rows.parts or ()]
+        self._parts = self._parts or [rows]
+        self._tasks: dict[tuple[int, torch.dtype], Tasks] = {}
+
+    def __call__(
+        self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        if out is None:
+            out = queries.new_empty(len(queries), queries.shape[1] * self._spec.value_size)
+        for part in range(len(self._parts)):
+            self._attend(part, queries, cache, Results(out, sinks, None, None))
+        return out
+
+    def _attend(self, part: int, queries: Tensor, cache: Tensor, results: Results) -> None:
+        """Fills the rows that its `starts` cover, and for trees any padding."""
+        rows, spec, device = self._parts[part], self._spec, cache.device
+        shared_memory, planes = common.shared_memory(device), 2 if cache.itemsize == 1 else 1
+        shape = shape_of(spec, queries.itemsize == 2 and shared_memory >= _AMPLE, planes)
+        num_requests, num_rows = len(rows.starts) - 1, len(queries if rows.paths is None else rows.paths)
+        sizes = Sizes(
+            *(num_requests, num_rows, num_rows * spec.group, shape.lanes, rows.paths is not None),
+            *(shape.key_block, shape.value_block, planes, queries.itemsize),
+            has_tma=queries.itemsize == 2 and is_hopper(device) and hopper.suits(shape),
+            values_are_keys=spec.value_offset < spec.key_size,
+        )
+        tiling = choose(sizes, shared_memory, common.processors(device))
+        if are_new := (part, cache.dtype) not in self._tasks:
+            has_masks = tiling.uses_tma or tiling.ways > 0
+            self._tasks[part, cache.dtype] = list_tasks(
+                rows, self._page_table, shape, tiling.tile, tiling.ways, has_masks
+            )
+        tasks, options = self._tasks[part, cache.dtype], exact_options(device)
+        if sizes.are_trees:
+            count = sizes.queries * shape.lanes * SPANS.value
+            sums, totals = (queries.new_empty(count, size, dtype=torch.float32) for size in (2, shape.value_block))
+            results = results._replace(sums=sums, totals=totals)
+        cache = cache.view(torch.int16) if planes == 2 else cache
+        inputs = queries, cache, cache.shape[1], self._page_table, self._page_table.stride(0), rows
+        prefetches = sizes.are_trees and num_requests <= FEW_REQUESTS
+        arguments = *inputs, tasks, int(are_new), int(prefetches), results, shape, tiling.tile
+        grid = shape.lanes, min(tiling.programs, common.MAX_GRID)
+        if tiling.uses_tma:
+            hopper.attend_tiles[grid](hopper.pages_of(cache), *arguments, tiling.tiles.num_stages, **options)
+        else:
+            tiles.attend_tiles[grid](*arguments, tiling.ways > 0, **options | tiling.tiles._asdict())
+        if sizes.are_trees:
+            attend_paths[shape.lanes, num_rows, triton.cdiv(spec.group, MEMBERS.value)](
+                *(*inputs, tasks.kinds, num_requests, self._padded_to, results, shape),
+                **options | tiling.paths._asdict(),
+            )

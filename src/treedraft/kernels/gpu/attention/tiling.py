@@ -1,0 +1,83 @@
+"""Tiles, warps, stages and grids of attention, found on an H100 and an H200."""
+
+from typing import NamedTuple
+
+from treedraft.common.constants import PAGE_SIZE
+
+WIDEST_HEAD = 128  # key or value that attention holds whole on any GPU
+FEW_REQUESTS = 4  # whose attention waits on memory's latency rather than its bandwidth
+
+
+class Sizes(NamedTuple):
+    requests: int
+    rows: int
+    queries: int  # for each KV head
+    lanes: int
+    are_trees: bool
+    key_block: int  # 0 if keys are read in chunks
+    value_block: int
+    planes: int  # 2 for an FP8 cache
+    itemsize: int  # of the queries
+    has_tma: bool  # whether `hopper.py` could run it
+    values_are_keys: bool
+
+
+class Threads(NamedTuple):
+    num_warps: int
+    num_stages: int
+
+
+class Tiling(NamedTuple):
+    """It changes no bits of a 16-bit result. Float32 has one tile and one number of warps throughout."""
+
+    tile: int  # queries
+    uses_tma: bool
+    tiles: Threads
+    paths: Threads
+    programs: int  # for each lane; they take turns at any further tasks
+    ways: int  # as `list_tasks` takes it
+
+
+def choose(sizes: Sizes, shared_memory: int, processors: int) -> Tiling:
+    tile, tiles, paths = _portable(sizes, shared_memory)
+    at_once = 2 * processors // sizes.lanes  # programs of a lane
+    if uses_tma := sizes.has_tma and (sizes.are_trees or sizes.value_block == WIDEST_HEAD):
+        is_large = not sizes.are_trees and _count_tiles(sizes, 128) >= 2 * at_once
+        tile, tiles = (128, Threads(4, 6)) if is_large else (64, Threads(4, 3))
+        paths = Threads(1, 1) if sizes.rows >= 128 else paths
+    count = _count_tiles(sizes, tile)
+    if not sizes.are_trees:
+        return Tiling(tile, uses_tma, tiles, paths, count + sizes.requests, 1)
+    # Merging spans takes a second total in registers. And a chain that is read whole multiplies later nodes' values
+    # by 0, so they must be finite, which keys need not be.
+    can_merge = sizes.value_block <= WIDEST_HEAD and sizes.planes == 1 and not sizes.values_are_keys
+    if can_merge and 3 * count >= at_once * (1 if uses_tma else 4):
+        ways = max(min(at_once, count * 3 // 4), 1)
+        return Tiling(tile, uses_tma, tiles, paths, count + min(15 * count, 4 * at_once), ways)
+    return Tiling(tile, uses_tma, tiles, paths, 16 * count, 0)
+
+
+def _count_tiles(sizes: Sizes, tile: int) -> int:
+    """If all requests are of the mean size."""
+    return sizes.requests * -(-sizes.queries // (sizes.requests * tile))
+
+
+def _portable(sizes: Sizes, shared_memory: int) -> tuple[int, Threads, Threads]:
+    itemsize = sizes.itemsize
+    few_queries = 16 * sizes.requests if sizes.key_block else max(16 * sizes.requests, 128)
+    tile = 16 if sizes.queries <= few_queries or itemsize == 4 else 64
+    page_bytes = PAGE_SIZE * ((sizes.key_block or WIDEST_HEAD) + sizes.value_block) * itemsize
+    stages = max(1, min(2 if tile == 16 else 3, shared_memory // page_bytes - 1))
+    few_warps = 2 if itemsize == 2 else 4
+    if not sizes.key_block:  # the stages are then those of the loop over chunks, which are small
+        stages, few_warps = 3 if itemsize == 2 else 1, 4
+    warps = few_warps if tile == 16 else 4
+    if sizes.planes == 2 and warps == 2 and sizes.requests > FEW_REQUESTS:
+        warps = 1  # widening bounds it, and every warp would repeat the softmax
+    if sizes.value_block > WIDEST_HEAD:
+        few_warps = warps = 4
+        if sizes.are_trees:
+            stages = 3 if sizes.requests <= FEW_REQUESTS else 2
+        elif tile > 16:
+            tile, warps = 128 if sizes.queries >= 2048 else 64, 8
+    return tile, Threads(warps, stages), Threads(few_warps if sizes.rows > 16 else 4, 1 if sizes.key_block else stages)
