@@ -34,6 +34,7 @@ class AutoPlanner(Planner):
     """What both policies share: the search over depths and budgets, and learning from each round."""
 
     costs: CostModel  # measured once the engine can run
+    _study_seconds = 0.0  # that learning from a probe adds to it, unless that is hidden behind the device's work
 
     def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets, max_nodes: int, free_rows: int) -> None:
         self.space = SearchSpace(drafters, buckets, max_nodes, free_rows)
@@ -91,7 +92,7 @@ class AutoPlanner(Planner):
             rates[0] = (1 + _MARGIN) * plain_rate
         best = int((rates * [1 + _MARGIN * (choice.levels == self._present) for choice in choices]).argmax())
         self._present = choices[best].levels
-        added = drafting - drafting[best]
+        added = drafting - drafting[best] + [self._study_seconds * (choice.depth > 0) for choice in choices]
         if self.buckets.is_padded and not choices[best].levels:  # matching is cheap beside the rows that it then fills
             added += (verifying[picks] - size / plain_rate).clip(min=0) * [not choice.depth for choice in choices]
         budgets, speed_up = rows[picks] - self.buckets.least_rows(stats), rates[best] / plain_rate

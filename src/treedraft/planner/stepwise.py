@@ -21,14 +21,15 @@ _NEXT_CHANCE = 0.75  # that a drafter is expected to give the best child of a no
 _MISSES, _REST = 8, 15  # after so many misses in a row, weak matches that do not pay wait for these rounds
 _TRUST_MEMORY, _TRIAL_INTERVAL = 32, 48  # rounds
 # Learning from a round takes about a millisecond, so of quick rounds only one in so many seconds is studied.
-_STUDY_SECONDS, _LONGEST_STRIDE = 0.08, 10
-_RAMP = 8  # studied rounds for each step by which the stride grows at first
+_STRIDE_SECONDS, _LONGEST_STRIDE = 0.08, 10
+_RAMP = 4  # studied rounds for each step by which the stride grows at first
 
 
 class StepwisePlanner(AutoPlanner):
     """Looks for a match before it plans, stops a drafter level by level, and sets the budget after drafting."""
 
     wants_matching = True
+    _study_seconds = 0.002  # with the comparison that follows
 
     def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets) -> None:
         super().__init__(drafters, buckets, max_nodes=32, free_rows=2)
@@ -105,7 +106,7 @@ class StepwisePlanner(AutoPlanner):
         super().observe(plan, timing, feedback)
         if plan.is_trial:  # one that found a size much cheaper is followed up at once
             self._until_trial = 0 if self.costs.rows(timing.num_rows) < 0.95 * before else _TRIAL_INTERVAL
-        quickness = round(_STUDY_SECONDS / (self.costs.pace * self.costs.rows(plan.num_requests)))
+        quickness = round(_STRIDE_SECONDS / (self.costs.pace * self.costs.rows(plan.num_requests)))
         self._stride, self._unstudied = max(min(quickness, _LONGEST_STRIDE, 1 + self._num_rounds // _RAMP), 1), 0
         if not plan.prefill_rows:  # or drift could make drafts that are never right look like a saving
             self.costs.rows.rise_through(timing.num_rows)
@@ -120,7 +121,7 @@ class StepwisePlanner(AutoPlanner):
     def _is_news(self, plan: Plan) -> bool:
         is_neural = self._neural_depth(plan) > 0
         is_unknown = plan.depth > 0 and not self._acceptance_for(plan.stats).is_settled(is_neural)
-        return plan.is_probe or plan.is_trial or is_unknown
+        return plan.is_probe or plan.is_trial or is_unknown or (is_neural and self._misses >= _MISSES // 2)
 
     def _outlook(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> tuple[Comparison, float]:
         """With the time of a further level. Between quick rounds little is learned, so it serves for several."""
