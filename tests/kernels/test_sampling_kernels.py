@@ -50,6 +50,16 @@ def test_sample(batch, ties):
     assert len(draws.unique()) > 4
 
 
+@pytest.mark.parametrize(
+    "filters", [{"top_k": 2}, {"top_k": 30, "top_p": 0.35}, {"top_k": VOCAB // 3}, {"top_p": 0.05}, {"min_p": 0.5}]
+)
+def test_filters_find_tokens_that_tie_across_groups(filters):
+    settings = [SamplingParams(seed=seed, **filters) for seed in range(64 if ON_GPU else 2)]
+    tables, slots, _ = filled_slots([[1]] * len(settings), VOCAB, settings)
+    logits = torch.randn(len(slots), VOCAB).round(decimals=1).clamp(max=2.2)  # flat, so that the first winner fails
+    assert_twins_agree(kernels.sample, logits, root_rows(tables.sequences, slots), tables.sequences, tables.sampling)
+
+
 def under_grammars(settings):
     """Tables and slots for these settings, each with a grammar whose masks allow nothing yet."""
     settings = [replace(one, regex="a", min_tokens=0) for one in settings]

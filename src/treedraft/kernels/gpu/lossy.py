@@ -8,7 +8,7 @@ from treedraft import kernels
 from treedraft.common.constants import MAX_NODES
 from treedraft.kernels.gpu.common import NO_KEY, Pointer, Scalar, block_size, key_index, sort_key
 from treedraft.kernels.gpu.launching import Kernel
-from treedraft.kernels.gpu.sampling import Scored, best_of_chunks, floor_of_filters, masses_above, score_rows
+from treedraft.kernels.gpu.sampling import Scored, floor_of_filters, mass_above, peak_of, score_rows
 from treedraft.kernels.gpu.scores import uniform, with_noise
 from treedraft.kernels.tables import Rows, Sampling, Sequences, Thresholds
 
@@ -20,7 +20,7 @@ def lossy_accept(
     logits: Tensor, draws: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, thresholds: Thresholds
 ) -> None:
     for first, scored in score_rows(logits, rows, sequences, sampling, keep_all=True):
-        count, chunks = scored.peaks.shape
+        count, groups = scored.peaks.shape
         _relax[(count,)](
             draws,
             first,
@@ -29,7 +29,7 @@ def lossy_accept(
             sampling,
             scored,
             *map(float, thresholds),
-            block_size(chunks),
+            block_size(groups),
             num_warps=16,
         )
 
@@ -45,7 +45,7 @@ def _relax(
     scored: Scored,
     single: Scalar,
     cumulative: Scalar,
-    CHUNKS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     row, size = first + tl.program_id(0), sampling.vocab_size
     later = row + 1 + tl.arange(0, _MAX_NODES)
@@ -54,13 +54,13 @@ def _relax(
     is_drawn = tl.max((children == tl.load(draws + row)).to(tl.int32)) > 0
     if (tl.load(sampling.temperature + slot) == 0) | (tl.max(children) < 0) | is_drawn:
         return
-    scores, peak = scored.scores + tl.program_id(0) * size, best_of_chunks(scored.peaks, size, -math.inf, CHUNKS)
+    scores, peak = scored.scores + tl.program_id(0) * size, peak_of(scored, size, GROUPS)
     floor = floor_of_filters(scores, peak, slot, sampling)
 
     firsts = tl.min(tl.where(children[:, None] == children[None, :], later[None, :], later[:, None]), 1)
     x = tl.load(scores + children, is_child & (firsts == later), -math.inf)  # a repeated child counts once
     keys = sort_key(x, tl.maximum(children, 0))
-    chances = tl.where(keys >= floor, tl.exp(x - peak), 0.0) / masses_above(scores, size, peak, floor, floor)[0]
+    chances = tl.where(keys >= floor, tl.exp(x - peak), 0.0) / mass_above(scores, size, None, 0, peak, floor)
     total = tl.sum(chances)
     if total > 0:
         if tl.max(chances) >= single:

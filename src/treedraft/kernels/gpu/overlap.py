@@ -51,6 +51,13 @@ def await_inputs() -> None:
 
 
 @triton.jit
+def await_then_let_start() -> None:
+    """Opens a kernel that reads nothing early. All that came before it is then complete for the kernels after it."""
+    await_inputs()
+    let_next_start()
+
+
+@triton.jit
 def prefetch(table: Pointer, rows: Block, stride: Scalar, num_bytes: Scalar) -> None:
     """Asks for the first bytes of these rows to be brought into the L2 cache."""
     if cuda_capability_geq(9):

@@ -1,6 +1,7 @@
 """Drawing a token for each row: chunks of a row are scored in parallel, then one program applies its filters.
 
-Every sum has one shape, so a row's draw does not depend on its batch.
+Scoring sums up each *group* of neighbouring tokens, so that the filters read only the groups that can matter. Every sum
+has a shape that depends on the row alone, so a row's draw does not depend on its batch.
 """
 
 import math
@@ -25,39 +26,54 @@ from treedraft.kernels.gpu.common import (
     sort_key,
 )
 from treedraft.kernels.gpu.launching import Kernel
-from treedraft.kernels.gpu.scores import CHUNK, target_scores, with_noise
+from treedraft.kernels.gpu.overlap import await_then_let_start, overlapping
+from treedraft.kernels.gpu.scores import (
+    CHUNK,
+    GROUP,
+    best_of_groups,
+    masses_of_groups,
+    members,
+    target_scores,
+    with_noise,
+)
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 _ROWS_AT_ONCE = 256  # bounds the scratch for scores
-_SWEEP = tl.constexpr(4096)  # columns in one step of a pass over a whole row
+_SWEEP = tl.constexpr(4096)  # columns in one step of a pass over a row
 
 
 class Scored(NamedTuple):
-    """Some rows of a batch, scored a chunk at a time."""
+    """Some rows of a batch, [rows, groups] unless noted. All but `winners` are written only where they are needed."""
 
-    scores: Tensor  # [rows, V]; written only where they will be needed
-    winners: Tensor  # [rows, chunks] the sort key of the highest noisy score
-    peaks: Tensor  # [rows, chunks] the highest score
+    scores: Tensor  # [rows, V]
+    winners: Tensor  # the sort key of the highest noisy score
+    peaks: Tensor  # the highest score
+    masses: Tensor  # the unnormalised probability, in which the peak counts 1
+    listed: Tensor  # scratch for a list of groups
 
 
 @kernels.sample.register("gpu")
 def sample(logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> Tensor:
     draws = torch.empty_like(rows.tokens)
     for first, scored in score_rows(logits, rows, sequences, sampling, keep_all=False):
-        count, chunks = scored.peaks.shape
-        _draw[(count,)](draws, first, rows, sampling, scored, block_size(chunks), num_warps=16)
+        count, groups = scored.peaks.shape
+        options = overlapping(logits.device)
+        _draw[(count,)](draws, first, rows, sampling, scored, block_size(groups), num_warps=16, **options)
     return draws
 
 
 def score_rows(
     logits: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling, keep_all: bool
 ) -> Iterator[tuple[int, Scored]]:
-    """Yields each group of rows with its first index. The groups share their memory."""
-    scores, chunks = torch.empty_like(logits[:_ROWS_AT_ONCE]), triton.cdiv(sampling.vocab_size, CHUNK.value)
-    scratch = scores, logits.new_empty(len(scores), chunks, dtype=torch.int64), logits.new_empty(len(scores), chunks)
+    """Yields each stretch of rows with its first index. The stretches share their memory."""
+    scores, groups = torch.empty_like(logits[:_ROWS_AT_ONCE]), triton.cdiv(sampling.vocab_size, GROUP.value)
+    types = torch.int64, torch.float32, torch.float32, torch.int32
+    scratch = scores, *(logits.new_empty(len(scores), groups, dtype=dtype) for dtype in types)
     for first in range(0, len(logits), _ROWS_AT_ONCE):
         scored = Scored(*(table[: len(logits) - first] for table in scratch))
-        _score[len(scored.peaks), chunks](logits, first, rows, sequences, sampling, scored, keep_all, num_warps=4)
+        _score[len(scored.peaks), triton.cdiv(sampling.vocab_size, CHUNK.value)](
+            logits, first, rows, sequences, sampling, scored, keep_all, num_warps=4, **overlapping(logits.device)
+        )
         yield first, scored
 
 
@@ -78,120 +94,151 @@ def _score(
     scored: Scored,
     KEEP_ALL: tl.constexpr,
 ) -> None:
-    index, chunk = tl.program_id(0), tl.program_id(1)
-    row, ids = first + index, chunk * CHUNK + tl.arange(0, CHUNK)
-    live = ids < sampling.vocab_size
+    await_then_let_start()
+    index, groups = tl.program_id(0), tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
+    row, ids = first + index, tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    live, count = ids < sampling.vocab_size, tl.cdiv(sampling.vocab_size, GROUP)
     x = tl.load(logits + row.to(tl.int64) * sampling.vocab_size + ids, live, 0.0)
-    x = target_scores(x, ids, live, row, rows, sequences, sampling)
-    cell = index * tl.num_programs(1) + chunk
-    tl.store(scored.winners + cell, tl.max(sort_key(with_noise(x, ids, row, rows, sampling), ids)))
+    x, cells = target_scores(x, ids, live, row, rows, sequences, sampling), index * count + groups
     if is_filtered(tl.load(rows.slots + row), sampling) | KEEP_ALL:
+        peaks, masses = masses_of_groups(x)
         tl.store(scored.scores + index * sampling.vocab_size + ids, x, live)
-        tl.store(scored.peaks + cell, tl.max(x))
+        tl.store(scored.peaks + cells, peaks, groups < count)
+        tl.store(scored.masses + cells, masses, groups < count)
+    tl.store(scored.winners + cells, best_of_groups(with_noise(x, ids, row, rows, sampling), ids), groups < count)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["first"])
-def _draw(draws: Pointer, first: Scalar, rows: Rows, sampling: Sampling, scored: Scored, CHUNKS: tl.constexpr) -> None:
-    index, size = tl.program_id(0), sampling.vocab_size
-    row, scores = first + index, scored.scores + index * size
-    winner = best_of_chunks(scored.winners, size, NO_KEY, CHUNKS)
-    token, slot = key_index(winner), tl.load(rows.slots + row)
+def _draw(draws: Pointer, first: Scalar, rows: Rows, sampling: Sampling, scored: Scored, GROUPS: tl.constexpr) -> None:
+    await_then_let_start()
+    index, size, groups = tl.program_id(0), sampling.vocab_size, tl.arange(0, GROUPS)
+    row, scores, num_groups = first + index, scored.scores + index * size, tl.cdiv(size, GROUP)
+    cells, live, listed = index * num_groups + groups, groups < num_groups, scored.listed + index * num_groups
+    winners, slot = tl.load(scored.winners + cells, live, NO_KEY), tl.load(rows.slots + row)
+    winner = tl.max(winners)
+    token = key_index(winner)
     if is_filtered(slot, sampling):
-        peak, top_p = best_of_chunks(scored.peaks, size, -math.inf, CHUNKS), tl.load(sampling.top_p + slot)
-        top_k_floor, floor = _floors_but_top_p(scores, peak, slot, sampling)
+        peaks = tl.load(scored.peaks + cells, live, -math.inf)
+        peak, top_k, top_p = tl.max(peaks), tl.load(sampling.top_k + slot), tl.load(sampling.top_p + slot)
+        ceilings = tl.where(live, sort_key(peaks, groups * GROUP), NO_KEY)  # no key in the group is higher
+        floor, highest = _least_key(-math.inf, size), sort_key(peak, tl.zeros_like(slot))
+        if top_k > 0:  # the best k tokens lie in the best k groups
+            bound = _kth_key(scored.peaks + index * num_groups, num_groups, None, 0, top_k, floor, highest)
+            is_listed = live & (sort_key(peaks, groups) >= bound)
+            count = _list(listed, is_listed)
+            if top_k <= num_groups:  # each of them has a token that reaches this, and no other group has
+                floor = tl.min(tl.where(is_listed, sort_key(peaks, groups * GROUP + (GROUP - 1)), highest))
+            floor = _kth_key(scores, size, listed, count, top_k, floor, highest)
+            kept = mass_above(scores, size, listed, count, peak, floor)
+        else:
+            kept = tl.sum(tl.load(scored.masses + cells, live, 0.0) * tl.exp(peaks - peak))
+        floor = tl.maximum(floor, _least_key(peak + tl.load(sampling.log_min_p + slot), size))
+        own_keys = sort_key(tl.load(scores + key_index(winners), live, -math.inf), key_index(winners))
         # Top-p's floor is found only as far as the draw needs: if the winner fails, so does all that ranks behind it.
         rejected = tl.full((), True, tl.int1)
         while rejected:
             if sort_key(tl.load(scores + token), token) < floor:
-                token = _winner(scores, floor, row, rows, sampling)
+                to_beat = tl.max(tl.where(own_keys >= floor, winners, NO_KEY))  # of the groups' winners that remain
+                count = _list(listed, (ceilings >= floor) & (winners >= to_beat))
+                token = _winner(scores, listed, count, floor, row, rows, sampling)
             rejected = top_p < 1
             if rejected:
                 floor = sort_key(tl.load(scores + token), token) + 1
-                ahead, kept = masses_above(scores, size, peak, floor, top_k_floor)
+                ahead = mass_above(scores, size, listed, _list(listed, ceilings >= floor), peak, floor)
                 rejected = (ahead > 0) & (ahead >= top_p * kept)
     tl.store(draws + row, tl.where(key_score(winner) > -math.inf, token, -1))
 
 
 @triton.jit
-def best_of_chunks(table: Pointer, size: Scalar, LEAST: tl.constexpr, CHUNKS: tl.constexpr) -> Scalar:
-    count, chunks = tl.cdiv(size, CHUNK), tl.arange(0, CHUNKS)
-    return tl.max(tl.load(table + tl.program_id(0) * count + chunks, chunks < count, LEAST))
-
-
-@triton.jit
-def _floors_but_top_p(scores: Pointer, peak: Scalar, slot: Scalar, sampling: Sampling) -> tuple[Scalar, Scalar]:
-    """A filter keeps the tokens whose sort keys reach its floor. Returns that of top-k, and of min-p with it."""
-    last, top_k = sampling.vocab_size - 1, tl.load(sampling.top_k + slot)
-    floor = sort_key(tl.full((), -math.inf, tl.float32), last)
-    if top_k > 0:
-        floor = _kth_key(scores, sampling.vocab_size, top_k, floor, sort_key(peak, tl.zeros_like(slot)))
-    return floor, tl.maximum(floor, sort_key(peak + tl.load(sampling.log_min_p + slot), last))
+def peak_of(scored: Scored, size: Scalar, GROUPS: tl.constexpr) -> Scalar:
+    count, groups = tl.cdiv(size, GROUP), tl.arange(0, GROUPS)
+    return tl.max(tl.load(scored.peaks + tl.program_id(0) * count + groups, groups < count, -math.inf))
 
 
 @triton.jit
 def floor_of_filters(scores: Pointer, peak: Scalar, slot: Scalar, sampling: Sampling) -> Scalar:
-    top_k_floor, floor = _floors_but_top_p(scores, peak, slot, sampling)
-    top_p = tl.load(sampling.top_p + slot)
-    if top_p < 1:
-        floor = tl.maximum(floor, _top_p_floor(scores, sampling.vocab_size, peak, top_k_floor, top_p))
-    return floor
+    """The filters keep the tokens whose sort keys reach it."""
+    size, top_k, top_p = sampling.vocab_size, tl.load(sampling.top_k + slot), tl.load(sampling.top_p + slot)
+    low, highest = _least_key(-math.inf, size), sort_key(peak, tl.zeros_like(slot))
+    if top_k > 0:
+        low = _kth_key(scores, size, None, 0, top_k, low, highest)
+    if top_p < 1:  # by bisection, the highest key such that the tokens that reach it hold `top_p` of the probability
+        high, wanted = highest, top_p * mass_above(scores, size, None, 0, peak, low)
+        while low < high:
+            middle = midpoint(low, high)
+            mass = mass_above(scores, size, None, 0, peak, middle)
+            is_enough = (mass > 0) & (mass >= wanted)
+            low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle - 1)
+    return tl.maximum(low, _least_key(peak + tl.load(sampling.log_min_p + slot), size))
 
 
 @triton.jit
-def _top_p_floor(scores: Pointer, size: Scalar, peak: Scalar, top_k_floor: Scalar, top_p: Scalar) -> Scalar:
-    """By bisection, the highest key such that the tokens that reach it hold `top_p` of the probability."""
-    low, high = top_k_floor, sort_key(peak, tl.zeros_like(size))
-    while low < high:
-        middle = midpoint(low, high)
-        mass, kept = masses_above(scores, size, peak, middle, top_k_floor)
-        is_enough = (mass > 0) & (mass >= top_p * kept)
-        low, high = tl.where(is_enough, middle, low), tl.where(is_enough, high, middle - 1)
-    return low
+def _least_key(score: Scalar, size: Scalar) -> Scalar:
+    return sort_key(tl.zeros((), tl.float32) + score, size - 1)
 
 
 @triton.jit
-def _sweep(scores: Pointer, start: Scalar, size: Scalar) -> tuple[Block, Block, Block]:
-    """Ids, scores and sort keys of one step of a pass."""
-    ids = start + tl.arange(0, _SWEEP)
+def _list(listed: Pointer, is_wanted: Block) -> Scalar:
+    """Writes the indices of these groups in order, and counts them."""
+    places = tl.cumsum(is_wanted.to(tl.int32), 0)
+    tl.debug_barrier()
+    tl.store(listed + places - 1, tl.arange(0, is_wanted.shape[0]), is_wanted)
+    tl.debug_barrier()
+    return tl.max(places)
+
+
+@triton.jit
+def _steps(size: Scalar, listed: Pointer, count: Scalar) -> Scalar:
+    """Of a pass over the `count` groups that are listed, or with no list over all."""
+    return tl.cdiv(size if listed is None else count * GROUP, _SWEEP)
+
+
+@triton.jit
+def _sweep(scores: Pointer, size: Scalar, listed: Pointer, count: Scalar, step: Scalar) -> tuple[Block, Block, Block]:
+    """Ids, scores and sort keys of one step of such a pass."""
+    groups = step * (_SWEEP // GROUP) + tl.arange(0, _SWEEP // GROUP)
+    if listed is not None:
+        groups = tl.load(listed + groups, groups < count, tl.cdiv(size, GROUP))
+    ids = members(groups)
     x = tl.load(scores + ids, ids < size, -math.inf)
     return ids, x, sort_key(x, ids)
 
 
 @triton.jit
-def _kth_key(scores: Pointer, size: Scalar, k: Scalar, low: Scalar, high: Scalar) -> Scalar:
-    """By bisection, a key that exactly k tokens reach."""
+def _kth_key(
+    scores: Pointer, size: Scalar, listed: Pointer, count: Scalar, k: Scalar, low: Scalar, high: Scalar
+) -> Scalar:
+    """By bisection, a key that exactly k tokens reach, or `low` if there are fewer."""
     while low < high:
         middle = midpoint(low, high)
-        reached = tl.zeros((_SWEEP,), tl.int32)
-        for start in tl.range(0, size, _SWEEP, loop_unroll_factor=4):
-            reached += (_sweep(scores, start, size)[2] >= middle).to(tl.int32)
-        count = tl.sum(reached)
-        low = tl.where(count >= k, middle, low)
-        high = tl.where(count > k, high, middle - (count < k))
+        reached = tl.zeros((_SWEEP // GROUP, GROUP), tl.int32)
+        for step in tl.range(_steps(size, listed, count), loop_unroll_factor=4):
+            reached += (_sweep(scores, size, listed, count, step)[2] >= middle).to(tl.int32)
+        total = tl.sum(reached)
+        low = tl.where(total >= k, middle, low)
+        high = tl.where(total > k, high, middle - (total < k))
     return low
 
 
 @triton.jit
-def masses_above(
-    scores: Pointer, size: Scalar, peak: Scalar, floor: Scalar, other_floor: Scalar
-) -> tuple[Scalar, Scalar]:
-    """The unnormalised probability of the tokens that reach each of two floors."""
-    mass, other_mass = tl.zeros((_SWEEP,), tl.float32), tl.zeros((_SWEEP,), tl.float32)
-    for start in tl.range(0, size, _SWEEP, loop_unroll_factor=4):
-        _, x, keys = _sweep(scores, start, size)
-        weights = tl.exp(x - peak)
-        mass += tl.where(keys >= floor, weights, 0.0)
-        other_mass += tl.where(keys >= other_floor, weights, 0.0)
-    return tl.sum(mass), tl.sum(other_mass)
+def mass_above(scores: Pointer, size: Scalar, listed: Pointer, count: Scalar, peak: Scalar, floor: Scalar) -> Scalar:
+    """The unnormalised probability of the tokens that reach the floor."""
+    mass = tl.zeros((_SWEEP // GROUP, GROUP), tl.float32)
+    for step in tl.range(_steps(size, listed, count), loop_unroll_factor=4):
+        _, x, keys = _sweep(scores, size, listed, count, step)
+        mass += tl.where(keys >= floor, tl.exp(x - peak), 0.0)
+    return tl.sum(mass)
 
 
 @triton.jit
-def _winner(scores: Pointer, floor: Scalar, row: Scalar, rows: Rows, sampling: Sampling) -> Scalar:
+def _winner(
+    scores: Pointer, listed: Pointer, count: Scalar, floor: Scalar, row: Scalar, rows: Rows, sampling: Sampling
+) -> Scalar:
     """The token with the highest noisy score among those that reach the floor."""
-    best = tl.full((_SWEEP,), NO_KEY, tl.int64)
-    for start in range(0, sampling.vocab_size, _SWEEP):
-        ids, x, keys = _sweep(scores, start, sampling.vocab_size)
+    best = tl.full((_SWEEP // GROUP, GROUP), NO_KEY, tl.int64)
+    for step in range(_steps(sampling.vocab_size, listed, count)):
+        ids, x, keys = _sweep(scores, sampling.vocab_size, listed, count, step)
         noisy = sort_key(with_noise(x, ids, row, rows, sampling), ids)
         best = tl.maximum(best, tl.where(keys >= floor, noisy, NO_KEY))
     return key_index(tl.max(best))

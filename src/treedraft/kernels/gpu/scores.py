@@ -4,17 +4,19 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from treedraft.kernels import tables
-from treedraft.kernels.gpu.common import MAX_PATH, Block, Scalar
+from treedraft.kernels.gpu.common import MAX_PATH, Block, Scalar, sort_key
 from treedraft.kernels.reference import scores as reference
 from treedraft.kernels.tables import Rows, Sampling, Sequences
 
 CHUNK = tl.constexpr(2048)  # columns of one row for one program
+GROUP = tl.constexpr(128)  # neighbouring columns that are summed up together, so that later passes can skip most
 ONE_OUTPUT = tl.constexpr(tables.ONE_OUTPUT)
 _IN_PROMPT, _IS_STOP = tl.constexpr(tables.IN_PROMPT), tl.constexpr(tables.IS_STOP)
 _GOLDEN, _MIX_1, _MIX_2 = tl.constexpr(reference.GOLDEN), tl.constexpr(reference.MIX_1), tl.constexpr(reference.MIX_2)
-_LARGEST_SCORE = tl.constexpr(reference.LARGEST_SCORE)
+_LARGEST_SCORE, _LOG_2 = tl.constexpr(reference.LARGEST_SCORE), tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -61,8 +63,40 @@ def with_noise(scores: Block, ids: Block, row: Scalar, rows: Rows, sampling: Sam
         tail = uniform(ids, row, rows, sampling)
         # -log(1 - tail), by its series where the subtraction would lose the tail
         series = tail * (1 + tail * (1 / 2 + tail * (1 / 3 + tail * (1 / 4 + tail * (1 / 5)))))
-        scores -= tl.log(tl.where(tail < 2.0**-4, series, -tl.log(1 - tail)))
+        scores -= _log(tl.where(tail < 2.0**-4, series, -_log(1 - tail)))
     return scores
+
+
+@triton.jit
+def members(groups: Block) -> Block:
+    """Their columns, [groups, GROUP]."""
+    return groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+
+
+@triton.jit
+def best_of_groups(scores: Block, columns: Block) -> Block:
+    """The highest sort key in each group of a chunk."""
+    scores, columns = scores.reshape(CHUNK // GROUP, GROUP), columns.reshape(CHUNK // GROUP, GROUP)
+    best = tl.max(scores, 1)
+    return sort_key(best, tl.min(tl.where(scores == best[:, None], columns, 2**31 - 1), 1))
+
+
+@triton.jit
+def masses_of_groups(scores: Block) -> tuple[Block, Block]:
+    """The highest score in each group of a chunk, and its unnormalised probability, in which that score counts 1."""
+    scores = scores.reshape(CHUNK // GROUP, GROUP)
+    peaks = tl.max(scores, 1)
+    return peaks, tl.sum(tl.exp(scores - tl.maximum(peaks, -_LARGEST_SCORE)[:, None]), 1)
+
+
+@triton.jit
+def _log(x: Block) -> Block:
+    """Of normal numbers, in one instruction where `tl.log` takes twenty. Near 1 its error is 2^-22."""
+    if cuda_capability_geq(8):
+        y = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1) * _LOG_2
+    else:
+        y = tl.log(x)
+    return y
 
 
 @triton.jit
