@@ -11,7 +11,7 @@ from treedraft import kernels
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.attention import Attention, tasks
 from treedraft.kernels.reference.cells import FP8_CELLS
-from treedraft.kernels.rows import Segment, chain_rows, root_rows, segment_rows
+from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.tables import AttentionSpec, Rope, Rows
 from treedraft.runner import mixed
 
@@ -198,7 +198,7 @@ def test_a_request_that_is_read_whole_keeps_its_bits(name, are_chains, monkeypat
 
     def make_rows(tables, slots):
         if are_chains:
-            return chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 31 if ON_GPU else 3)
+            return kernels.chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 31 if ON_GPU else 3)
         return fan_rows(list(range(15 if ON_GPU else 2)), tables, slots)
 
     tables, _, rows, queries, cache = scene(spec, lengths, HALF if ON_GPU else torch.float32, make_rows)
@@ -242,7 +242,10 @@ def test_shared_pages_are_read_once_and_change_no_bit(name, processors, monkeypa
 def test_a_draft_that_overflows_spoils_no_row_before_it(monkeypatch):
     spec = LLAMA if ON_GPU else AttentionSpec(1, 1, 16, 16, 16, 0.25)
     tables, _, rows, _, cache = scene(
-        spec, [9], HALF, lambda tables, slots: chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 3)
+        spec,
+        [9],
+        HALF,
+        lambda tables, slots: kernels.chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 3),
     )
     projected = torch.randn(3, (spec.group + 2) * spec.kv_heads * spec.key_size).to(HALF)
     projected[2] = torch.inf

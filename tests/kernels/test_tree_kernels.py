@@ -8,7 +8,6 @@ from twins import CPU, assert_twins_agree, filled_slots, ints, random_candidates
 
 from support import ON_GPU
 from treedraft import SamplingParams, kernels
-from treedraft.kernels.rows import chain_rows
 from treedraft.kernels.tables import BudgetRule, Trees
 
 SEEDS = range(30 if ON_GPU else 4)
@@ -96,7 +95,7 @@ def test_flatten_trees(seed):
 @pytest.mark.parametrize(("firsts", "width"), [(None, 1), ([0, 50, 120], 32)])
 def test_chain_rows(firsts, width):
     tables, slots, _ = filled_slots([list(range(length)) for length in (1, 60, 130)], 200)
-    rows, _ = assert_twins_agree(chain_rows, tables.sequences, slots, firsts and ints(firsts), width)
+    rows, _ = assert_twins_agree(kernels.chain_rows, tables.sequences, slots, firsts and ints(firsts), width)
     assert rows.positions[::width].tolist() == (firsts or [0, 59, 129])
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.drafters.base import Context, Drafter, grow
 from treedraft.drafters.ops import ServingOps
 from treedraft.drafters.shape import TreeShape
@@ -96,8 +97,9 @@ class Assistant(Drafter):
             if (count := len(rows.tokens)) not in batches:
                 view = _on_cached_text(rows)
                 batches[count] = {each: ForwardBatch(view, target.stack.page_table(each)) for each in self._sources}
-            states = self._widen(outputs.index_select(0, rows.parents)) if depth else outputs.index_select(0, slots)
-            hidden = self._narrow(torch.cat([target.embedded(rows.tokens), states], 1))
+            states = kernels.take_rows(outputs, rows.parents if depth else slots)
+            parts = target.embedded(rows.tokens), self._widen(states) if depth else states
+            hidden = self._narrow(kernels.join_columns(parts))
             for layer, source in zip(self._layers, self._sources, strict=True):
                 hidden = layer(hidden, batches[count][source], caches[source])
             outputs = self._norm(hidden)

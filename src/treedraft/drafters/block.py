@@ -19,7 +19,7 @@ from treedraft.drafters.dflash2 import ConvConfig, ConvLayer, Selector, Selector
 from treedraft.drafters.ops import Op, Ops, ServingOps
 from treedraft.drafters.shape import TreeShape
 from treedraft.drafters.vocabulary import load_vocabulary
-from treedraft.kernels.rows import chain_rows, root_rows
+from treedraft.kernels.rows import root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.layers.base import ForwardBatch
 from treedraft.layers.linear import Embedding, capped
@@ -204,7 +204,7 @@ class BlockDrafter(Drafter):
     def _fill_blocks(self, slots: Tensor) -> Tensor:
         """The outputs of every row, [B, block size, size]. A shorter block would change every row."""
         config, sequences = self._config, self._context.sequences
-        rows = chain_rows(sequences, slots, sequences.lengths[slots], config.size)
+        rows = kernels.chain_rows(sequences, slots, None, config.size)
         streams = self._stack.forward(rows, self._network.inputs(self._vocabulary.embed, rows.tokens, rows.depths))
         return self._network.outputs(streams[len(self._layers)]).view(len(slots), config.size, -1)
 

@@ -2,10 +2,11 @@ import logging
 
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.drafters.base import Context, Drafter, grow
 from treedraft.drafters.shape import TreeShape
 from treedraft.errors import TreedraftError
-from treedraft.kernels.rows import chain_rows, root_rows
+from treedraft.kernels.rows import root_rows
 from treedraft.kernels.tables import Candidates, Rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
@@ -37,7 +38,7 @@ class DraftModel(Drafter):
                 return self._model.logits(self._forward(rows))
             # The first pass also reads the fresh tokens. Reading some again is harmless, and keeps its shape fixed.
             firsts = (roots.positions - (num_fresh - 1)).clamp(min=0)
-            recent = chain_rows(sequences, slots, firsts, num_fresh)
+            recent = kernels.chain_rows(sequences, slots, firsts, num_fresh)
             return self._model.logits(self._forward(recent)[recent.starts[:-1] + roots.positions - firsts])
 
         return grow(self._context, roots, shape, logits_of)

@@ -24,6 +24,8 @@ from treedraft.layers.stack import Stack
 from treedraft.models.config import ModelConfig
 from treedraft.weights.checkpoint import Checkpoint
 
+_INPUT_NORMS = "input_layernorm", "hidden_norm"  # of a token, and of the state before it
+
 
 @dataclass(frozen=True)
 class EagleConfig:
@@ -65,17 +67,17 @@ class Eagle(Drafter):
 
     def ingest(self, rows: Rows, features: Tensor, slots: Tensor, last_rows: Tensor) -> None:
         states = self._states_of(features if self._config.taps else self._context.target.normalise(features))
-        in_pass = states.index_select(0, rows.parents.clamp(min=0))  # far quicker to call than indexing
-        before = torch.where(rows.parents.unsqueeze(1) < 0, self._states.index_select(0, rows.slots), in_pass)
+        in_pass = kernels.take_rows(states, rows.parents.clamp(min=0))
+        before = torch.where(rows.parents.unsqueeze(1) < 0, kernels.take_rows(self._states, rows.slots), in_pass)
         self._layer.store(self._inputs(rows.tokens, before)[1], *self._batch_and_cache(rows))
-        self._states.index_copy_(0, slots.long(), states.index_select(0, last_rows))
+        self._states.index_copy_(0, slots.long(), kernels.take_rows(states, last_rows))
 
     def propose(self, slots: Tensor, shape: TreeShape, num_fresh: int) -> Candidates:
         states = self._states
 
         def logits_of(rows: Rows, depth: int) -> Tensor:
             nonlocal states
-            stream, x = self._inputs(rows.tokens, states.index_select(0, rows.parents if depth else slots))
+            stream, x = self._inputs(rows.tokens, kernels.take_rows(states, rows.parents if depth else slots))
             states, hidden = self._outputs(self._layer(stream, *self._batch_and_cache(rows), x))
             return self._vocabulary.head(hidden, float32=True)
 
@@ -99,7 +101,7 @@ class Eagle1(Eagle):
         super().__init__(context, checkpoint, replace(config, layers=layers), "layers.0")
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        x = self._fc(torch.cat([self._vocabulary.embed(tokens), states], 1))
+        x = self._fc(kernels.join_columns((self._vocabulary.embed(tokens), states)))
         return x, x
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,24 +119,22 @@ class Eagle3Network:
         names = [f"fc_norm.{tap}" for tap in range(num_taps)]
         if ops.has("aux_norm_low"):
             names = ["aux_norm_low", "aux_norm_mid", "aux_norm_high"]
-        self._tap_norms = [ops.norm(name, tap_size, eps) for name in names if config.fc_norm]
+        self._tap_norms = ops.norms(names, tap_size, eps) if config.fc_norm and names else None
 
         self.layer_name = "layers.0" if ops.has("layers.0.hidden_norm") else "midlayer"
-        self._token_norm = ops.norm(f"{self.layer_name}.input_layernorm", size, eps)
-        self._state_norm = ops.norm(f"{self.layer_name}.hidden_norm", size, eps)
+        self._input_norms = ops.norms([f"{self.layer_name}.{name}" for name in _INPUT_NORMS], size, eps)
         self._output_norm = ops.norm("norm", size, eps)
 
     def states_of(self, features: Tensor) -> Tensor:
         if self._taps_norm is not None:
             features = self._taps_norm(features)
-        if norms := self._tap_norms:
-            features = torch.cat([norm(tap) for norm, tap in zip(norms, features.chunk(len(norms), 1), strict=True)], 1)
+        if self._tap_norms is not None:
+            features = self._tap_norms(features.chunk(len(self.config.taps), 1))
         return features if self._fc is None else self._fc(features)
 
     def inputs(self, embedded: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self._state_norm(states)
-        x = torch.cat([self._token_norm(embedded), normed], 1)
-        return normed if self.config.norm_before_residual else states, x
+        x = self._input_norms((embedded, states))
+        return x[:, embedded.shape[1] :].contiguous() if self.config.norm_before_residual else states, x
 
     def outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._output_norm(hidden)

@@ -3,9 +3,9 @@
 import logging
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.drafters.base import Context
 from treedraft.drafters.eagle import Eagle, EagleConfig
 from treedraft.errors import TreedraftError
@@ -65,8 +65,8 @@ class Mtp(Eagle):
         super().__init__(context, checkpoint, config, layer, f"{prefix}embed_tokens", f"{prefix}shared_head.head")
 
     def _inputs(self, tokens: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-        token = self._norm(self._vocabulary.embed(tokens), self._token_norm)
-        x = self._fc(torch.cat([token, self._norm(states, self._state_norm)], 1))
+        parts, gains = (self._vocabulary.embed(tokens), states), (self._token_norm, self._state_norm)
+        x = self._fc(kernels.join_columns(parts, gains, self._config.layers.eps))
         return x, self._norm(x, self._input_norm)
 
     def _outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """What a drafter's network is built from, so that serving and training share one definition of it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -13,6 +14,10 @@ class Op(Protocol):
     def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
+class Joiner(Protocol):
+    def __call__(self, parts: tuple[Tensor, ...], /) -> Tensor: ...
+
+
 class Ops(Protocol):
     """Modules by their names in a checkpoint. Training's are in `training/parameters.py`."""
 
@@ -22,6 +27,9 @@ class Ops(Protocol):
 
     def norm(self, module: str, size: int, eps: float) -> Op: ...
 
+    def norms(self, modules: Sequence[str], size: int, eps: float) -> Joiner:
+        """One for each input, with their results side by side."""
+
 
 class Norm(NamedTuple):
     weight: Tensor
@@ -29,6 +37,14 @@ class Norm(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class Norms(NamedTuple):
+    weights: tuple[Tensor, ...]
+    eps: float
+
+    def __call__(self, parts: tuple[Tensor, ...]) -> Tensor:
+        return kernels.join_columns(parts, self.weights, self.eps)
 
 
 class ServingOps(NamedTuple):
@@ -42,3 +58,6 @@ class ServingOps(NamedTuple):
 
     def norm(self, module: str, size: int, eps: float) -> Op:
         return Norm(self.checkpoint.norm(module, size), eps)
+
+    def norms(self, modules: Sequence[str], size: int, eps: float) -> Joiner:
+        return Norms(tuple(self.checkpoint.norm(module, size) for module in modules), eps)

@@ -15,6 +15,7 @@ from treedraft.kernels.reference.ngram import match_ngrams
 from treedraft.kernels.reference.norm import rms_norm
 from treedraft.kernels.reference.parts import add_parts
 from treedraft.kernels.reference.rope import prepare_latent_rope, prepare_rope
+from treedraft.kernels.reference.rows import chain_rows, join_columns, take_rows
 from treedraft.kernels.reference.sampling import sample
 from treedraft.kernels.reference.selection import flatten_trees, rank_candidates
 from treedraft.kernels.reference.suffix import match_suffixes, remember_suffixes
@@ -23,11 +24,13 @@ __all__ = [
     "accept",
     "add_children",
     "add_parts",
+    "chain_rows",
     "commit",
     "commit_states",
     "compact_kv",
     "flatten_trees",
     "gate",
+    "join_columns",
     "linear",
     "linear_by_head",
     "look_up",
@@ -49,5 +52,6 @@ __all__ = [
     "sample",
     "soft_cap",
     "split_budget",
+    "take_rows",
     "top_logprobs",
 ]

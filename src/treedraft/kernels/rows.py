@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from treedraft.common.constants import MAX_PATH, PAGE_SIZE
-from treedraft.kernels.dispatch import operation
+from treedraft import kernels
+from treedraft.common.constants import PAGE_SIZE
 from treedraft.kernels.tables import Rows, Sequences
 from treedraft.kernels.transfer import upload
 
@@ -39,32 +39,6 @@ def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
     )
 
 
-@operation
-def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor | None, width: int) -> Rows:
-    """`width` rows (at most MAX_PATH) for each of slots [B], from positions firsts [B], or else from their roots."""
-    firsts = sequences.lengths[slots] if firsts is None else firsts
-    steps = torch.arange(max(len(slots) * width + 1, MAX_PATH), dtype=torch.int32, device=slots.device)
-    index = steps[: len(slots) * width]
-    if width > 1:
-        slots, firsts = slots.repeat_interleave(width), firsts.repeat_interleave(width)
-    depths = index % width
-    positions = firsts + depths
-    return Rows(
-        tokens=sequences.tokens[slots, positions],
-        slots=slots,
-        prefixes=firsts,
-        depths=depths,
-        positions=positions,
-        addresses=sequences.addresses(slots, positions),
-        parents=torch.where(depths > 0, index - 1, -1),
-        starts=steps[: len(index) + 1 : width].contiguous(),
-        paths=steps[:MAX_PATH].repeat(len(index), 1),
-    )
-
-
-chain_rows.register("gpu")(chain_rows.reference)  # it reads nothing on the host
-
-
 def readdressed(rows: Rows, page_table: Tensor) -> Rows:
     """The same rows, writing to their places in another table's pages.
 
@@ -78,4 +52,4 @@ def readdressed(rows: Rows, page_table: Tensor) -> Rows:
 
 
 def root_rows(sequences: Sequences, slots: Tensor) -> Rows:
-    return chain_rows(sequences, slots, None, 1)
+    return kernels.chain_rows(sequences, slots, None, 1)

@@ -80,9 +80,11 @@ class Rows(NamedTuple):
     parts: tuple[Part, Part] | None = None  # of a pass with trees and prompts, whose `starts` are then [0, N]
 
     @staticmethod
-    def blank(num_rows: int, starts: Tensor) -> "Rows":
+    def blank(num_rows: int, starts: Tensor, *, is_zeroed: bool = True) -> "Rows":
         stride = -(-num_rows // 4) * 4  # 16-byte alignment, or Triton compiles a variant for each remainder
-        cells = torch.zeros(7 + MAX_PATH, stride, dtype=torch.int32, device=starts.device)
+        cells = (torch.zeros if is_zeroed else torch.empty)(
+            7 + MAX_PATH, stride, dtype=torch.int32, device=starts.device
+        )
         tokens, slots, prefixes, depths, positions, addresses, parents = cells[:7, :num_rows]
         paths = cells[7:].view(stride, MAX_PATH)[:num_rows]
         return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, starts, paths)

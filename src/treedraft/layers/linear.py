@@ -58,4 +58,4 @@ class Embedding:
     def _rows(self, indices: Tensor) -> Tensor:
         if isinstance(self.table, Weight):
             return kernels.look_up(indices, self.table, self._dtype)
-        return self.table.index_select(0, indices).to(self._dtype)
+        return kernels.take_rows(self.table, indices).to(self._dtype)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from treedraft import kernels
 from treedraft.common.constants import MAX_PATH
-from treedraft.kernels.rows import chain_rows
 from treedraft.kernels.tables import Rows, Sequences
 
 
@@ -37,5 +37,5 @@ class Backlog:
     def take(self) -> tuple[Rows, Tensor, Tensor, Tensor]:
         """The arguments of `Drafter.ingest`, as if the rounds had been one pass over chunks of prompts."""
         features, self._features = self._features, []
-        rows = chain_rows(self._sequences, self._slots, self._firsts, len(features))._replace(paths=None)
+        rows = kernels.chain_rows(self._sequences, self._slots, self._firsts, len(features))._replace(paths=None)
         return rows, torch.stack(features, 1).flatten(0, 1), self._slots, rows.starts[1:] - 1

@@ -126,7 +126,7 @@ class Drafting:
         """Hands each drafter its share of the target's residual streams, which are in the order of `taps`."""
         remaining = iter(streams)
         for reader in self._readers:
-            reader.ingest(rows, torch.cat([next(remaining) for _ in reader.taps], 1), slots, last_rows)
+            reader.ingest(rows, kernels.join_columns(tuple(next(remaining) for _ in reader.taps)), slots, last_rows)
 
     def postpone(self, roots: Rows, streams: Sequence[Tensor]) -> None:
         """In place of `ingest`, while it `is_resting`."""

@@ -1,13 +1,14 @@
 """`Ops` with gradients: float32 parameters, under the names that they have in a checkpoint."""
 
 import zlib
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treedraft.drafters.ops import Op
+from treedraft.drafters.ops import Joiner, Op
 from treedraft.weights.checkpoint import Checkpoint
 
 
@@ -34,6 +35,10 @@ class Parameters(nn.Module):
     def norm(self, module: str, size: int, eps: float) -> Op:
         weight = self._add(module, self.source.norm(module, size) if self.source else torch.ones(size))
         return lambda x: F.rms_norm(x.float(), (size,), weight, eps)
+
+    def norms(self, modules: Sequence[str], size: int, eps: float) -> Joiner:
+        norms = [self.norm(module, size, eps) for module in modules]
+        return lambda parts: torch.cat([norm(part) for norm, part in zip(norms, parts, strict=True)], 1)
 
     def frozen(self, module: str, outputs: int, inputs: int) -> Tensor | None:
         """A matrix that is not trained, if the checkpoint has it."""

@@ -2,7 +2,6 @@ import torch
 from torch import Tensor
 
 from treedraft import kernels
-from treedraft.kernels import rows as text
 from treedraft.kernels.cpu.library import floats, int32s, integers, library, words
 from treedraft.kernels.cpu.selection import empty_rows
 from treedraft.kernels.reference.scores import adjusted_scores, with_noise
@@ -69,7 +68,7 @@ def next_frontier(
     return below
 
 
-@text.chain_rows.register("cpu")
+@kernels.chain_rows.register("cpu")
 def chain_rows(sequences: Sequences, slots: Tensor, firsts: Tensor | None, width: int) -> Rows:
     slots, firsts = int32s(slots), None if firsts is None else int32s(firsts)
     (requests,) = slots.shape

@@ -12,6 +12,7 @@ from torch import Tensor
 from treedraft import kernels
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
+from treedraft.kernels.gpu.overlap import await_then_let_start, overlapping
 from treedraft.kernels.tables import BudgetRule, Trees
 
 _SMALL_SWEEP, _LARGE_SWEEP = 2048, 8192  # keys in one step of a pass
@@ -37,6 +38,7 @@ def split_budget(trees: Trees, max_nodes: Tensor, budget: Tensor, rule: BudgetRu
         drafts,
         sweep,
         num_warps=sweep // 512,
+        **overlapping(starts.device),
     )
     return starts
 
@@ -58,6 +60,7 @@ def _split_budget(
     DRAFTS: tl.constexpr,
     SWEEP: tl.constexpr,
 ) -> None:
+    await_then_let_start()
     entrants = 0
     for first in range(0, num_keys, SWEEP):
         index = first + tl.arange(0, SWEEP)

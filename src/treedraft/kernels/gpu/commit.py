@@ -7,6 +7,7 @@ from treedraft import kernels
 from treedraft.common.constants import MAX_NODES
 from treedraft.kernels.gpu.common import MAX_PATH, Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
+from treedraft.kernels.gpu.overlap import await_then_let_start, overlapping
 from treedraft.kernels.gpu.scores import ONE_OUTPUT
 from treedraft.kernels.tables import Accepted, Committed, Rows, Sampling, Sequences
 
@@ -17,29 +18,32 @@ _REPORT = tl.constexpr(2 + 3 * MAX_PATH.value)
 @kernels.accept.register("gpu")
 def accept(tokens: Tensor, parents: Tensor, starts: Tensor, draws: Tensor) -> Accepted:
     accepted = Accepted(tokens.new_empty(len(starts) - 1, MAX_PATH.value), tokens.new_empty(len(starts) - 1))
-    _accept[(len(starts) - 1,)](tokens, parents, starts, draws, accepted, num_warps=1)
+    _accept[(len(starts) - 1,)](tokens, parents, starts, draws, accepted, num_warps=1, **overlapping(draws.device))
     return accepted
 
 
 @kernels.commit.register("gpu")
 def commit(draws: Tensor, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling) -> Committed:
     report = draws.new_empty(len(accepted.counts), _REPORT.value)
-    committed = Committed(
-        report, torch.zeros_like(draws), torch.full_like(draws, -1), torch.empty_like(accepted.counts)
+    committed = Committed(report, *map(torch.empty_like, (draws, draws, accepted.counts)))
+    _commit[(len(report),)](
+        draws, len(draws), accepted, rows, sequences, sampling, committed, num_warps=4, **overlapping(draws.device)
     )
-    _commit[(len(report),)](draws, accepted, rows, sequences, sampling, committed, num_warps=1)
     return committed
 
 
 @kernels.compact_kv.register("gpu")
 def compact_kv(cache: Tensor, accepted: Accepted, rows: Rows) -> None:
     layers, heads, num_addresses, width = cache.shape
-    _compact_kv[len(accepted.counts), layers](cache, heads, num_addresses, accepted, rows, width, block_size(width))
+    _compact_kv[len(accepted.counts), layers](
+        cache, heads, num_addresses, accepted, rows, width, block_size(width), **overlapping(cache.device)
+    )
 
 
 @Kernel
 @triton.jit
 def _accept(tokens: Pointer, parents: Pointer, starts: Pointer, draws: Pointer, accepted: Accepted) -> None:
+    await_then_let_start()
     request, nodes, steps = tl.program_id(0), tl.arange(0, _MAX_NODES), tl.arange(0, MAX_PATH)
     start = tl.load(starts + request)
     size = tl.load(starts + request + 1) - start
@@ -57,10 +61,17 @@ def _accept(tokens: Pointer, parents: Pointer, starts: Pointer, draws: Pointer, 
 
 
 @Kernel
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows"])
 def _commit(
-    draws: Pointer, accepted: Accepted, rows: Rows, sequences: Sequences, sampling: Sampling, committed: Committed
+    draws: Pointer,
+    num_rows: Scalar,
+    accepted: Accepted,
+    rows: Rows,
+    sequences: Sequences,
+    sampling: Sampling,
+    committed: Committed,
 ) -> None:
+    await_then_let_start()
     request, steps = tl.program_id(0), tl.arange(0, MAX_PATH)
     start, count = tl.load(rows.starts + request), tl.load(accepted.counts + request)
     slot, prefix = tl.load(rows.slots + start, count > 0, 0), tl.load(rows.prefixes + start, count > 0, 0)
@@ -74,12 +85,17 @@ def _commit(
     if tl.load(sampling.adjusted + slot) != 0:
         tl.atomic_add(sampling.marks + slot * sampling.vocab_size + gained, ONE_OUTPUT, on_path)
 
+    size, nodes = tl.load(rows.starts + request + 1) - start, tl.arange(0, _MAX_NODES)
+    stop = tl.where(request == tl.num_programs(0) - 1, num_rows, start + size)  # the last takes the padding too
+    for first in range(start, stop, _MAX_NODES):
+        tl.store(committed.addresses + first + nodes, 0, first + nodes < stop)
+        tl.store(committed.logprobs_wanted + first + nodes, -1, first + nodes < stop)
+    tl.debug_barrier()
     tl.store(committed.addresses + path, tl.load(rows.addresses + start + steps, on_path), on_path)
     tl.store(committed.logprobs_wanted + path, tl.load(sampling.logprobs + slot), on_path)
     tl.store(committed.last_rows + request, tl.max(path))
     report = committed.report + request * _REPORT
     tl.store(report, count)
-    size, nodes = tl.load(rows.starts + request + 1) - start, tl.arange(0, _MAX_NODES)
     tl.store(report + 1, size)
     tl.store(report + 2 + steps, drawn)
     tl.store(report + 2 + MAX_PATH + steps, path)
@@ -98,6 +114,7 @@ def _compact_kv(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_then_let_start()
     request, layer = tl.program_id(0), tl.program_id(1)
     count = tl.load(accepted.counts + request)
     if count < 2:

@@ -9,6 +9,7 @@ from treedraft import kernels
 from treedraft.common.constants import MAX_LOGPROBS
 from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, key_index, key_score, sort_key
 from treedraft.kernels.gpu.launching import Kernel
+from treedraft.kernels.gpu.overlap import await_then_let_start, overlapping
 from treedraft.kernels.gpu.sampling import floor_of_filters, is_filtered
 from treedraft.kernels.gpu.scores import target_scores
 from treedraft.kernels.tables import Rows, Sampling, Sequences
@@ -19,12 +20,13 @@ _WIDTH = tl.constexpr(1 + MAX_LOGPROBS)
 
 @kernels.process_logits.register("gpu")
 def process_logits(logits: Tensor, draws: Tensor, rows: Rows, sequences: Sequences, sampling: Sampling) -> None:
-    _process_logits[(len(draws),)](logits, draws, rows, sequences, sampling, num_warps=16)
+    _process_logits[(len(draws),)](logits, draws, rows, sequences, sampling, num_warps=16, **overlapping(draws.device))
 
 
 @Kernel
 @triton.jit
 def _process_logits(logits: Pointer, draws: Pointer, rows: Rows, sequences: Sequences, sampling: Sampling) -> None:
+    await_then_let_start()
     row, size = tl.program_id(0), sampling.vocab_size
     slot = tl.load(rows.slots + row)
     if tl.load(sampling.processed + slot) == 0:
@@ -56,7 +58,9 @@ def _process_logits(logits: Pointer, draws: Pointer, rows: Rows, sequences: Sequ
 def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     ids = tokens.new_empty(len(tokens), _WIDTH.value)
     values = torch.empty_like(ids, dtype=torch.float32)
-    _top_logprobs[(len(tokens),)](logits, logits.shape[1], tokens, wanted, ids, values, num_warps=16)
+    _top_logprobs[(len(tokens),)](
+        logits, logits.shape[1], tokens, wanted, ids, values, num_warps=16, **overlapping(ids.device)
+    )
     return ids, values
 
 
@@ -65,6 +69,7 @@ def top_logprobs(logits: Tensor, tokens: Tensor, wanted: Tensor) -> tuple[Tensor
 def _top_logprobs(
     logits: Pointer, size: Scalar, tokens: Pointer, wanted: Pointer, ids: Pointer, values: Pointer
 ) -> None:
+    await_then_let_start()
     row = tl.program_id(0)
     count = tl.load(wanted + row)
     if count < 0:

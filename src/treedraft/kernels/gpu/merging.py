@@ -7,6 +7,7 @@ from treedraft import kernels
 from treedraft.common import constants
 from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
 from treedraft.kernels.gpu.launching import Kernel
+from treedraft.kernels.gpu.overlap import await_then_let_start, overlapping
 from treedraft.kernels.gpu.scores import mix
 from treedraft.kernels.tables import Merged, Trees
 
@@ -42,6 +43,7 @@ def merge_trees(
         width,
         block,
         num_warps=max(block // 64, 4),
+        **overlapping(active.device),
     )
     return cells
 
@@ -60,6 +62,7 @@ def _merge_trees(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_then_let_start()
     request, index = tl.program_id(0), tl.arange(0, BLOCK)
     mask, source = tl.load(active + request), index // WIDTH
     cells = (source * stride + request) * WIDTH + index % WIDTH

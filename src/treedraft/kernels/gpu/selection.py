@@ -15,6 +15,8 @@ from treedraft.kernels.gpu.common import (
     sort_key,
 )
 from treedraft.kernels.gpu.launching import Kernel
+from treedraft.kernels.gpu.overlap import await_then_let_start, overlapping
+from treedraft.kernels.gpu.rows import store_row
 from treedraft.kernels.tables import Candidates, Rows, Sequences, Trees
 
 _INDICES = tl.constexpr(2**23)  # the range of a draft key's lowest field
@@ -27,13 +29,16 @@ def rank_candidates(candidates: Candidates, trees: Trees, max_depth: int, max_no
     _rank_candidates[(num_requests,)](
         *(candidates, trees, count, width, max_depth, max_nodes, vocab_size, block, block_size(width)),
         num_warps=min(max(block // 128, 4), 16),
+        **overlapping(trees.tokens.device),
     )
 
 
 @kernels.flatten_trees.register("gpu")
 def flatten_trees(trees: Trees, starts: Tensor, slots: Tensor, sequences: Sequences, num_rows: int) -> Rows:
     rows, width = Rows.blank(num_rows, starts), trees.tokens.shape[1]
-    _flatten_trees[(len(slots),)](trees, slots, sequences, rows, width, block_size(width), num_warps=2)
+    _flatten_trees[(len(slots),)](
+        trees, slots, sequences, rows, width, block_size(width), num_warps=2, **overlapping(slots.device)
+    )
     return rows
 
 
@@ -61,6 +66,7 @@ def _rank_candidates(
     BLOCK: tl.constexpr,
     NODES: tl.constexpr,
 ) -> None:
+    await_then_let_start()
     request = tl.program_id(0)
     index = tl.arange(0, BLOCK)  # 0 is the root
     before, live = request * count - 1, (index > 0) & (index <= count)
@@ -93,6 +99,7 @@ def _rank_candidates(
 def _flatten_trees(
     trees: Trees, slots: Pointer, sequences: Sequences, rows: Rows, width: Scalar, NODES: tl.constexpr
 ) -> None:
+    await_then_let_start()
     request, nodes = tl.program_id(0), tl.arange(0, NODES)
     start, slot = tl.load(rows.starts + request), tl.load(slots + request)
     live = nodes < tl.load(rows.starts + request + 1) - start
@@ -100,14 +107,9 @@ def _flatten_trees(
     text = sequences.tokens + slot * sequences.width + prefix
     tokens = tl.where(nodes == 0, tl.load(text), tl.load(trees.tokens + tree + nodes, live, 0))
     parents, depths = tl.load(trees.parents + tree + nodes, live, 0), tl.load(trees.depths + tree + nodes, live, 0)
-    tl.store(rows.addresses + row, address_of(sequences, slot, prefix + nodes, live), live)
+    addresses = address_of(sequences, slot, prefix + nodes, live)
     tl.store(text + nodes, tokens, live & (nodes > 0))
-    tl.store(rows.tokens + row, tokens, live)
-    tl.store(rows.slots + row, slot, live)
-    tl.store(rows.prefixes + row, prefix, live)
-    tl.store(rows.depths + row, depths, live)
-    tl.store(rows.positions + row, prefix + depths, live)
-    tl.store(rows.parents + row, tl.where(parents < 0, -1, start + parents), live)
+    store_row(rows, row, tokens, slot, prefix, depths, addresses, tl.where(parents < 0, -1, start + parents), live)
     ancestors = nodes
     for up in range(tl.max(depths)):
         tl.store(rows.paths + row * MAX_PATH + depths - up, ancestors, up < depths)
