@@ -17,10 +17,10 @@ import triton
 from common import DEVICE, command_line, folder, require_gpu, sized
 
 from treedraft.bench.shapes import CONFIGS
-from treedraft.kernels import dispatch
+from treedraft.kernels import chain_rows, dispatch
 from treedraft.kernels.cpu import library
 from treedraft.kernels.gpu import common, tilings
-from treedraft.kernels.rows import Segment, chain_rows, segment_rows
+from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.models.decoder import Decoder
 from treedraft.models.files import ModelFiles
 from treedraft.runner.slots import Slots
@@ -61,6 +61,10 @@ CANDIDATES = {
     ("DENSE_CODES", 128): "64/128/256/8/2sw 64/128/256/8/4sw 64/256/256/16/3sw 128/128/256/8/2sw 128/256/256/16/2sw",
     ("DENSE_CODES", tilings.ANY): "64/128/256/8/4s 64/256/256/16/3s 128/128/256/8/2s 128/256/256/16/2s "
     "128/128/256/8/2sw 128/256/256/16/2sw",
+    ("DENSE_FP8", 8): "8/32/512/2/3s 8/64/512/4/3s 8/32/512/2/4sw 8/64/512/4/4sw 8/32/1024/2/3sw",
+    ("FEW_16_BITS", tilings.ANY): "16/32/128/2/4s 16/64/128/4/3s 16/64/128/4/4s 16/128/64/4/5s",
+    **{("FEW_CODES", size): "8/32/128/2/12s 8/32/256/2/4s 8/64/256/4/4s 8/64/512/4/3s" for size in tilings.FEW_CODES},
+    ("GROUPED_16_BITS", 1): "16/64/128/4/3s 16/64/128/4/4s 16/128/128/4/3s",
     ("GROUPED_CODES", 8): "16/64/256/4/4s 16/64/512/4/3s 16/32/256/2/4s 16/32/512/2/3s 16/128/256/4/4s",
     ("GROUPED_CODES", 48): "32/64/256/4/3s 64/64/256/4/3s 64/128/256/8/3s",
     ("GROUPED_CODES", tilings.ANY): "64/128/256/8/3s 128/128/256/8/2s",

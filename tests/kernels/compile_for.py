@@ -107,9 +107,9 @@ def compile_tilings(dtype, sample):
             twin(kernels.linear)(x, weight(outputs, kind), gated=SWIGLU if outputs > 8192 else None, float32=True)
     twin(kernels.look_up)(torch.zeros(1, dtype=torch.int32), weight(16, "q6_k"), dtype)
     for table, kind in (tilings.GROUPED_16_BITS, None), (tilings.GROUPED_CODES, "q4_k"):
-        for rows in table:
+        for rows in 1, *table:
             x, routing = torch.empty(min(rows, 2048), 2048, dtype=dtype), Routing(2, 2, True)
-            experts = Experts(x[:2], None, [weight(8192, kind)], [weight(4096, kind)], [2], routing)
+            experts = Experts(x.new_empty(2, 2048), None, [weight(8192, kind)], [weight(4096, kind)], [2], routing)
             mix_experts(x, experts, torch.zeros(2, dtype=torch.int32), x)
 
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from twins import CPU, DEVICE, HALF, TOLERANCE, copied, ints, on_gpu, random_weight, relative_error, twin
@@ -64,6 +66,26 @@ def test_experts_with_biases_scales_and_a_router_input_of_its_own(block):
     assert relative_error(actual, expected) < TOLERANCE[torch.float32]
 
 
+@pytest.mark.parametrize(
+    ("routing", "block"),
+    [(QWEN, (16, 32)), (DEEPSEEK, None), (Routing(5, 2, normalised=True, shared=1, gates=1), None)],
+)
+def test_few_rows_need_no_lists(routing, block):
+    x, routed_by, residual = torch.randn(3, 2, 80)
+    experts, total = random_experts(routing, 80, 48, torch.float32, block), routing.routed + routing.shared
+    gate_up, down = (
+        [each._replace(bias=torch.randn(total * size))] for [each], size in ((experts.gate_up, 96), (experts.down, 80))
+    )
+    logit_bias, scales = torch.rand(2, routing.routed)
+    experts = experts._replace(gate_up=gate_up, down=down, logit_bias=logit_bias, scales=scales)
+    for num_live in 1, 2:
+        others = ints([0, num_live]), residual / 100, routed_by
+        expected = kernels.mix_experts.reference(x, experts, *others)
+        with mock.patch("treedraft.kernels.gpu.experts._through", side_effect=AssertionError):
+            actual = twin(kernels.mix_experts)(copied(x), packed(experts, torch.float32), *copied(others)).cpu()
+        assert relative_error(actual, expected) < TOLERANCE[torch.float32]
+
+
 def test_only_chosen_experts_are_read_and_a_nan_harms_no_other_row():
     x, experts = torch.randn(3, 32), random_experts(DEEPSEEK, 32, 16, torch.float32)
     expected = kernels.mix_experts(x[:1], experts, ints([0, 1]), None)
@@ -92,3 +114,6 @@ def test_a_row_has_the_same_bits_in_every_batch(routing, block):
     for count in (1, 5, 50, 300):
         actual = kernels.mix_experts(x[7 : 9 + count], experts, copied(ints([0, count])), None)
         assert torch.equal(actual[:count], expected[7 : 7 + count])
+    for row in range(20):
+        alone = kernels.mix_experts(x[row : row + 1], experts, copied(ints([0, 1])), None)
+        assert torch.equal(alone[0], expected[row])

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.gpu import tilings
-from treedraft.kernels.gpu.common import NO_KEY, Block, Pointer, Scalar, block_size, key_index, key_score, sort_key
+from treedraft.kernels.gpu.common import Pointer, Scalar, block_size
+from treedraft.kernels.gpu.few_experts import MOST_TURNS, mix_few
 from treedraft.kernels.gpu.launching import Kernel
-from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, let_next_start, overlapping, prefetch
-from treedraft.kernels.gpu.product import Tiling, launch_arguments, multiply, through_gates, tile_columns
+from treedraft.kernels.gpu.overlap import await_inputs, bytes_ahead, let_next_start, prefetch
+from treedraft.kernels.gpu.product import exact_options, launch_arguments, multiply, through_gates, tile_columns
+from treedraft.kernels.gpu.routing import Routed, choose, route
 from treedraft.kernels.tables import Activation, Experts, Weight
 
-# A router has too few outputs to occupy the GPU, so its inputs are split, in the same way for every batch.
-_ROUTER_SPLIT = 512
-_ROUTER_TILING = Tiling(16, 16, 256, 2, 3)
 _ADDED_AT_ONCE = 256
+_FEW_ROWS = 2  # for `mix_few`
 _FEW_PAIRS = 32  # with more, there is nothing to wait for
 
 
@@ -30,53 +30,25 @@ _FEW_PAIRS = 32  # with more, there is nothing to wait for
 def mix_experts(
     x: Tensor, experts: Experts, starts: Tensor, residual: Tensor | None, routed_by: Tensor | None = None
 ) -> Tensor:
-    routing, num_live = experts.routing, starts[-1:]
-    turns, (num_rows, size) = routing.chosen + routing.shared, x.shape
-    counts, lists, weights = _lists(x if routed_by is None else routed_by, experts, num_live)
+    routing, num_live, routed_by = experts.routing, starts[-1:], x if routed_by is None else routed_by
+    turns, total, (num_rows, size) = routing.chosen + routing.shared, sum(experts.runs), x.shape
+    if num_rows <= _FEW_ROWS and len(experts.runs) == 1 and turns <= MOST_TURNS:
+        return mix_few(x, experts, route(routed_by, experts, None), num_live, residual)
+    counts, lists = x.new_empty(total, dtype=torch.int32), x.new_empty(total, num_rows, dtype=torch.int32)
+    routed, weights = route(routed_by, experts, counts), x.new_empty(num_rows * turns, dtype=torch.float32)
+    _join_lists[(num_rows,)](
+        *(routed, num_live, counts, lists, weights, routing, routed.logits.shape[1], block_size(turns)),
+        num_warps=1,
+        **exact_options(x.device),
+    )
     inner = _through(x, experts.gate_up, experts.runs, counts, lists, turns, experts.activation)
     parts, out = _through(inner, experts.down, experts.runs, counts, lists, turns, None), torch.empty_like(x)
     _add_up[num_rows, triton.cdiv(size, _ADDED_AT_ONCE)](
         *(parts, weights, residual, out, num_live, size, turns, _ADDED_AT_ONCE),
         num_warps=1,
-        enable_fp_fusion=False,
-        **overlapping(x.device),
+        **exact_options(x.device),
     )
     return out
-
-
-def _lists(x: Tensor, experts: Experts, num_live: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each expert's count of pairs, its list of them [experts, N], and each pair's weight."""
-    routing, (num_rows, size) = experts.routing, x.shape
-    total = routing.routed + routing.shared
-    splits = next((size // depth for depth in range(_ROUTER_SPLIT, size, 64) if size % depth == 0), 1)
-    logits = x.new_empty(num_rows, splits, len(experts.router), dtype=torch.float32)
-    counts, lists = x.new_empty(total, dtype=torch.int32), x.new_empty(total, num_rows, dtype=torch.int32)
-    weights = logits.new_empty(num_rows * (routing.chosen + routing.shared))
-    arguments = launch_arguments(x, Weight(experts.router), _ROUTER_TILING, size // splits)
-    grid = triton.cdiv(len(experts.router), arguments["L"].columns), splits, triton.cdiv(num_rows, arguments["L"].rows)
-    ahead = size // splits * x.itemsize
-    _router_logits[grid](
-        x, logits, counts, num_rows, size, size // splits, ahead, routing, block_size(total), **arguments
-    )
-    _choose[(num_rows,)](
-        *(
-            logits,
-            experts.logit_bias,
-            experts.router_bias,
-            experts.scales,
-            num_live,
-            counts,
-            lists,
-            weights,
-            routing,
-            splits,
-        ),
-        *(block_size(routing.groups, 1), block_size(routing.routed // routing.groups)),
-        block_size(routing.chosen + routing.shared),
-        num_warps=1,
-        **overlapping(x.device),
-    )
-    return counts, lists, weights
 
 
 def _through(
@@ -109,101 +81,26 @@ def _through(
 
 
 @Kernel
-@triton.jit(do_not_specialize=["num_rows"])
-def _router_logits(
-    x: Pointer,
-    logits: Pointer,
-    counts: Pointer,
-    num_rows: Scalar,
-    size: Scalar,
-    depth: Scalar,
-    ahead: Scalar,
-    R: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    matrix: Pointer,
-    scales: Pointer,
-    L: tl.constexpr,
-) -> None:
-    """One split's share of the router's logits. It also empties the lists."""
-    let_next_start()
-    tile, split, rows = tl.program_id(0), tl.program_id(1), tl.program_id(2) * L.rows + tl.arange(0, L.rows)
-    OUTPUTS: tl.constexpr = R.routed + R.gates
-    columns, live = tile_columns(tile, OUTPUTS, False, L.columns), rows < num_rows
-    if tl.program_id(2) == 0:
-        prefetch(matrix + split * depth, columns, size, ahead)
-    await_inputs()
-    if tile + split + tl.program_id(2) == 0:
-        tl.store(counts + tl.arange(0, EXPERTS), 0, tl.arange(0, EXPERTS) < R.routed + R.shared)
-    x += rows.to(tl.int64) * size + split * depth
-    y = multiply(x, live, matrix + split * depth, scales, columns, size, depth, L)
-    tl.store(logits + (rows[:, None] * tl.num_programs(1) + split) * OUTPUTS + columns[None, :], y, live[:, None])
-
-
-@Kernel
 @triton.jit(do_not_specialize_on_alignment=["num_live"])
-def _choose(
-    logits: Pointer,
-    logit_bias: Pointer,
-    router_bias: Pointer,
-    scales: Pointer,
+def _join_lists(
+    routed: Routed,
     num_live: Pointer,
     counts: Pointer,
     lists: Pointer,
     weights: Pointer,
     R: tl.constexpr,
     SPLITS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    MEMBERS: tl.constexpr,
     TURNS: tl.constexpr,
 ) -> None:
+    """Adds a row's pairs to their experts' lists [experts, N], and writes their weights."""
     let_next_start()
-    row = tl.program_id(0)
-    groups, members = tl.arange(0, GROUPS)[:, None], tl.arange(0, MEMBERS)[None, :]
-    experts, inside = groups * (R.routed // R.groups) + members, (groups < R.groups) & (members < R.routed // R.groups)
-    is_live = row < tl.load(num_live)
-    liking = 0.0 if router_bias is None else tl.load(router_bias + experts, inside, 0.0)
-    scores, gate = tl.zeros((GROUPS, MEMBERS), tl.float32), 0.0
-    if logit_bias is not None:
-        scores = tl.load(logit_bias + experts, inside, 0.0)
-    await_inputs()
-    for split in tl.static_range(SPLITS):
-        part = logits + (row * SPLITS + split) * (R.routed + R.gates)
-        scores += tl.load(part + experts, inside, -float("inf"))
-        if R.gates:
-            gate += tl.load(part + R.routed)
-    if R.softmax:
-        scores = tl.exp(scores - tl.max(scores))
-        scores /= tl.sum(scores)
-    else:
-        scores = tl.sigmoid(scores)
-    keys = tl.where(inside, sort_key(scores + liking, experts), NO_KEY)  # distinct even for NaN, so the experts are too
-    if R.kept_groups < R.groups:
-        keys = tl.where(_is_kept(keys, R), keys, NO_KEY)
-
-    turns = tl.arange(0, TURNS)
-    chosen, shares = R.routed - R.chosen + turns, tl.zeros((TURNS,), tl.float32)
-    for turn in tl.static_range(tl.constexpr(R.chosen)):
-        best = tl.max(keys)
-        score = key_score(best) if router_bias is None else tl.sum(tl.where(keys == best, scores, 0.0))
-        chosen, shares = tl.where(turns == turn, key_index(best), chosen), tl.where(turns == turn, score, shares)
-        keys = tl.where(keys == best, NO_KEY, keys)
-    if R.normalised:
-        shares /= tl.sum(shares) + 1e-20
-    if scales is not None:
-        shares *= tl.load(scales + chosen, turns < R.chosen, 0.0)
-    pairs, used = row * (R.chosen + R.shared) + turns, turns < tl.where(is_live, R.chosen + R.shared, 0)
-    tl.store(weights + pairs, tl.where(turns < R.chosen, shares * R.scale, tl.sigmoid(gate) if R.gates else 1.0), used)
+    row, turns = tl.program_id(0), tl.arange(0, TURNS)
+    pairs = row * (R.chosen + R.shared) + turns
+    used = turns < tl.where(row < tl.load(num_live), R.chosen + R.shared, 0)
+    chosen, shares = choose(routed, row, turns, R, SPLITS, True)
+    tl.store(weights + pairs, shares, used)
     places = tl.atomic_add(counts + chosen, 1, used, sem="relaxed")
     tl.store(lists + chosen * tl.num_programs(0) + places, pairs, used)
-
-
-@triton.jit
-def _is_kept(keys: Block, R: tl.constexpr) -> Block:
-    """Whether each group is among the best, [groups, 1]."""
-    best, groups = tl.max(keys, 1), tl.arange(0, keys.shape[0])
-    second = tl.max(tl.where(keys == best[:, None], NO_KEY, keys), 1)
-    merits = tl.where(groups < R.groups, sort_key(key_score(best) + key_score(second), groups), NO_KEY)
-    return tl.sum((merits[None, :] > merits[:, None]).to(tl.int32), 1, keep_dims=True) < R.kept_groups
 
 
 @Kernel

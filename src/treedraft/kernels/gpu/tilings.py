@@ -2,7 +2,7 @@
 
 import bisect
 import sys
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from itertools import compress
 from typing import TypeVar
 
@@ -66,9 +66,11 @@ DENSE_CODES = {
     128: parse("64/128/256/8/4sw 64/256/256/16/3sw 64/128/256/8/2sw 128/256/256/8/2s"),
     ANY: parse("64/128/256/8/3s 64/128/256/8/3s 128/128/256/8/2s 128/256/256/8/2s"),
 }
+DENSE_FP8 = {8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/512/4/4sew 8/32/512/2/3se")}  # more rows are as for codes
 # For up to so many rows for each expert or head, on average: a tiling without gates, and one with them.
 GROUPED_16_BITS = {
-    8: parse("16/64/128/4/4s") * 2,
+    1: parse("16/64/128/4/4s") * 2,
+    8: parse("16/128/128/4/3s 16/64/128/4/4s"),
     48: parse("64/128/64/4/4") * 2,
     ANY: parse("128/256/64/8/3") * 2,
 }
@@ -77,10 +79,19 @@ GROUPED_CODES = {
     48: parse("64/64/256/4/3s") * 2,
     ANY: parse("128/128/256/8/3s") * 2,
 }
+# The same two for `few_experts.py`, for up to so many inputs. They should fit shared memory together.
+FEW_16_BITS = {ANY: parse("16/128/64/4/5s 16/32/128/2/4s")}
+FEW_CODES = {
+    2048: parse("8/64/256/4/4s 8/32/256/2/4s"),
+    4096: parse("8/32/128/2/12s 8/32/256/2/4s"),
+    ANY: parse("8/64/256/4/4s 8/64/512/4/3s"),
+}
 
 
 def dense(num_rows: int, num_columns: int, weight: Weight) -> Tiling:
     table = DENSE_CODES if weight.form else DENSE_16_BITS
+    if weight.form and weight.form.table == "e4m3" and num_rows <= max(DENSE_FP8):
+        table = DENSE_FP8
     return _look_up(table, num_rows, bisect.bisect_left(WIDTHS, num_columns))
 
 
@@ -93,6 +104,12 @@ def streamed(num_rows: int, num_columns: int, depth: int) -> Tiling | None:
 def grouped(rows_each: float, gated: bool, weight: Weight) -> Tiling:
     table = GROUPED_CODES if weight.form else GROUPED_16_BITS
     return _look_up(table, rows_each, gated)
+
+
+def few(num_rows: int, inputs: int, gated: bool, weight: Weight) -> Tiling:
+    """It holds all the rows, of which there are at most 16."""
+    tiling = _look_up(FEW_CODES if weight.form else FEW_16_BITS, inputs, gated)
+    return tiling if num_rows <= tiling.rows else replace(tiling, rows=16)
 
 
 def _look_up(table: dict[int, list[T]], num_rows: float, index: int) -> T:
