@@ -196,7 +196,7 @@ def main():
         if not triton.knobs.runtime.interpret:
             parser.error("without a GPU, set TRITON_INTERPRET=1")
         dispatch.uses_triton, library.is_available = lambda tensor: True, lambda: False
-        common.shared_memory = lambda device: 227 * 1024
+        common.shared_memory, common.processors = lambda device: 227 * 1024, lambda device: 4
     with torch.inference_mode():
         tune(passes(arguments.shape, arguments.layers), arguments.rows)
 
