@@ -10,7 +10,9 @@ INSTALLED := .venv/.installed
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# Tests start many processes, and each would compile the source where Python may not write bytecode.
 test: lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED)

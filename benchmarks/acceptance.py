@@ -20,7 +20,7 @@ DRAFTERS = {
 CASES = json.loads((DATA / "qwen3" / "expected.json").read_text())["cases"]
 PROMPTS = [case["prompt_ids"] for case in sized(CASES, CASES[:1])]
 CHATS = conversations(sized(MIXED, MIXED[:1]))
-GREEDY, SAMPLED = greedy(64), SamplingParams(seed=0, n=8, max_tokens=sized(64, 4))
+GREEDY, SAMPLED = greedy(sized(64, 8)), SamplingParams(seed=0, n=8, max_tokens=sized(64, 4))
 
 
 def tiny(name, prompts, params, **options):

@@ -4,11 +4,13 @@ import json
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 
 from treedraft import LLM
 from treedraft.bench.figures import tokens_per_round as tokens_per_round
 from treedraft.engine.engine import Engine
+from treedraft.engine.profiler import Profiler
 from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable
 
 DATA = Path(__file__).parent / "data"
@@ -18,14 +20,22 @@ ENDLESS = {"$ref": "#/$defs/endless"}  # compiles, but no text fits it
 DEAD_END = {"type": "array", "items": ENDLESS, "minItems": 1, "$defs": {"endless": ENDLESS}}
 
 
-def make_llm(model=TARGET, **options):
-    """A small engine: on a GPU in the checkpoint's bfloat16 and with graphs, unless the options say otherwise."""
+def make_llm(model=TARGET, profiled=ON_GPU, **options):
+    """A small engine: on a GPU in the checkpoint's bfloat16 and with graphs, unless the options say otherwise.
+
+    Its costs are fixed, so it runs the passes that measure them only if it is `profiled`, or plans for a named drafter.
+    """
     defaults = {"max_requests": 8, "max_batch_tokens": 512}
     if "memory_fraction" not in options:
         defaults["kv_cache_tokens"] = 16384
-    llm = LLM(model, **(defaults | options))
+    is_planned = options.get("tree", "auto") == "auto"
+    with pytest.MonkeyPatch.context() as patch:
+        if not profiled and not (is_planned and options.get("draft", "none") != "none"):
+            for name in "measure_rounds", "measure_prefill":
+                patch.setattr(Profiler, name, lambda *arguments: None)
+        llm = LLM(model, **(defaults | options))
     engine_of(llm).prefill_costs = None  # they come from the clock
-    return with_costs(llm) if options.get("tree", "auto") == "auto" else llm
+    return with_costs(llm) if is_planned else llm
 
 
 def engine_of(llm):

@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from support import TARGET, reference
 
 ROOT = Path(__file__).parents[1]
@@ -35,15 +33,21 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_installed_command_generates(package, tmp_path):
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_installed_command_generates(tmp_path):
     project, site, elsewhere = tmp_path / "project", tmp_path / "site", tmp_path / "elsewhere"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, project)
     elsewhere.mkdir()
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site]
-    run(*install, package(project), cwd=elsewhere)
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target"]
+    run(*install, tmp_path / "from-git", git_url(project), cwd=elsewhere)
+    run(*install, site, wheel(project), cwd=elsewhere)
+    for part in "treedraft", "bin":
+        assert contents(tmp_path / "from-git" / part) == contents(site / part)
     shutil.rmtree(project)
     assert (site / "treedraft" / "py.typed").is_file()
     assert not list(site.rglob("*.pyc"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from interpreter import hasten
 
 from support import ON_GPU
 from treedraft import TreedraftError
@@ -21,7 +22,7 @@ CHANCES = [1, 1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25, 0, math.nan, -1, math.inf]
 def tensor(request, monkeypatch):
     """Makes tensors that go to the definitions, or to the kernels: on the GPU, or else in Triton's interpreter."""
     if request.param == "triton" and not ON_GPU:
-        pytest.importorskip("triton")
+        hasten(monkeypatch)
         monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
     return lambda values, dtype=None: torch.tensor(
         values, dtype=dtype, device=DEVICE if request.param == "triton" else "cpu"

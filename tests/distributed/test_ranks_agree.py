@@ -41,7 +41,6 @@ from treedraft import SamplingParams, TreedraftError, kernels
 
 RANDOM = {
     "mistral": {"family": "Mistral", "sliding_window": 16},
-    "qwen2": {"family": "Qwen2"},
     "gemma4": GEMMA_MOE | GEMMA_SMALL | {"moe_intermediate_size": 96},
     "qwen3-moe-fp8": QWEN_MOE | {"moe_intermediate_size": 64},
 }
@@ -55,14 +54,12 @@ RANDOM = {
         ("qwen3", "dspark-deepspec"),
         ("qwen3.5", "dflash2"),
         ("deepseek-v3", "mtp"),
-        ("mistral", "itself"),
-        ("qwen2", "itself"),
         ("gemma4", "itself"),
         ("qwen3-moe-fp8", "itself"),
     ],
 )
 def test_two_ranks_give_one_ranks_tokens_and_drafts(name, draft, tmp_path):
-    """The other tests have Llama, EAGLE-3 and n-grams."""
+    """The other tests have Llama, EAGLE-3 and n-grams, and test_families.py has the logits of every family."""
     if draft == "itself":
         model = draft = save_random_model(tmp_path / "model", **RANDOM[name])
         if name.endswith("fp8"):

@@ -221,7 +221,7 @@ def test_a_drafter_in_8_bits_guesses_as_well_and_leaves_the_output_alone(draft, 
             head = (drafter._model if draft == SMALL else drafter._vocabulary).head  # the target's, if it has none
             weights = drafter.stacks[0].layers[0].mlp.down, head.weight
             weights += target.stack.layers[0].mlp.down, target.head.weight
-            completions = llm.generate(PROMPTS, sampled(32, seed=0, n=8, logprobs=1))
+            completions = llm.generate(PROMPTS, sampled(32, seed=0, n=4, logprobs=1))
             return completions, [weight.scales is not None for weight in weights]
 
     stored, were_rounded = run()

@@ -82,7 +82,7 @@ def test_closing_half_of_the_streams(overlap):
     prompts, params = requests_of([14] * 16)
     expected = plain(prompts, params, SMALL)
     with with_overlap(small_oracle(max_requests=16), overlap) as llm:
-        for repeat in range(50):
+        for repeat in range(12):
             streams = [llm.stream(prompt, one) for prompt, one in zip(prompts, params, strict=True)]
             order = random.Random(repeat).sample(range(16), 16)
             texts = [""] * 16

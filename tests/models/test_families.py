@@ -101,7 +101,7 @@ def test_several_ranks_give_one_ranks_logits(saved, family):
 @every_family
 def test_trees_batches_chunks_cache_hits_and_preemption_change_no_bit(saved, family):
     start = functools.partial(make_llm, saved(family), dtype="bfloat16" if ON_GPU else "float32", max_requests=4)
-    with start(draft="none", prefix_cache=False, cuda_graphs=False) as llm:
+    with start(draft="none", prefix_cache=False, cuda_graphs=False, profiled=True) as llm:
         alone = [llm.generate([prompt], params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
         next_turns = [[*prompt, *each.token_ids, 7] for prompt, each in zip(PROMPTS[:2], alone, strict=False)]
         uncached = llm.generate(next_turns, PARAMS[2])

@@ -171,7 +171,7 @@ def test_the_costs_are_measured_on_trees_that_spread_over_the_experts(tmp_path, 
     monkeypatch.setattr("treedraft.kernels.mix_experts", spy)
     monkeypatch.setattr("treedraft.engine.profiler._CPU_SECONDS", 1000)
     folder = write_config(tmp_path, **QWEN_MOE | {"num_experts": 64, "num_hidden_layers": 1})
-    with make_llm(folder, load_format="dummy", device="cpu", max_requests=1):
+    with make_llm(folder, load_format="dummy", device="cpu", max_requests=1, profiled=True):
         assert 3 == touched[1] < touched[4] < touched[8] < touched[32]
         assert touched[32] > 32
 

@@ -112,8 +112,9 @@ def test_all_of_a_trainers_tensors_and_then_each_alone(family, quantization, tmp
         assert after[0].logprobs != before[0].logprobs
         tensors = weights_of(first)
         alone = [name for name in tensors if not re.search(r"experts\.(?!1\.)\d|vision|audio|multi_modal", name)]
-        llm.update_weights({name: tensors[name] for name in tensors.keys() - alone[1:]})
-        for name in alone[1:]:
+        alone = {re.sub(r"layers\.\d+", "", name): name for name in alone[1:]}.values()  # in the last layer that has it
+        llm.update_weights({name: tensors[name] for name in tensors.keys() - alone})
+        for name in alone:
             llm.update_weights({name: tensors[name]})
         assert_same(llm.generate(PROMPT, SCORED), before)
         assert engine_of(llm).runner.graphs is graphs
