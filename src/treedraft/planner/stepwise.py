@@ -100,7 +100,8 @@ class StepwisePlanner(AutoPlanner):
         return self._unstudied >= self._stride or self._is_news(plan)
 
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:
-        if self._is_news(plan) or self._num_rounds % math.ceil(self._stride / 3) == 0:
+        lifetime = math.ceil(self._stride / 3) if feedback else 2 * self._stride  # plain rounds teach less
+        if self._is_news(plan) or self._num_rounds % lifetime == 0:
             self._outlooks.clear()
         before = self.costs.rows(timing.num_rows)
         super().observe(plan, timing, feedback)
@@ -119,8 +120,10 @@ class StepwisePlanner(AutoPlanner):
                 self._trust = [old * (1 - 1 / _TRUST_MEMORY) + float(new[reached].sum()) for old, new in pairs]
 
     def _is_news(self, plan: Plan) -> bool:
+        if not plan.depth:
+            return plan.is_probe
         is_neural = self._neural_depth(plan) > 0
-        is_unknown = plan.depth > 0 and not self._acceptance_for(plan.stats).is_settled(is_neural)
+        is_unknown = not self._acceptance_for(plan.stats).is_settled(is_neural)
         return plan.is_probe or plan.is_trial or is_unknown or (is_neural and self._misses >= _MISSES // 2)
 
     def _outlook(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> tuple[Comparison, float]:
