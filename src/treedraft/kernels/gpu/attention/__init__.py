@@ -52,7 +52,7 @@ class Attention:
         """Fills the rows that its `starts` cover, and for trees any padding."""
         rows, spec, device = self._parts[part], self._spec, cache.device
         shared_memory, planes = common.shared_memory(device), 2 if cache.itemsize == 1 else 1
-        shape = shape_of(spec, queries.itemsize == 2 and shared_memory >= _AMPLE, planes)
+        shape = shape_of(spec, queries.itemsize == 2 and shared_memory >= _AMPLE, planes, rows.paths is None)
         num_requests, num_rows = len(rows.starts) - 1, len(queries if rows.paths is None else rows.paths)
         sizes = Sizes(
             *(num_requests, num_rows, num_rows * spec.group, shape.lanes, rows.paths is not None),

@@ -42,8 +42,9 @@ class Shape:
 
 
 @functools.cache
-def shape_of(spec: AttentionSpec, has_room: bool, planes: int) -> Shape:
-    widest = WIDEST_HEAD * (2 if has_room and spec.key_size <= 2 * WIDEST_HEAD else 1)
+def shape_of(spec: AttentionSpec, has_room: bool, planes: int, are_runs: bool) -> Shape:
+    """Every slice computes the scores again, which in runs costs more than the registers of wider slices do."""
+    widest = WIDEST_HEAD * (2 if has_room and (spec.key_size <= 2 * WIDEST_HEAD or (are_runs and planes == 1)) else 1)
     slices = triton.cdiv(spec.value_size, widest)
     if (spec.key_size | spec.value_size // slices) % planes:
         raise TreedraftError("An FP8 cache needs heads of even sizes. Leave kv_cache_dtype out.")
