@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from harness import generate_with_preemptions
 from support import assert_same, engine_of, make_llm, tokens_per_round
@@ -89,6 +90,16 @@ def test_experts_latent_attention_codes_and_recurrence(shape, draft):
     assert_same(completions, expected)
     assert tokens_per_round(completions[1::2]) > 3
     assert completions[0].speculation.drafted > 0
+
+
+def test_quantised_experts_strand_no_memory_as_they_load():
+    def unused():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+    before = unused()
+    with full_size("gpt-oss-120b", config_overrides={"num_hidden_layers": 6}, draft="none", cuda_graphs=False):
+        assert unused() - before < 0.5e9  # of 11 GB in experts
 
 
 # Each is cut to one or two periods of its layers.

@@ -57,6 +57,8 @@ progress = logging.getLogger("treedraft.progress")
 
 T = TypeVar("T")
 
+_AMPLE_BYTES = 40 * 10**9  # of a GPU, beside the weights
+
 
 class _Parts(NamedTuple):
     """What every rank has. Only rank 0 uses more than the upkeep and its runner."""
@@ -185,12 +187,13 @@ def _assemble(
     config, on_gpu, ranks = files.config, device.type == "cuda", member.ranks if member else ALONE
     dtype = choose_dtype(options, files, device)
     max_batch_tokens = options.max_batch_tokens or (4096 if on_gpu else 512)
-    max_requests = min(options.max_requests or _default_requests(device), max_batch_tokens)  # each needs a row
     max_len = options.max_model_len or config.max_positions
 
     free_at_start = free_memory(device)
     sharing = member.local_count if member and not on_gpu else 1  # ranks that use this device's memory
     weights = check_weights_fit(files, device, dtype, ranks.count, sharing, "mtp" in options.drafters)
+    wanted = options.max_requests or _default_requests(device, weights, member)
+    max_requests = min(wanted, max_batch_tokens)  # each needs a row
     num_states, max_rows = 0, min(max_batch_tokens, MAX_ROUND_ROWS)
     if state_bytes := config.state_bytes(dtype.itemsize if on_gpu else 4) * sharing // ranks.count:
         token_bytes = config.token_bytes(dtype.itemsize if options.kv_cache_dtype == "auto" else 1)
@@ -291,11 +294,12 @@ def _lead(files: ModelFiles, options: Options, parts: _Parts, driver: Driver | N
     return engine
 
 
-def _default_requests(device: torch.device) -> int:
-    """Each takes a megabyte or two of tables, and a small GPU's cache would not hold more."""
+def _default_requests(device: torch.device, weights: float, member: Driver | Worker | None) -> int:
+    """Each takes a megabyte or two of tables, which is lost unless the cache can hold its text."""
     if device.type == "cpu":
         return 32
-    return 512 if torch.cuda.get_device_properties(device).total_memory >= 64 * 10**9 else 256
+    count = 512 if torch.cuda.get_device_properties(device).total_memory - weights >= _AMPLE_BYTES else 256
+    return member.all_min(count) if member else count
 
 
 def _windows(config: ModelConfig, max_len: int) -> list[int | None]:

@@ -96,6 +96,7 @@ def _runs(
         for parts in zip(*biases, strict=True):
             bias = None if parts[0] is None else torch.cat(parts).to(dtype)
             weights.append(piles.pop(0).stacked().weight(dtype)._replace(bias=bias))
+            torch.cuda.empty_cache()  # or the next weight would settle in this pile's block, and waste the rest of it
         biases.clear()
         return weights, length
 
@@ -113,8 +114,8 @@ def _runs(
         if piles and not all(map(Pile.takes, piles, pair)):
             yield finished()
         piles = piles or [Pile(matrix, (count - index) * matrix.shape[0], dtype) for matrix in pair]
-        for pile, matrix in zip(piles, pair, strict=True):
-            pile.add(matrix)
+        for side, matrix in enumerate(pair):  # a name for the pile would keep it past `finished`
+            piles[side].add(matrix)
         biases.append(its_biases)
     yield finished()
     if num_widened:
