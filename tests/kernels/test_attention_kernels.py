@@ -169,6 +169,13 @@ def test_trees_and_prompts_in_one_pass_keep_their_bits(name, by_page, is_padded,
     (assert_equal if ON_GPU else torch.testing.assert_close)(together[:102], torch.cat(apart))
 
 
+def test_a_run_of_padding_that_outgrows_the_window_stays_finite():
+    spec, starts = AttentionSpec(1, 1, 16, 16, 16, 0.25, window=2), torch.tensor([0, 96], dtype=torch.int32)
+    rows, pages = copied((Rows.blank(96, starts)._replace(paths=None), starts.new_zeros(1, 4)))
+    attended = Attention(rows, pages, spec)(*copied((torch.randn(96, 1, 16), torch.ones(1, 64, 32))))
+    torch.testing.assert_close(attended.cpu(), torch.ones(96, 16))
+
+
 def alone_and_together(spec, sequences, rows, queries, cache, monkeypatch, processors):
     """Each request by itself, span by span; then the batch, and its tasks."""
     sequences, rows, queries, cache = copied((sequences, rows, queries, cache))

@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from planner_support import PARAMS, PROMPTS, share_drafting, watch
 
 from harness import (
@@ -22,6 +23,7 @@ from harness import (
     with_overlap,
 )
 from support import DATA, assert_same, engine_of, make_llm, tokens_per_round, with_costs
+from treedraft.kernels.tables import Rows
 
 FAMILIES = {"ngram": "ngram", "model": SMALL} | {
     name: DATA / name for name in ("eagle1", "eagle3", "dflash-zlab", "dspark-deepspec")
@@ -133,6 +135,17 @@ def test_what_a_resting_drafter_ingests_late_reaches_the_right_pages(overlap):
             trees.append(rounds[0].tree)
     assert trees[0].tokens == trees[1].tokens
     assert trees[0].chances == pytest.approx(trees[1].chances, abs=1e-3)
+
+
+def test_resting_rounds_that_are_padded_differently_are_ingested_apart():
+    with make_llm(draft=DATA / "eagle3", tree="chain:1", cuda_graphs=False) as llm, torch.inference_mode():
+        runner = engine_of(llm).runner
+        runner.drafters[0].ingest = ingest = mock.Mock()
+        for count in (2, 2, 1):
+            rows = Rows.blank(count, runner.inputs.budget)
+            runner.drafting.postpone(rows, [torch.zeros(count, 4, device=runner.device)] * len(runner.drafting.taps))
+        runner.catch_up()
+    assert [len(call.args[1]) for call in ingest.call_args_list] == [4, 1]
 
 
 def test_of_the_requests_of_one_call_those_that_are_ahead_count_for_less():

@@ -28,6 +28,10 @@ class Backlog:
         count = len(self._features)
         return count == MAX_PATH or (count + 1) * len(self._slots) > self._max_rows
 
+    def takes(self, roots: Rows) -> bool:
+        """Two plans may pad one batch differently."""
+        return not self._features or len(roots.slots) == len(self._slots)
+
     def add(self, roots: Rows, streams: Sequence[Tensor]) -> None:
         """It copies them, since they may be a graph's results."""
         if not self._features:

@@ -130,6 +130,8 @@ class Drafting:
 
     def postpone(self, roots: Rows, streams: Sequence[Tensor]) -> None:
         """In place of `ingest`, while it `is_resting`."""
+        if not self.backlog.takes(roots):
+            self.catch_up()
         self.backlog.add(roots, streams)
         if self.backlog.is_full:
             self.catch_up()

@@ -123,7 +123,7 @@ def _list_tasks(
         return
     first, stop = start * S.group, (start + count) * S.group
     if ARE_RUNS:
-        _write_run(tasks, place, first, stop, slot, prefix, S, TILE)
+        _write_run(tasks, rows, place, first, stop, slot, prefix, S, TILE)
     else:
         nodes = tl.arange(0, _MOST_ROWS)
         live, row = nodes < count, start + nodes
@@ -220,6 +220,7 @@ def _write(tasks: Tasks, place: Scalar, task: Task, TILE: tl.constexpr) -> None:
 @triton.jit
 def _write_run(
     tasks: Tasks,
+    rows: Rows,
     place: Scalar,
     first: Scalar,
     stop: Scalar,
@@ -236,10 +237,10 @@ def _write_run(
         firsts = tl.maximum(first - lead + tiles * TILE, first)
         stops = tl.minimum(first - lead + (tiles + 1) * TILE, stop)
         clear, end = prefix + (firsts - first) // S.group, prefix + (stops - 1 - first) // S.group + 1
-        begin = lowest_key(clear, clear, S) // PAGE_SIZE * PAGE_SIZE
-        _store(
-            tasks, place + count - 1 - tiles, Task(RESULT, firsts, stops, slot, begin, end, span_width(clear), clear)
-        )
+        positions = tl.load(rows.positions + firsts // S.group, firsts < stops, 0)  # `clear`, but 0 for padding
+        begin = lowest_key(positions, positions, S) // PAGE_SIZE * PAGE_SIZE
+        each = Task(RESULT, firsts, stops, slot, begin, end, span_width(clear), clear)
+        _store(tasks, place + count - 1 - tiles, each)
 
 
 @triton.jit
