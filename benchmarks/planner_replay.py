@@ -303,6 +303,7 @@ def replay(machine, scenario, load, tree, length, seed=0):
             batch.append(Request(number, reply, position, scenario.prompt))
             number += 1
         stats = BatchStats(size, size, context=sum(scenario.prompt + each.position for each in batch))
+        stats = stats._replace(is_closed=scenario.is_closed)
         if planner.wants_matching and NGRAM in scenario.drafters:
             nodes = nodes_of(batch, tables)
             stats = stats._replace(match_chance=(nodes["chance"][..., NGRAM] * (nodes["depth"] == 1)).max(1).mean())

@@ -176,6 +176,7 @@ class Engine:
             context=sum(each.allocation.length for each in batch),
             match_chance=drafting.match_chance(slots, has_predictions) if slots else 0,
             draft_lag=draft_lag(speculating) if drafting.lazy_bits else 0,
+            is_closed=not self.scheduler.num_waiting and len({each.request.group for each in batch}) == 1,
         )
 
     def _drafter_bits(self, batch: Sequence[ScheduledRequest], plan: Plan) -> list[int]:
@@ -268,7 +269,7 @@ class Engine:
         if size:
             self.latest_plan = plan
         if size and self.planner.studies(plan):
-            self.planner.observe(plan, _timing(step, gains), self._feedback(step, gains[: min(size, SAMPLE)]))
+            self.planner.observe(plan, _timing(step, gains), _feedback(step, gains[: min(size, SAMPLE)]))
         return updates
 
     def _deliver(self, step: Step, index: int, gain: RequestStep) -> RequestUpdate:
@@ -289,22 +290,21 @@ class Engine:
             self.scheduler.remove(request)
         return update
 
-    def _feedback(self, step: Step, gains: Sequence[RequestStep]) -> DraftFeedback | None:
-        if step.candidates is None:
-            return None
-        requests = [each.request for each in step.batch[: len(gains)]]
-        # One call that has all of the engine, and nothing more to start, is over when its slowest request is.
-        is_closed = not self.scheduler.num_waiting and len({(each.client, each.group) for each in requests}) == 1
-        return DraftFeedback.gather(
-            step.candidates.numpy(),
-            step.drafter_bits[: len(gains)],
-            [request.params.temperature for request in requests],
-            [request.speculation.accepted_per_round for request in requests],
-            [gain.tokens for gain in gains],
-            [request.num_output for request in requests] if is_closed else (),
-        )
-
 
 def _timing(step: Step, gains: Sequence[RequestStep]) -> Timing:
     draft_prefill, draft, verify = map(step.stopwatch.seconds, range(3))
     return Timing(draft, verify, step.plan.num_rows or sum(1 + gain.num_drafts for gain in gains), draft_prefill)
+
+
+def _feedback(step: Step, gains: Sequence[RequestStep]) -> DraftFeedback | None:
+    if step.candidates is None:
+        return None
+    requests = [each.request for each in step.batch[: len(gains)]]
+    return DraftFeedback.gather(
+        step.candidates.numpy(),
+        step.drafter_bits[: len(gains)],
+        [request.params.temperature for request in requests],
+        [request.speculation.accepted_per_round for request in requests],
+        [gain.tokens for gain in gains],
+        [request.num_output for request in requests] if step.plan.stats.is_closed else (),
+    )

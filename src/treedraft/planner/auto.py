@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treedraft.common.constants import SAMPLE
 from treedraft.planner.acceptance import AcceptanceModel
 from treedraft.planner.calibration import Calibration
 from treedraft.planner.cost_model import CostModel
@@ -18,6 +19,7 @@ from treedraft.planner.search_space import DraftConfig, SearchSpace
 _MARGIN = 0.005
 # Of plain decoding's time. A draft model that needs more to catch up is not even probed, since a probe reads it all.
 _MOST_READING = 0.5
+_UNLUCKIEST = 0.06  # the slowest of n requests gains less from drafts than their mean, by about this power of n
 
 
 class Comparison(NamedTuple):
@@ -82,6 +84,7 @@ class AutoPlanner(Planner):
         verifying, plain_rate = self.costs.verifying(stats, rows), self._plain_rate(stats)
         # These are [choices, row counts].
         accepted = self._expected(stats, [choice.levels for choice in choices], (rows - size) / stats.num_speculating)
+        accepted *= min(size, SAMPLE) ** -_UNLUCKIEST if stats.is_closed else 1
         seconds = drafting[:, None] + verifying
         all_rates = (size + stats.num_speculating * accepted) / seconds
         picks, rates = all_rates.argmax(1), all_rates.max(1)

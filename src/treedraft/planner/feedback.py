@@ -10,7 +10,6 @@ from treedraft.common.constants import MAX_PATH
 NUM_TEMPERATURE_BINS = 3
 _RECENT = 16  # rounds by which a request's speed is judged
 _AHEAD = 0.25  # of its worth, for a request that is ahead of those that it is awaited with
-_UNLUCKIEST = 0.12  # the slowest of n requests gains less from drafts than their mean, by about this power of n
 
 
 def temperature_bin(temperature: float) -> int:
@@ -98,11 +97,10 @@ def _worths(histories: Sequence[Sequence[int]], outputs: Sequence[int]) -> np.nd
     """A token is worth the rounds that it saves its request, which is less for one that gains many in each.
 
     Counting all tokens alike would lengthen every round for the sake of the requests that are fast already. Of
-    those that are awaited together, one that is ahead saves only its own rows by ending early, and the unluckiest
-    sets the end.
+    those that are awaited together, one that is ahead saves only its own rows by ending early.
     """
     recent = [history[-_RECENT:] or [0] for history in histories]
     rounds = np.array([len(accepted) / (len(accepted) + sum(accepted)) for accepted in recent])
     if outputs:
         rounds *= np.where(np.array(outputs) > np.mean(outputs), _AHEAD, 1)
-    return rounds / rounds.mean() * (len(outputs) or 1) ** -_UNLUCKIEST
+    return rounds / rounds.mean()

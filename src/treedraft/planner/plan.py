@@ -39,6 +39,7 @@ class BatchStats(NamedTuple):
     context: int = 0  # tokens, over all requests
     match_chance: float = 0.0  # of the next token, by matching text; found out only if the planner `wants_matching`
     draft_lag: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
+    is_closed: bool = False  # all are of one call and none waits, so that it ends with its slowest request
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ class StepwisePlanner(AutoPlanner):
     def _outlook(self, stats: BatchStats, choices: Sequence[DraftConfig]) -> tuple[Comparison, float]:
         """With the time of a further level. Between quick rounds little is learned, so it serves for several."""
         lag = stats.draft_lag and round(2 * math.log2(stats.draft_lag))
-        key = stats[:3], self._acceptance_for(stats), len(choices), lag
+        key = stats[:3], stats.is_closed, self._acceptance_for(stats), len(choices), lag
         if self._stride == 1 or key not in self._outlooks:
             level_seconds = 0.0
             if self._stops_early and choices[-1].depth:
