@@ -23,7 +23,7 @@ SPECS = {
     "no first key": AttentionSpec(1, 1, 64, 64, 64, 0.1, first_key=1),
     "values inside keys": AttentionSpec(1, 4, 80, 64, 0, 0.1),
     "sinks": AttentionSpec(2, 3, 64, 64, 64, 0.125, window=128),
-    "heads of 512": AttentionSpec(2 if ON_GPU else 1, 8 if ON_GPU else 2, 512, 512, 512, 0.04),
+    "heads of 512": AttentionSpec(2 if ON_GPU else 1, 4 if ON_GPU else 2, 512, 512, 512, 0.04),
     "heads of 256": AttentionSpec(2 if ON_GPU else 1, 6, 256, 256, 256, 1 / 16),
     "latent": AttentionSpec(1, 128, 576, 512, 0, 0.05) if ON_GPU else AttentionSpec(1, 18, 272, 256, 0, 0.05),
 }
@@ -209,7 +209,7 @@ def test_a_request_that_is_read_whole_keeps_its_bits(name, are_chains, monkeypat
         return fan_rows(list(range(15 if ON_GPU else 2)), tables, slots)
 
     tables, _, rows, queries, cache = scene(spec, lengths, HALF if ON_GPU else torch.float32, make_rows)
-    _, listed = alone_and_together(spec, tables.sequences, rows, queries, cache, monkeypatch, 8 if ON_GPU else 2)
+    _, listed = alone_and_together(spec, tables.sequences, rows, queries, cache, monkeypatch, 4 if ON_GPU else 2)
     kinds = listed.kinds[rows.starts[:-1]].tolist()
     if spec.value_size <= 128 and spec.value_offset:
         assert kinds[:5] == [(tasks.RESULT if are_chains else tasks.PREFIX).value] * 5

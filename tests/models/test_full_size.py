@@ -92,14 +92,16 @@ def test_experts_latent_attention_codes_and_recurrence(shape, draft):
     assert completions[0].speculation.drafted > 0
 
 
-def test_quantised_experts_strand_no_memory_as_they_load():
-    def unused():
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-
-    before = unused()
-    with full_size("gpt-oss-120b", config_overrides={"num_hidden_layers": 6}, draft="none", cuda_graphs=False):
-        assert unused() - before < 0.5e9  # of 11 GB in experts
+def test_the_whole_of_gpt_oss_120b_runs_32768_tokens_in_80_gb():
+    """Its weights take 70, so loading must strand little."""
+    torch.cuda.empty_cache()
+    ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - 80 * 10**9, 0), dtype=torch.uint8, device="cuda")
+    sizes = {"max_requests": 1, "kv_cache_tokens": 32768, "max_batch_tokens": 2048}
+    with full_size("gpt-oss-120b", draft=folder("gpt-oss-120b-eagle3"), tree="chain:3", **sizes) as llm:
+        [reply] = llm.generate([random_prompt(32736)], SamplingParams(max_tokens=32, temperature=0, ignore_eos=True))
+    del ballast
+    assert len(reply.token_ids) == 32
+    assert reply.speculation.drafted > 0
 
 
 # Each is cut to one or two periods of its layers.

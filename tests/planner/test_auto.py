@@ -140,6 +140,7 @@ def test_what_a_resting_drafter_ingests_late_reaches_the_right_pages(overlap):
 def test_resting_rounds_that_are_padded_differently_are_ingested_apart():
     with make_llm(draft=DATA / "eagle3", tree="chain:1", cuda_graphs=False) as llm, torch.inference_mode():
         runner = engine_of(llm).runner
+        runner.catch_up()  # with the rounds that timed the start-up
         runner.drafters[0].ingest = ingest = mock.Mock()
         for count in (2, 2, 1):
             rows = Rows.blank(count, runner.inputs.budget)
