@@ -190,6 +190,8 @@ def main():
             take_turns(workers, memory, began + arguments.deadline, write_weights, report, drain_seconds=0.5 * on_gpu)
         finally:
             saved = {name: replace(chosen[0].job, name=name).saved() for name in ENGINES}
+            for record in saved.values() if arguments.dummy else ():
+                record.pop("first_tokens", None)  # which other weights make incomparable
             rows = [row for part, row in ROWS.items() if part in arguments.parts]
             weights = "each engine's own random weights" if arguments.dummy else "the same random weights"
             table = markdown(rows, {name: record for name, record in saved.items() if record})
