@@ -4,6 +4,7 @@ import math
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from treedraft.kernels.gpu.attention.pages import load_queries, prefetch_page, read_page
 from treedraft.kernels.gpu.attention.queries import Results, conclude, heads_of, queries_of, save
@@ -66,6 +67,9 @@ def attend_tiles(
                 visible = (keys[None, :] <= own.last[:, None]) & (keys[None, :] >= own.lowest[:, None])
                 scores = tl.where(visible, scores, -math.inf)
             span = fold(span, scores, values, S.scale)
+        if cuda_capability_geq(10):  # Triton 3.6 fails if the total first leaves tensor memory within a branch
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [span.total], tl.float32, False, 1)
+            span = Softmax(span.peak, span.mass, total)
         if not MERGES:
             save(span, results, own, lane, task.begin // task.width, tl.arange(0, S.value_block), S)
         elif task.begin < task.end:
