@@ -106,10 +106,12 @@ def quick_planner(believed):
     return planner
 
 
-def play(planner, true, num_rounds):
+def play(planner, true, num_rounds, match_chance=0.0):
     """Each round's rows, and whether it was studied. The drafter offers a chain whose chances are 0.8."""
     for seed in range(num_rounds):
-        plan = planner.revise(planner.plan(BatchStats(1, 1)), lambda: [[0.8**depth for depth in range(8)]])
+        plan = planner.revise(
+            planner.plan(BatchStats(1, 1, match_chance=match_chance)), lambda: [[0.8**depth for depth in range(8)]]
+        )
         rows = 1 + plan.budget
         if is_studied := planner.studies(plan):
             timing = Timing(1e-4 * plan.depth, true(rows), rows)
@@ -123,6 +125,13 @@ def test_few_quick_rounds_are_studied_and_all_slow_ones():
         rounds = list(play(quick_planner(seconds), LatencyTable(seconds), 500))[-100:]
         assert least <= sum(is_studied for _, is_studied in rounds) <= most
         assert statistics.median(rows for rows, _ in rounds) == 4
+
+
+def test_the_first_rounds_that_copy_are_all_studied_however_quick():
+    seconds = {1: 0.008, 4: 0.009, 8: 0.018}
+    studied = [each for _, each in play(quick_planner(seconds), LatencyTable(seconds), 300, match_chance=0.9)]
+    assert all(studied[:150])
+    assert sum(studied[-100:]) <= 16
 
 
 def test_sizes_that_were_timed_at_a_bad_moment_are_tried_again():

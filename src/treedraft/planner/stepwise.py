@@ -22,6 +22,7 @@ _MISSES, _REST = 8, 15  # after so many misses in a row, weak matches that do no
 _TRUST_MEMORY, _TRIAL_INTERVAL = 32, 48  # rounds
 # Learning from a round takes about a millisecond, so of quick rounds only one in so many seconds is studied.
 _STRIDE_SECONDS, _LONGEST_STRIDE = 0.08, 10
+_COPYING_STUDIES = 150  # rounds: how sure a long match is decides a tree's size, and takes that many to learn
 _RAMP = 4  # studied rounds for each step by which the stride grows at first
 
 
@@ -44,7 +45,7 @@ class StepwisePlanner(AutoPlanner):
         self._plain_probes = Probes()
         self._misses = self._rest = 0
         self._stride, self._unstudied = 1, 0  # rounds from one that is studied to the next, and since the last
-        self._until_trial = _TRIAL_INTERVAL
+        self._until_trial, self._num_copying = _TRIAL_INTERVAL, 0
         self._outlooks: dict[object, tuple[Comparison, float]] = {}
         # What `plan` leaves for `revise`: the round's time for each budget, and the neural drafter's depth.
         self._seconds: list[float] | None = None
@@ -97,7 +98,10 @@ class StepwisePlanner(AutoPlanner):
 
     def studies(self, plan: Plan) -> bool:
         self._unstudied, self._until_trial = self._unstudied + 1, self._until_trial - 1
-        return self._unstudied >= self._stride or self._is_news(plan)
+        is_copying = plan.depth > 0 and plan.stats.match_chance >= _COPYING
+        self._num_copying += is_copying
+        is_early = is_copying and self._num_copying <= _COPYING_STUDIES
+        return self._unstudied >= self._stride or is_early or self._is_news(plan)
 
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:
         lifetime = math.ceil(self._stride / 3) if feedback else 2 * self._stride  # plain rounds teach less
