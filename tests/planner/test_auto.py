@@ -130,8 +130,10 @@ def test_what_a_resting_drafter_ingests_late_reaches_the_right_pages(overlap):
             assert (drafter.ingest.call_count < 12) == (not trees)
             engine.planner.plan = pinned
             rounds.clear()
-            [again] = llm.generate([COPYING[:20] + reply.token_ids], greedy(3))
+            [again] = llm.generate([prompt := COPYING[:20] + reply.token_ids], greedy(32))
             assert again.cached_tokens == 64
+            assert_same([again], plain([prompt], [greedy(32)]))
+            assert_speculated([again])
             trees.append(rounds[0].tree)
     assert trees[0].tokens == trees[1].tokens
     assert trees[0].chances == pytest.approx(trees[1].chances, abs=1e-3)
@@ -152,12 +154,19 @@ def test_resting_rounds_that_are_padded_differently_are_ingested_apart():
 def test_of_the_requests_of_one_call_those_that_are_ahead_count_for_less():
     def least_worth(run):
         with mock.patch.object(planner, "observe", wraps=planner.observe) as observe:
-            run()
+            assert_speculated(completions := run())
+        assert_same(completions, plain(prompts, params))
         return min(call.args[2].worths.min() for call in observe.call_args_list if call.args[2])
+
+    def streamed():
+        streams = list(map(llm.stream, prompts, params))
+        for stream in streams:
+            list(stream)
+        return [stream.completion for stream in streams]
 
     prompts, params = [COUNTING, STORY], [greedy(30), sampled(30, seed=0, temperature=2.0)]
     with make_llm(draft=DATA / "eagle3", max_requests=2) as llm:
         planner = engine_of(llm).planner
         together = least_worth(lambda: llm.generate(prompts, params))
-        apart = least_worth(lambda: [list(stream) for stream in list(map(llm.stream, prompts, params))])
+        apart = least_worth(streamed)
     assert together < apart / 2

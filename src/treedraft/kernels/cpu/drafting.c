@@ -102,7 +102,7 @@ typedef struct {
     int64_t requests, width;
 } Chains;
 
-// As in rows.py.
+// As in reference/rows.py.
 void chain_rows(const Chains *c) {
     c->rows.starts[0] = 0;
     for (int64_t request = 0, row = 0; request < c->requests; c->rows.starts[++request] = row)

@@ -7,6 +7,7 @@ from treedraft.kernels.tables import BudgetRule, Candidates, Merged, Rows, Seque
 
 
 def empty_rows(num_rows: int, starts: Tensor) -> Rows:
+    """In fewer calls than `Rows.blank`, since C needs no alignment and a round makes several."""
     tokens, slots, prefixes, depths, positions, addresses, parents = integers(7, num_rows).unbind()
     return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, starts, integers(num_rows, MAX_PATH))
 
