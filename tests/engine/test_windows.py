@@ -214,6 +214,20 @@ def test_gemma_31b_holds_32768_tokens_in_4_gib(free, settings):
     assert size <= 4096 * MIB
 
 
+def test_the_default_fraction_gives_way_to_max_model_len():
+    """With gpt-oss-120b's pages and EAGLE-3's, on an H100."""
+
+    def pages(taken, **settings):
+        use, options = MemoryUse(84.4e9, taken, 38 * 2**16, 36 * 2**16, 128), Options(max_model_len=32768, **settings)
+        return size_cache(options, torch.device("cuda"), use, 256, 32768, 4096)
+
+    assert pages(75e9) == pages(78.5e9) == (512, 7 + 4096 // PAGE_SIZE, 32768)
+    assert pages(70e9) == pages(70e9, memory_fraction=0.9)
+    for taken, settings in (75e9, {"memory_fraction": 0.9}), (79e9, {}):
+        with pytest.raises(TreedraftError, match="Too little memory"):
+            pages(taken, **settings)
+
+
 @pytest.mark.parametrize("window", [128, 1024, 2048])
 def test_a_lone_chat_hits_where_its_template_drops_a_long_replys_reasoning(window):
     use = MemoryUse(80000 * MIB, 0, FULL, WINDOWED, window)

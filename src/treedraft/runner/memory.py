@@ -20,7 +20,7 @@ from treedraft.options import Options
 
 logger = logging.getLogger(__name__)
 
-_GPU_FRACTION = 0.9
+_GPU_FRACTION, _STRETCHED_FRACTION = 0.9, 0.95
 _CPU_CACHE_BYTES = 4 * 2**30
 _MTP_FRACTION, _STATES_FRACTION = 1 / 3, 0.4  # of the memory that the weights leave
 _GPU_SCRATCH = 2e9  # about what passes and graphs will take, which is measured only after the states are allocated
@@ -150,8 +150,11 @@ def size_cache(
     """The number of pages, that of the windows' pages, and the longest request that they can hold."""
     fraction = _fraction(options, device)
     available = fraction * use.free_at_start - use.taken
-    share = available - use.least_bytes(1)  # less the scratch page
     least = pages_for(options.kv_cache_tokens or options.max_model_len or 1)
+    if options.max_model_len and not options.memory_fraction:  # the default gives way to one request, in whole chunks
+        needed = use.least_bytes(1) + use.least_bytes(least) + pages_for(max_batch_tokens) * use.window_page_bytes
+        available = max(available, min(needed, _STRETCHED_FRACTION * use.free_at_start - use.taken))
+    share = available - use.least_bytes(1)  # less the scratch page
     if share < use.least_bytes(least):
         setting = "kv_cache_tokens" if options.kv_cache_tokens else "max_model_len"
         has_some = share >= use.least_bytes(1)
