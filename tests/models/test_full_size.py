@@ -1,17 +1,19 @@
 """Bit equality at the sizes of published models, with random weights."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
-from harness import generate_with_preemptions
-from support import assert_same, engine_of, make_llm, tokens_per_round
-from treedraft import SamplingParams
+from harness import generate_with_preemptions, greedy
+from support import assert_same, engine_of, make_llm, tokens_per_round, with_costs
+from treedraft import LLM, SamplingParams
 from treedraft.bench.shapes import folder, random_prompt
 
 pytestmark = pytest.mark.large
 
+H100_BYTES = 85 * 10**9  # as CUDA counts its "80 GB"
 PROMPTS = [random_prompt(length, seed=length) for length in (1024, 2030, 61, 300)]
 COMMON = {"max_tokens": 100, "logprobs": 3}
 PARAMS = [
@@ -92,16 +94,22 @@ def test_experts_latent_attention_codes_and_recurrence(shape, draft):
     assert completions[0].speculation.drafted > 0
 
 
-def test_the_whole_of_gpt_oss_120b_runs_32768_tokens_in_80_gb():
-    """Its weights take 70, so loading must strand little."""
+def test_the_whole_of_gpt_oss_120b_runs_32768_tokens_in_80_gb(monkeypatch):
+    """With default options. Its weights take 70, so loading must strand little."""
+    monkeypatch.setattr("treedraft.engine.startup._AMPLE_BYTES", math.inf)  # a larger GPU must not raise the defaults
     torch.cuda.empty_cache()
-    ballast = torch.empty(max(torch.cuda.mem_get_info()[0] - 80 * 10**9, 0), dtype=torch.uint8, device="cuda")
-    sizes = {"max_requests": 1, "kv_cache_tokens": 32768, "max_batch_tokens": 2048}
-    with full_size("gpt-oss-120b", draft=folder("gpt-oss-120b-eagle3"), tree="chain:3", **sizes) as llm:
-        [reply] = llm.generate([random_prompt(32736)], SamplingParams(max_tokens=32, temperature=0, ignore_eos=True))
+    ballast = torch.empty(max(torch.cuda.mem_get_info()[1] - H100_BYTES, 0), dtype=torch.uint8, device="cuda")
+    prompts, params = [random_prompt(32768 - 32)], greedy(32, logprobs=1)
+    options = {"max_model_len": 32768, "load_format": "dummy", "draft": folder("gpt-oss-120b-eagle3")}
+    with with_costs(LLM(folder("gpt-oss-120b"), **options)) as llm:  # so that no clock decides whether it drafts
+        expected = llm.generate(prompts, replace(params, speculate=False))
+        drafted = llm.generate(prompts, params)
+        predicted = llm.generate(prompts, replace(params, prediction=expected[0].token_ids))
     del ballast
-    assert len(reply.token_ids) == 32
-    assert reply.speculation.drafted > 0
+    assert len(expected[0].token_ids) == 32
+    assert_same(drafted + predicted, expected * 2)
+    assert drafted[0].speculation.drafted > 0
+    assert tokens_per_round(predicted) > 2
 
 
 # Each is cut to one or two periods of its layers.
