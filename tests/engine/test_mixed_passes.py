@@ -24,6 +24,7 @@ from support import ON_GPU, assert_same, engine_of, make_llm, watch_steps
 from treedraft import LLM
 from treedraft.planner.chunking import PrefillCosts
 from treedraft.planner.cost_model import LatencyTable
+from treedraft.runner.mixed import _graph_sizes, _Size
 
 LENGTHS = [30, 1, 200, 64, 65, 2, 130, 17]
 
@@ -167,6 +168,14 @@ def test_padding_and_graphs_are_wired_as_on_a_gpu(drafters, tree, monkeypatch):
         assert_idle(llm)
     assert_same(completions, plain(prompts, params))
     assert_speculated(completions)
+
+
+def test_padding_for_a_graph_adds_no_tile_to_the_products():
+    sizes = list(_graph_sizes(256, 4096, is_long=False))
+    for requests, padded in (1, 1), (40, 64), (65, 128), (129, 256):
+        for rows in range(requests + 1, 513):
+            size = next(each for each in sizes if each.holds(_Size(rows, padded, requests, 2, False)))
+            assert size.rows == rows + -rows % (64 if rows <= 192 else 128)
 
 
 def test_chunks_after_a_long_context_replay_graphs_of_their_own(monkeypatch):

@@ -18,6 +18,7 @@ from treedraft.runner.slots import Slots
 
 # A few rows after a long context cannot occupy a GPU, unless each span of their keys is read apart, as for trees.
 LONG_CONTEXT = 6144
+_GRAPH_ROWS = 64, 128, 192, 256, 384, 512, 640, 768  # where products' tiles end, so that padding adds no tile
 
 
 class _Size(NamedTuple):
@@ -35,9 +36,9 @@ class _Size(NamedTuple):
 
 def _graph_sizes(max_requests: int, max_rows: int, is_long: bool) -> Iterator[_Size]:
     """The passes that take less time to run than to launch, smallest first."""
-    for rows in range(128, min(max_rows, 768) + 1, 128):
+    for rows in (count for count in _GRAPH_ROWS if count <= max_rows):
         for fewer, requests in pairwise((0, 4, 16, 64, 128, 256)):
-            if fewer < max_requests and requests < rows <= requests + 512:
+            if fewer < min(max_requests, rows) and rows <= requests + 512:
                 yield _Size(rows, requests, min(max(4 * requests, 64), rows), 4, False)
         if is_long and rows <= 512:
             yield _Size(rows, 64, min(256, rows), rows // PAGE_SIZE + 3, True)
