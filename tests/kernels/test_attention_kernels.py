@@ -159,11 +159,12 @@ def test_trees_and_prompts_in_one_pass_keep_their_bits(name, by_page, is_padded,
             queries[first : first + len(out)], cache, sinks_of(spec, DEVICE), out
         )
 
-    target = SimpleNamespace(forward=lambda rows, taps: attend(rows))
+    target = SimpleNamespace(forward=lambda rows, taps, read: (attend(rows), attend(read)))
     monkeypatch.setattr(mixed, "LONG_CONTEXT", 1000 if by_page else 9000)
     passes = mixed.MixedPasses(target, (), SimpleNamespace(max_requests=2, device=DEVICE, sequences=sequences), 128)
     graphs = SimpleNamespace(replay=lambda function, size: function(size)) if is_padded else None
-    together, apart = passes.forward(trees, prompts, segments, graphs), [attend(trees), attend(prompts, 14)]
+    (together, read), apart = passes.forward(trees, prompts, segments, graphs), [attend(trees), attend(prompts, 14)]
+    assert_equal(read[:14], together[:14])  # as in the last layers
     assert len(together) == (128 if graphs else 102)
     assert together.isfinite().all()
     (assert_equal if ON_GPU else torch.testing.assert_close)(together[:102], torch.cat(apart))

@@ -149,8 +149,8 @@ class GQA(Attention):
             queries.mul_(self._query_gains)
         if growth := self._spec.growth:
             queries.mul_(batch.once(growth, lambda: self._grown(batch.rows.positions // growth[1])))
-        attended = batch.attention(self.kernel_spec)(queries, cache, self._sinks)
-        return attended if self._gate is None else kernels.gate(attended, kernels.linear(x, self._gate))
+        attended = batch.attention(self.kernel_spec)(batch.onward(queries), cache, self._sinks)
+        return attended if self._gate is None else kernels.gate(attended, kernels.linear(batch.onward(x), self._gate))
 
     def _grown(self, spans: Tensor) -> Tensor:
         """Each row's factor, [N, 1, 1]."""

@@ -14,12 +14,15 @@ T = TypeVar("T")
 
 
 class ForwardBatch:
-    """One pass's rows, and what layers prepare from them and can share. Attention takes the rows to be `view`."""
+    """One pass's rows, and what layers prepare from them and can share.
+
+    All `rows` write their keys or states. Attention takes them to be `view`, which may be only the first of them.
+    """
 
     layer_input: Tensor  # [N, size] for the layer that is running, if the model has such inputs
 
     def __init__(self, rows: Rows, page_table: Tensor, view: Rows | None = None) -> None:
-        self.rows, self._page_table, self._view = rows, page_table, view or rows
+        self.rows, self._page_table, self.view = rows, page_table, view or rows
         self._prepared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, prepare: Callable[[], T]) -> T:
@@ -28,7 +31,11 @@ class ForwardBatch:
         return prepared
 
     def attention(self, spec: AttentionSpec) -> Attend:
-        return self.once(spec, lambda: kernels.prepare_attention(self._view, self._page_table, spec))
+        return self.once(spec, lambda: kernels.prepare_attention(self.view, self._page_table, spec))
+
+    def onward(self, x: Tensor) -> Tensor:
+        """The rows of x that go on from attention."""
+        return x if self.view is self.rows else x[: len(self.view.tokens)]
 
 
 class Layer(Protocol):
@@ -42,7 +49,7 @@ class Layer(Protocol):
     def cache_spec(self) -> KVSpec | SharedKV | DeltaSpec: ...
 
     def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any) -> Tensor:
-        """The residual stream [N, size] after this layer, on every rank.
+        """The residual stream [N, size] after this layer, on every rank, of the rows that go `onward`.
 
         As its `cache_spec` says, `cache` is a tensor [kv_heads, addresses, width] or its `States`.
         """

@@ -38,16 +38,14 @@ def c_loop(layers: Sequence[Layer]) -> Loop | None:
         return None
     run = DenseLayers([weights for _, weights in known], shapes.pop().eps)
     attentions = [layer.attention for layer, _ in known if isinstance(layer.attention, GQA)]
-    specs = [each.kernel_spec for each in attentions]
+    specs, rotation = [each.kernel_spec for each in attentions], attentions[0].rotation
     kinds = list(map(specs.index, specs))  # the first layer that attends alike; specs are slow to hash
 
     def loop(hidden: Tensor, batches: Sequence[ForwardBatch], cache: PagedKV, keep: Sequence[int]) -> dict[int, Tensor]:
         keys = list(zip(kinds, batches, strict=True))
         prepared = {(kind, batch): batch.attention(specs[kind]) for kind, batch in set(keys)}
-        passes = [prepared[key] for key in keys]
-        return run(
-            hidden, cache.by_layer, cache.breaks, lambda first: attentions[0].rotation(batches[first]), passes, keep
-        )
+        passes, onward = [prepared[key] for key in keys], len(batches[-1].view.tokens)
+        return run(hidden, cache.by_layer, cache.breaks, lambda first: rotation(batches[first]), passes, keep, onward)
 
     return loop
 

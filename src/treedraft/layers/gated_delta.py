@@ -64,4 +64,5 @@ class GatedDelta:
         else:
             projected, logits = projected[:, :-count], projected[:, -count:]
         recur = batch.once(self.cache_spec, lambda: kernels.prepare_gated_delta(batch.rows, self.cache_spec))
-        return kernels.linear(recur(projected, logits, self._weights, cache), self._output, residual=residual)
+        values = batch.onward(recur(projected, logits, self._weights, cache))
+        return kernels.linear(values, self._output, residual=residual)

@@ -63,7 +63,7 @@ class LlamaLayer:
         if x is None:
             assert self.input_norm is not None
             x = kernels.rms_norm(hidden, self.input_norm, self.spec.eps)
-        hidden = total(self.attention(x, batch, cache, hidden if is_first else None))
+        hidden = total(self.attention(x, batch, cache, batch.onward(hidden) if is_first else None))
         x = kernels.rms_norm(hidden, self.mlp_norm, self.spec.eps)
         return total(self.mlp(x, batch, hidden if is_first else None))
 

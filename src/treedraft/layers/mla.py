@@ -80,6 +80,7 @@ class MLA(Attention):
         heads = kernels.linear(x, self._queries).unflatten(1, (-1, nope_dim + self._spec.rope_dim))
         queries = heads.new_empty(*heads.shape[:2], width)
         rotate(compressed[:, -width:], cache, self._norm, heads[..., nope_dim:], queries[..., rank:])
+        heads, queries = batch.onward(heads), batch.onward(queries)
         kernels.linear_by_head(heads[..., :nope_dim], self._absorb, queries[..., :rank])
         values = heads.new_empty(*heads.shape[:2], self._spec.value_size)
         kernels.linear_by_head(attend(queries, cache).unflatten(1, (-1, rank)), self._expand, values)

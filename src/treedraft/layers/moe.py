@@ -83,7 +83,7 @@ class MoE:
     def __call__(
         self, x: Tensor, batch: ForwardBatch, residual: Tensor | None, routed_by: Tensor | None = None
     ) -> Tensor:
-        return kernels.mix_experts(x, self._experts, batch.rows.starts, residual, routed_by)
+        return kernels.mix_experts(x, self._experts, batch.view.starts, residual, routed_by)
 
 
 def _runs(

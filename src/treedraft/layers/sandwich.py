@@ -53,7 +53,7 @@ class SandwichLayer:
     def __call__(self, hidden: Tensor, batch: ForwardBatch, cache: Any) -> Tensor:
         spec, total, norms = self.spec, self._ranks.all_reduce, self._norms
         y = total(self.attention(kernels.rms_norm(hidden, norms[0], spec.eps), batch, cache, None))
-        hidden = kernels.rms_norm(y, norms[1], spec.post_eps, hidden)
+        hidden = kernels.rms_norm(y, norms[1], spec.post_eps, batch.onward(hidden))
         y = total(self._mlp(kernels.rms_norm(hidden, norms[2], spec.eps), batch, None))
         if self._experts:
             y = self._experts(hidden, batch, y)

@@ -29,7 +29,8 @@ class Stack:
         recurrent = [spec for spec in specs if isinstance(spec, DeltaSpec)]
         assert len(set(recurrent)) <= 1
         self.states = RecurrentStates(recurrent[0], len(recurrent), dtype, page_table) if recurrent else None
-        self._skipped: set[int] = set()
+        self._last_writer = max(index for index, spec in enumerate(specs) if not isinstance(spec, SharedKV))
+        self._is_abridged = False
         self._kinds = [(view, False) for view in self._views]  # and whether the layer has the windows' pages
         self.relink()
 
@@ -54,12 +55,11 @@ class Stack:
     @contextmanager
     def abridged(self) -> Iterator[None]:
         """For a dry run: `forward` skips each layer that would launch the same kernels as an earlier one."""
-        specs = [layer.spec for layer in self.layers]
-        self._skipped = {index for index, spec in enumerate(specs) if specs.index(spec) < index}
+        self._is_abridged = True
         try:
             yield
         finally:
-            self._skipped = set()
+            self._is_abridged = False
 
     def forward(
         self,
@@ -68,11 +68,15 @@ class Stack:
         keep: Sequence[int] = (),
         inputs: Sequence[Tensor] = (),
         in_windows: Rows | None = None,
+        read: Rows | None = None,
     ) -> dict[int, Tensor]:
         """Runs the residual stream `hidden` [N, size] through the layers, of which each may have its own input.
 
         Returns the stream by the number of layers that it has passed: for all of them, and for each count in `keep`.
         A caller that will commit the rows already has `cache.in_windows` of them.
+
+        A caller that will `read` only the first rows' results names those. The others stop once they have written their
+        last keys or states and given their last stream in `keep`, so the result may lack them.
         """
         paged = [(rows, self._page_table)]
         if (table := self.cache.window_table) is not None:
@@ -83,15 +87,23 @@ class Stack:
             for view, is_windowed in dict.fromkeys(self._kinds)
         }
         batches, streams = [by_kind[kind] for kind in self._kinds], {}
+        if read and (last := max((self._last_writer, *keep))) < len(batches):
+            fewer = [ForwardBatch(read, table) for _, table in paged]  # these write nothing, so any addresses will do
+            batches[last:] = [fewer[is_windowed] for _, is_windowed in self._kinds[last:]]
+            batches[last] = ForwardBatch(*paged[self._kinds[last][1]], read)
         if self._in_c and self.cache.dtype == torch.float32:
             return self._in_c(hidden, batches, self.cache, keep)
+        seen = set()
         for index, (layer, batch, cache) in enumerate(zip(self.layers, batches, self.caches(), strict=True)):
             if inputs:
-                batch.layer_input = inputs[index]
+                batch.layer_input = inputs[index][: len(batch.view.tokens)]
             if index in keep:
                 streams[index] = hidden
-            if index not in self._skipped:
-                hidden = layer(hidden, batch, cache)
+            if self._is_abridged:
+                if (layer.spec, batch) in seen:
+                    continue
+                seen.add((layer.spec, batch))
+            hidden = layer(hidden, batch, cache)
         return streams | {len(self.layers): hidden}
 
     def caches(self) -> list[Any]:

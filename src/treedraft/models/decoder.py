@@ -50,12 +50,15 @@ class Decoder:
         self.footprint = Footprint(checkpoint, config)
 
     def forward(
-        self, rows: Rows, taps: Sequence[int] = (), in_windows: Rows | None = None
+        self, rows: Rows, taps: Sequence[int] = (), in_windows: Rows | None = None, read: Rows | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """The last residual stream [N, size], and the streams after each count of layers in `taps`."""
+        """The last residual stream [N, size], and the streams after each count of layers in `taps`.
+
+        The last may hold only the first rows, if only those will be `read`.
+        """
         hidden = self.embedded(rows.tokens)
         inputs = self._inputs(rows.tokens, hidden) if self._inputs else ()
-        streams = self.stack.forward(rows, hidden, taps, inputs, in_windows)
+        streams = self.stack.forward(rows, hidden, taps, inputs, in_windows, read)
         scale = self.config.stream_scale
         return streams[self.config.num_layers], [streams[tap] if scale == 1 else streams[tap] * scale for tap in taps]
 

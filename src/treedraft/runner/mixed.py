@@ -51,14 +51,17 @@ class MixedPasses:
         self.buffers = {size: self._blank(size) for size in sizes}
 
     def forward(
-        self, trees: Rows, prompts: Rows, segments: Sequence[Segment], graphs: Graphs | None
+        self, trees: Rows, prompts: Rows, segments: Sequence[Segment], graphs: Graphs | None, is_scored: bool = False
     ) -> tuple[Tensor, list[Tensor]]:
-        """As `Decoder.forward`, for the trees' rows and then the prompts'. Any padding follows."""
+        """As `Decoder.forward`, for the trees' rows and then the prompts'. Any padding follows.
+
+        The last stream holds the prompts' rows only if the pass `is_scored`. Such a pass has no graph.
+        """
         first, count = len(trees.tokens), len(trees.tokens) + len(prompts.tokens)
         by_page = count <= MAX_ROUND_ROWS and max(each.stop for each in segments) > LONG_CONTEXT
         lengths = [n for each in segments for n in (_pages(each) if by_page else [each.stop - each.start])]
         needed = _Size(count, len(trees.starts) - 1, first, len(lengths) + 1, by_page)
-        size = next((each for each in self.buffers if each.holds(needed)), None) if graphs else None
+        size = next((each for each in self.buffers if each.holds(needed)), None) if graphs and not is_scored else None
         rows = self.buffers[size] if size else self._blank(needed)
         assert rows.parts and rows.paths is not None and trees.paths is not None  # noqa: PT018
 
@@ -72,10 +75,12 @@ class MixedPasses:
         tree_starts.fill_(first)[: len(trees.starts)] = trees.starts  # their own padding is one more tree
         starts = list(accumulate(lengths, initial=first))
         segment_starts.copy_(upload(starts + [len(rows.tokens)] * (len(segment_starts) - len(starts)), self._device))
-        return graphs.replay(self.layers, size) if graphs and size else self._target.forward(rows, self._taps)
+        if graphs and size:
+            return graphs.replay(self.layers, size)
+        return self._target.forward(rows, self._taps, read=None if is_scored else _trees(rows))
 
     def layers(self, size: _Size) -> tuple[Tensor, list[Tensor]]:
-        return self._target.forward(self.buffers[size], self._taps)
+        return self._target.forward(self.buffers[size], self._taps, read=_trees(self.buffers[size]))
 
     def _blank(self, size: _Size) -> Rows:
         rows = Rows.blank(size.rows, upload([0, size.rows], self._device))
@@ -83,6 +88,15 @@ class MixedPasses:
         trees = Part(rows.starts.new_zeros(size.requests + 2), rows.paths[: size.tree_rows])
         prompts = Part(rows.starts.new_zeros(size.segments + 1), rows.paths if size.by_page else None)
         return rows._replace(parts=(trees, prompts))
+
+
+def _trees(rows: Rows) -> Rows:
+    """The first rows of a pass, as far as its trees may go. Any past their end count as padding, and get no tasks."""
+    assert rows.parts
+    starts, paths = rows.parts[0]
+    assert paths is not None
+    tokens, slots, prefixes, depths, positions, addresses, parents = (field[: len(paths)] for field in rows[:7])
+    return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, starts, paths)
 
 
 def _pages(segment: Segment) -> list[int]:

@@ -127,12 +127,14 @@ class Runner:
         # A prompt's last token is a root, so a chunk may be empty. A pass over no rows could not be launched.
         segments = [segment for segment, _ in prompts if segment.stop > segment.start] or [Segment(SCRATCH_SLOT, 0, 1)]
         rows, trees, first = segment_rows(self.slots.sequences, segments), None, 0
+        is_scored = any(wanted is not None for _, wanted in prompts)
         if num_requests:
             trees = self._flatten_trees(num_requests, num_rows)
-            hidden, streams = self.mixed.forward(trees, rows, segments, self.graphs)
+            hidden, streams = self.mixed.forward(trees, rows, segments, self.graphs, is_scored)
             first = len(trees.tokens)
-        else:
-            hidden, streams = self.target.forward(rows, self.drafting.taps)
+        else:  # one row stands in for the trees
+            one = segment_rows(self.slots.sequences, [segments[0]._replace(stop=segments[0].start + 1)])
+            hidden, streams = self.target.forward(rows, self.drafting.taps, read=None if is_scored else one)
         theirs = slice(first, first + len(rows.tokens))
         if streams:  # before the trees', since a root needs the features of the token before it
             features = [stream[theirs] for stream in streams]

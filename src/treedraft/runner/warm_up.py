@@ -120,7 +120,12 @@ class WarmUp:
         segments = [Segment(SCRATCH_SLOT, 0, min(self.max_len, count - done)) for done in range(0, count, self.max_len)]
         runner.prefill_drafters(segments)
         if count == self.max_batch_tokens:  # a shorter pass has a prompt's end, and so a tree
-            runner.verify(0, 0, list(map(PromptChunk, segments)))
-        runner.verify(min(size for size, _, _ in self.rounds), num_rows, list(map(PromptChunk, segments)))
+            self._verify(0, 0, segments)
+        self._verify(min(size for size, _, _ in self.rounds), num_rows, segments)
         if (length := min(count, MAX_ROUND_ROWS - 1, self.max_len - LONG_CONTEXT)) > 0:
-            runner.verify(1, 1, [PromptChunk(Segment(SCRATCH_SLOT, LONG_CONTEXT, LONG_CONTEXT + length))])
+            self._verify(1, 1, [Segment(SCRATCH_SLOT, LONG_CONTEXT, LONG_CONTEXT + length)])
+
+    def _verify(self, num_requests: int, num_rows: int, segments: Sequence[Segment]) -> None:
+        """Twice, since prompts go through the last layers only beside a chunk that is scored, even an empty one."""
+        for scored in [PromptChunk(Segment(SCRATCH_SLOT, 0, 0), 0)], []:
+            self.runner.verify(num_requests, num_rows, [*map(PromptChunk, segments), *scored])

@@ -12,9 +12,9 @@ typedef struct {
 } Layer;
 
 // Takes the residual stream y [rows, size] through `count` layers of one shape, each with a pass and a cache of its
-// own. Returns whether memory ran out.
+// own. In the last, all but the first `onward` rows only store their keys. Returns whether memory ran out.
 int run_layers(const Layer *l, const Pass **passes, float *cache, const float *turns, const int32_t *addresses,
-               float *y, int64_t count, int64_t rows, int64_t num_addresses, double eps) {
+               float *y, int64_t count, int64_t rows, int64_t onward, int64_t num_addresses, double eps) {
     int64_t size = l->qkv.inputs, narrow = MAX(size, l->output.inputs), wide = MAX(l->qkv.outputs, l->down.inputs);
     float *x = malloc(sizeof(float) * (1 + rows * (narrow + wide)));  // the normalised stream, or queries
     if (!x) return 1;
@@ -26,6 +26,7 @@ int run_layers(const Layer *l, const Pass **passes, float *cache, const float *t
         if (multiply(&l->qkv, x, 0, inner, rows, 0)) break;
         rotate_and_store(inner, turns, l->query_gains, l->key_gains, addresses, cache, x, rows, p->kv_heads * p->group,
                          p->kv_heads, p->key_size, num_addresses, eps, 0);
+        if (count == 1) rows = onward;
         attend(p, x, cache, 0, inner, rows, num_addresses, CELLS_FLOAT32);
         if (multiply(&l->output, inner, y, y, rows, 0)) break;
         rms_norm(y, l->mlp_norm, 0, 0, x, rows, size, eps);

@@ -43,10 +43,12 @@ class DenseLayers:
         rotation_of: Callable[[int], Any],
         passes: Sequence[Any],
         keep: Sequence[int],
+        onward: int,
     ) -> dict[int, Tensor]:
         """As `Stack.forward`. A layer's rotation is from `prepare_rope`, and its pass from `prepare_attention`.
 
-        Between `breaks`, layers have one rotation, and their caches follow each other in memory.
+        Between `breaks`, layers have one rotation, and their caches follow each other in memory. Only the first
+        `onward` rows go on from the last layer's attention.
         """
         rows, count = len(hidden), len(self._layers)
         assert (hidden.dtype, hidden.shape) == (torch.float32, (rows, self._size))
@@ -59,6 +61,7 @@ class DenseLayers:
             arrays = (ctypes.byref(array, first * ctypes.sizeof(array._type_)) for array in (self._layers, pointers))
             cache, rotation = caches[first], rotation_of(first)
             tensors = map(address, (cache, rotation.turns, rotation.addresses, hidden))
-            if library().run_layers(*arrays, *tensors, stop - first, rows, cache.shape[1], self._eps):
+            sizes = stop - first, rows, onward if stop == count else rows, cache.shape[1]
+            if library().run_layers(*arrays, *tensors, *sizes, self._eps):
                 raise MemoryError
-        return streams | {count: hidden}
+        return streams | {count: hidden if onward == rows else hidden[:onward]}
