@@ -51,6 +51,7 @@ LOADS = {
     "first-4096": first_token(4096, 5, 9),
     "first-32768": first_token(32768, 2, 3),
     "offline": sized(Offline(512, 100, 1024), Offline(3, 2, 6)),
+    "first-128-later": first_token(128, 15, 31),
 }
 PLAIN = ["treedraft", "vllm", "sglang"]
 CHAIN = ["treedraft-chain", "vllm-chain", "sglang-chain"]
@@ -66,6 +67,7 @@ ROWS = {
     "shared-prefix": Row("The same behind a shared prefix of 16,384", "shared-prefix", [*PLAIN, "vllm-cascade"]),
     "offline": Row("512 mixed requests offline, output tokens/s", "offline", PLAIN, is_rate=True),
     "first-128": Row("First token after 128 tokens, ms", "first-128", PLAIN),
+    "first-128-later": Row("The same, after the mixed batch", "first-128-later", PLAIN),
     "first-4096": Row("After 4,096", "first-4096", PLAIN),
     "first-32768": Row("After 32,768", "first-32768", PLAIN),
     "chain-1": Row("An EAGLE-3 round, chain of 3, 1 request, ms", "step-1", CHAIN),

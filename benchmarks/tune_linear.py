@@ -46,11 +46,6 @@ CANDIDATES = {
     ("DENSE_STREAMED", 16): "- 16/64/128/4/5s 16/64/128/4/10s 16/64/256/4/5s",
     ("DENSE_STREAMED", 32): "- 32/64/128/4/4s 32/64/128/4/8s 32/64/256/4/4s 32/128/128/8/5s",
     ("DENSE_STREAMED", 64): "- 64/64/128/4/6s 64/64/128/4/6 64/32/128/4/8 64/128/128/4/4 64/128/128/8/4s",
-    ("DENSE_STREAMED", 128): "- 64/64/128/4/6 128/64/128/4/4s 128/128/64/8/6 128/128/128/8/3",
-    ("DENSE_STREAMED", 192): "- 64/128/128/4/4 128/64/128/4/4s 128/128/64/8/6 64/256/64/4/5",
-    ("DENSE_STREAMED", 256): "- 128/64/128/4/4s 128/128/64/8/6 128/256/64/8/4",
-    ("DENSE_STREAMED", 512): "- 128/64/128/4/4s 128/128/64/8/6 128/256/64/8/4",
-    ("DENSE_STREAMED", tilings.ANY): "- 128/128/64/8/6 128/256/64/8/4",
     ("DENSE_CODES", 8): "8/16/512/1/4sw 8/32/256/2/4sw 8/32/512/2/3sw 8/32/512/2/4sw 8/32/256/1/4sw 8/64/256/4/4sw "
     "8/64/256/2/4sw 8/128/256/8/4sw",
     ("DENSE_CODES", 16): "16/32/256/2/4sw 16/32/256/1/4sw 16/64/256/4/4sw 16/64/256/2/4sw 16/128/256/8/4sw",
@@ -162,6 +157,8 @@ def entries_used(run):
 
 
 def tune(pass_of, counts):
+    for count in counts:
+        pass_of(count)  # its rows come from a kernel, which must be launched
     with compiling_side_by_side():
         entries = {count: entries_used(pass_of(count)) for count in counts}
         for count in counts:

@@ -1,7 +1,7 @@
 """Compiles every kernel for a GPU that need not be present, and fails if one would not fit its shared memory.
 
 Usage: python compile_for.py TARGET [DTYPE] [SAMPLE]
-With a SAMPLE of n, it takes only every n-th of the dense products' tilings; with 0, only one of each kernel in Gluon.
+With a SAMPLE of n, it takes only every n-th of the dense products' tilings; with 0, only the kernels in Gluon.
 """
 
 import functools
@@ -116,8 +116,10 @@ def compile_tilings(dtype, sample):
 def compile_gluon(dtype):
     x, matrix = torch.empty(64, 2048, dtype=dtype), torch.empty(256, 2048, dtype=dtype)
     streaming.launch(x[:, :128], x, Weight(matrix, x[0]), None, SWIGLU, tilings.DENSE_STREAMED[16][-1])
+    streaming.launch(x[:, :256], x, Weight(matrix), x[:, :256], None, *tilings.parse("160/64/64/4/7s"))
     rows, spec = Rows.blank(64, torch.zeros(2, dtype=torch.int32)), AttentionSpec(1, 4, 128, 128, 128, 0.1)
-    Attention(rows._replace(paths=None), rows.paths, spec)(x[:, :512].reshape(64, 4, 128), matrix.view(1, -1, 256))
+    for each in rows, rows._replace(paths=None):
+        Attention(each, rows.paths, spec)(x[:, :512].reshape(64, 4, 128), matrix.view(1, -1, 256))
 
 
 def compile_all(dtype, sample):

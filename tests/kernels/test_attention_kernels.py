@@ -280,6 +280,46 @@ def test_the_longest_chunk_of_the_most_heads_fits_a_grid():
     assert_equal(torch.cat([whole[:8], whole[-8:]]), torch.cat(ends))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [({}, HALF), ({}, torch.float16), ({"window": 300, "group": 3}, HALF), ({"first_key": 1}, HALF)],
+)
+def test_a_long_chunk_has_the_bits_of_short_ones(changes, dtype):
+    """On Hopper it has a kernel of its own, which is quick where no peak moves. Only some rows' scores are sharp."""
+    spec, first, stop = replace(LLAMA, **changes), changes.get("first_key", 0), 5130
+    tables, [slot], _, queries, cache = scene(
+        spec,
+        [stop],
+        dtype,
+        lambda tables, slots: segment_rows(tables.sequences, [Segment(int(slots[0]), first, stop)]),
+    )
+    queries *= torch.where(torch.rand(len(queries), 1, 1) < 0.05, 2, 0.1)
+    sequences, queries, cache = copied((tables.sequences, queries, cache))
+
+    def attend(start, stop):
+        out = torch.full((stop - start, queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
+        rows = segment_rows(sequences, [Segment(int(slot), start, stop)])
+        return Attention(rows, sequences.pages, spec)(queries[start - first : stop - first].clone(), cache, None, out)
+
+    short = torch.cat([attend(start, min(start + 100, stop)) for start in range(first, stop, 100)])
+    assert_equal(torch.cat([attend(first, 2601), attend(2601, stop)]), short)
+
+
+@pytest.mark.parametrize("rise", [0.1, 0.2, 3])
+def test_scores_that_keep_rising_do_not_outgrow_float16(rise):
+    """A peak lags behind the highest score, so weights are above 1."""
+    spec, length = AttentionSpec(1, 1, 16, 16, 16, 1.0), 255
+    tables, _, rows, queries, cache = scene(
+        spec, [length], torch.float16, lambda tables, slots: root_rows(tables.sequences, slots)
+    )
+    queries[:] = torch.eye(16)[0] * rise
+    cache[0, tables.sequences.addresses(rows.slots[0], torch.arange(length + 1)), 0] = torch.arange(length + 1).half()
+    actual = Attention(*copied((rows, tables.sequences.pages)), spec)(*copied((queries, cache)))
+    expected = kernels.prepare_attention.reference(rows, tables.sequences.pages, spec)(queries.float(), cache.float())
+    assert (actual.cpu() - expected).norm() < 2e-3 * expected.norm()
+
+
 def test_nodes_that_straddle_a_change_of_span_width():
     assert_nodes_decode_and_prefill_alike(
         replace(SPECS["window"], window=None), [2045], 8, torch.float32, torch.testing.assert_close

@@ -19,6 +19,7 @@ from twins import (
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import linear as gpu_linear
+from treedraft.kernels.gpu.tilings import MANY_ROWS
 from treedraft.kernels.packing import fp8_codes, in_8_bits, make_weight
 from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.tables import GEGLU, SWIGLU, Activation, LatentNorm, QKNorm, Rope, Weight
@@ -117,16 +118,16 @@ def test_a_row_has_the_same_bits_in_every_batch(monkeypatch, outputs, gated, sha
 @pytest.mark.gpu
 @pytest.mark.parametrize(("outputs", "gated"), [(4090, None), (6150, None), (17000, GEGLU)])
 def test_a_streamed_product_has_the_bits_of_the_others_at_ragged_sizes(monkeypatch, outputs, gated):
-    x, bias = torch.randn(700, 2056, device=DEVICE, dtype=HALF), torch.randn(outputs, device=DEVICE, dtype=HALF)
+    x, bias = torch.randn(1600, 2056, device=DEVICE, dtype=HALF), torch.randn(outputs, device=DEVICE, dtype=HALF)
     weight = random_weight(outputs, 2056, HALF, device=DEVICE)[0]._replace(bias=bias)
-    residual = None if gated else torch.randn(700, outputs, device=DEVICE, dtype=HALF)
+    residual = None if gated else torch.randn(1600, outputs, device=DEVICE, dtype=HALF)
 
     def product(count):
         return gpu_linear.linear(x[:count], weight, gated=gated, residual=None if gated else residual[:count])
 
-    results = [product(count) for count in (3, 16, 27, 64, 100, 128, 190, 250, 300, 700)]
+    results = [product(count) for count in (3, 16, 27, 64, 65, 100, 129, 161, *(each - 3 for each in MANY_ROWS[:-2]))]
     monkeypatch.setattr("treedraft.kernels.gpu.tilings.streamed", lambda *sizes: None)
-    expected = product(700)
+    expected = product(1600)
     assert all(torch.equal(each, expected[: len(each)]) for each in results)
 
 

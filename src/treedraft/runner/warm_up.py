@@ -24,7 +24,7 @@ Rounds = Sequence[tuple[int, Shapes, int | None]]  # each plan's requests, shape
 
 _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
-_PROMPT_RATIO = 0.75  # between the sizes compiled for; fine enough to meet every tiling
+_PROMPT_RATIO = 0.88  # between the sizes compiled for; fine enough to meet every tiling
 _TRIAL_TOKENS = 8  # several, since one may be padding, whose embedding is zero
 
 

@@ -66,7 +66,7 @@ def _fill(out: Tensor, x: Tensor, weight: Weight, residual: Tensor | None, gated
     (num_rows, depth), num_columns, splits = x.shape, len(weight.matrix), splits_of(weight)
     has_tma = is_hopper_or_later(x.device) and x.itemsize == 2 and depth % 8 == 0
     is_plain = has_tma and is_hopper(x.device) and weight.form is None
-    if is_plain and (streamed := tilings.streamed(num_rows, num_columns, depth)):
+    if is_plain and (streamed := tilings.streamed(num_rows, num_columns, depth, common.processors(x.device))):
         return streaming.launch(out, x, weight, residual, gated, streamed)
     if weight.form and has_tma and num_rows >= _WIDENED_FROM and num_columns * depth <= _MOST_WIDENED:
         weight = Weight(codes.widened(weight, x.dtype), weight.bias)

@@ -30,6 +30,11 @@ class Tiling:
     persistent: bool = False  # see `_persistent_linear`, for GPUs that can run it
     spread: bool = False  # gives each of a weight's splits a program
 
+    @property
+    def pieces(self) -> list[int]:
+        """Its rows in powers of two. Only `streaming.py` takes more than one."""
+        return [1 << bit for bit in reversed(range(self.rows.bit_length())) if self.rows >> bit & 1]
+
 
 _WIDEST_SPLIT, _SHORTEST_SPLIT = 8192, 2048
 _ROW_TILES_TOGETHER = tl.constexpr(8)

@@ -1,7 +1,10 @@
 """Tiles, warps and stages of matrix products, found on an H100 and an H200 with benchmarks/tune_linear.py."""
 
 import bisect
+import functools
+import math
 import sys
+from collections.abc import Iterable
 from dataclasses import astuple, replace
 from itertools import compress
 from typing import TypeVar
@@ -12,6 +15,7 @@ from treedraft.kernels.tables import Weight
 WIDTHS = (2560, 4096, 8192)  # most outputs of a slim, a narrow and a middling weight; the rest are wide
 ANY = sys.maxsize
 _FLAGS = "sepw"
+_PRODUCTS_A_CYCLE = 114  # of 16 inputs each: 128 by design, less what the power limit takes from the clock
 
 T = TypeVar("T")
 
@@ -51,12 +55,14 @@ DENSE_STREAMED = {
     16: parse_some("- 16/64/256/4/5s 16/64/128/4/10s 16/64/256/4/5s"),
     32: parse_some("- - - 32/64/128/4/8s"),
     64: parse_some("- 64/32/128/4/8 64/64/128/4/6s 64/128/128/4/4"),
-    128: parse_some("- 64/64/128/4/6 64/64/128/4/6 -"),
-    192: parse_some("- 64/128/128/4/4 128/128/64/8/6 -"),
-    256: parse_some("- 128/64/128/4/4s 128/128/64/8/6 128/256/64/8/4"),
-    512: parse_some("- 128/128/64/8/6 - 128/256/64/8/4"),
-    ANY: parse_some("- - - 128/256/64/8/4"),
 }
+# With more rows, what counts is how evenly the tiles fill the processors. Of equal costs, the first is the quickest.
+MANY_STREAMED = parse(
+    "128/256/64/8/4 128/128/64/8/6 160/256/64/8/4s 192/128/64/8/4s 160/128/64/8/5s 192/64/64/4/6s 160/64/64/4/7s "
+    "96/64/128/4/5s 128/64/128/4/4s 80/64/128/4/5s 64/256/64/4/5 64/128/128/4/4 64/64/128/4/6 64/32/128/4/8"
+)
+# Rows are rounded up to one of these, which lie far enough apart for the dry run to meet each.
+MANY_ROWS = 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048, 8192
 # A depth is for 4 bits, and is halved for 8.
 DENSE_CODES = {
     8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/256/4/4sew 8/32/256/1/4se"),
@@ -95,10 +101,27 @@ def dense(num_rows: int, num_columns: int, weight: Weight) -> Tiling:
     return _look_up(table, num_rows, bisect.bisect_left(WIDTHS, num_columns))
 
 
-def streamed(num_rows: int, num_columns: int, depth: int) -> Tiling | None:
-    tiling = _look_up(DENSE_STREAMED, num_rows, bisect.bisect_left(WIDTHS, num_columns))
+def streamed(num_rows: int, num_columns: int, depth: int, processors: int) -> Tiling | None:
+    choices: Iterable[Tiling | None]
+    if num_rows <= max(DENSE_STREAMED):
+        choices = [_look_up(DENSE_STREAMED, num_rows, bisect.bisect_left(WIDTHS, num_columns))]
+    else:
+        choices = _by_cost(MANY_ROWS[bisect.bisect_left(MANY_ROWS[:-1], num_rows)], num_columns, processors)
     # TMA takes longer over a row that is not there than over one that is.
-    return tiling if tiling and tiling.rows - num_rows <= 8 and depth >= tiling.stages * tiling.depth else None
+    fitting = (each for each in choices if each and each.pieces[0] - num_rows <= 8)
+    return next((each for each in fitting if depth >= each.stages * each.depth), None)
+
+
+@functools.cache
+def _by_cost(num_rows: int, num_columns: int, processors: int) -> list[Tiling]:
+    def cycles(tiling: Tiling) -> float:
+        """For each 16 inputs. Shared memory bounds most tiles: it moves 128 bytes a cycle, and a row has 32."""
+        left, right = (tiling.columns, tiling.rows) if tiling.swapped else (tiling.rows, tiling.columns)
+        read = left // 64 * (64 * (len(tiling.pieces) if tiling.swapped else 1) + right)
+        waves = math.ceil(math.ceil(num_rows / tiling.rows) * math.ceil(num_columns / tiling.columns) / processors)
+        return waves * max((left + right + read) / 4, left * right / _PRODUCTS_A_CYCLE)
+
+    return sorted(MANY_STREAMED, key=cycles)
 
 
 def grouped(rows_each: float, gated: bool, weight: Weight) -> Tiling:

@@ -1,7 +1,7 @@
 """Paged attention that gives a token the same bits as a prefill row, a decoding step or a tree node.
 
-`softmax.py` fixes the order of the sums. `tasks.py` divides them among programs, `tiles.py` or `hopper.py` runs those,
-and `paths.py` finishes what they leave of trees.
+`softmax.py` fixes the order of the sums. `tasks.py` divides them among programs, `tiles.py` runs those, or on Hopper
+`hopper.py` and `hopper_runs.py`, and `paths.py` finishes what they leave of trees.
 """
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.gpu import common
-from treedraft.kernels.gpu.attention import hopper, tiles
+from treedraft.kernels.gpu.attention import hopper, hopper_runs, tiles
+from treedraft.kernels.gpu.attention.hopper_pages import QUERIES, pages_of, suits
 from treedraft.kernels.gpu.attention.paths import attend_paths
 from treedraft.kernels.gpu.attention.queries import Results
 from treedraft.kernels.gpu.attention.shape import MEMBERS, shape_of
@@ -57,7 +58,7 @@ class Attention:
         sizes = Sizes(
             *(num_requests, num_rows, num_rows * spec.group, shape.lanes, rows.paths is not None),
             *(shape.key_block, shape.value_block, planes, queries.itemsize),
-            has_tma=queries.itemsize == 2 and is_hopper(device) and hopper.suits(shape),
+            has_tma=queries.itemsize == 2 and is_hopper(device) and suits(shape),
             values_are_keys=spec.value_offset < spec.key_size,
         )
         tiling = choose(sizes, shared_memory, common.processors(device))
@@ -74,12 +75,17 @@ class Attention:
         cache = cache.view(torch.int16) if planes == 2 else cache
         inputs = queries, cache, cache.shape[1], self._page_table, self._page_table.stride(0), rows
         prefetches = sizes.are_trees and num_requests <= FEW_REQUESTS
-        arguments = *inputs, tasks, int(are_new), int(prefetches), results, shape, tiling.tile
+        arguments = *inputs, tasks, int(are_new), int(prefetches), results, shape
         grid = shape.lanes, min(tiling.programs, common.MAX_GRID)
-        if tiling.uses_tma:
-            hopper.attend_tiles[grid](hopper.pages_of(cache), *arguments, tiling.tiles.num_stages, **options)
+        if tiling.uses_tma and tiling.tile > QUERIES.value:
+            hopper_runs.attend_runs[grid](
+                *(pages_of(cache), queries, *inputs[2:], tasks, int(are_new), results, shape, tiling.tiles.num_stages),
+                **options | {"maxnreg": hopper_runs.REGISTERS},
+            )
+        elif tiling.uses_tma:
+            hopper.attend_tiles[grid](pages_of(cache), *arguments, tiling.tiles.num_stages, **options)
         else:
-            tiles.attend_tiles[grid](*arguments, tiling.ways > 0, **options | tiling.tiles._asdict())
+            tiles.attend_tiles[grid](*arguments, tiling.tile, tiling.ways > 0, **options | tiling.tiles._asdict())
         if sizes.are_trees:
             attend_paths[shape.lanes, num_rows, triton.cdiv(spec.group, MEMBERS.value)](
                 *(*inputs, tasks.kinds, num_requests, self._padded_to, results, shape),

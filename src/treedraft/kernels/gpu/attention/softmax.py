@@ -1,6 +1,7 @@
 """The arithmetic of attention, in an order that depends only on the query's position.
 
 Keys are folded a page at a time into at most SPANS spans of equal width, and the spans are merged from the left.
+A span's peak moves only for a score that is far above it, so most pages leave the old sums unscaled.
 Folding hidden keys or merging an empty span changes no bit, so kernels are free to skip either.
 Every kernel that uses this must turn floating-point fusion off.
 """
@@ -15,13 +16,14 @@ from treedraft.kernels.gpu.common import PAGE_SIZE, Block, Scalar
 
 SPANS = tl.constexpr(16)
 _LOG2_E = tl.constexpr(math.log2(math.e))
+SLACK = tl.constexpr(14)  # by which a score may pass the peak; 2 to this power fits float16
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that two of them can be subtracted
 
 
 class Softmax(NamedTuple):
     """Over some keys, for each query. With a peak of NO_SCORE, the next fold scales the rest to zero."""
 
-    peak: Block  # the highest score
+    peak: Block  # a score, within SLACK of the highest
     mass: Block  # the sum of the weights
     total: Block  # [queries, values] the weighted sum of values
 
@@ -43,8 +45,14 @@ def weigh(peak: Block, scores: Block, scale: Scalar) -> tuple[Block, Block, Bloc
 
     `scale` is for base 2.
     """
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    return new_peak, tl.exp2(peak - new_peak), tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+    highest = tl.max(scores, 1) * scale
+    new_peak = tl.where(highest > peak + SLACK, highest, peak)
+    return new_peak, tl.exp2(peak - new_peak), weights_of(scores, new_peak, scale)
+
+
+@triton.jit
+def weights_of(scores: Block, peak: Block, scale: Scalar) -> Block:
+    return tl.exp2(tl.fma(scores, scale, -peak[:, None]))
 
 
 @triton.jit
@@ -81,13 +89,19 @@ def normalise(whole: Softmax, sinks: Block | None) -> Block:
 
 @triton.jit
 def sum_in_pairs(weights: Block) -> Block:
-    """Sums [queries, 64] by six additions of pairs. A longer `tl.sum` adds in the order of its register layout.
+    """Sums [queries, 64] by six additions of pairs. A longer `tl.sum` adds in the order of its register layout."""
+    return sum_across_threads(sum_within_threads(weights))
 
-    The high bits of the column go first because tensor cores keep those in one thread.
-    """
+
+@triton.jit
+def sum_within_threads(weights: Block) -> Block:
+    """To [queries, 2, 2]. Tensor cores keep a column's three high bits and its lowest in one thread."""
     pairs = tl.reshape(weights, (weights.shape[0], 2, 2, 2, 2, 2, 2))
     for _ in tl.static_range(3):
         pairs = tl.sum(pairs, 1)
-    for axis in tl.static_range(3):
-        pairs = tl.sum(pairs, 3 - axis)
-    return pairs
+    return tl.sum(pairs, 3)
+
+
+@triton.jit
+def sum_across_threads(sums: Block) -> Block:
+    return tl.sum(tl.sum(sums, 2), 1)

@@ -42,7 +42,7 @@ def choose(sizes: Sizes, shared_memory: int, processors: int) -> Tiling:
     tile, tiles, paths = _portable(sizes, shared_memory)
     at_once = 2 * processors // sizes.lanes  # programs of a lane
     if uses_tma := sizes.has_tma and (sizes.are_trees or sizes.value_block == WIDEST_HEAD):
-        is_large = not sizes.are_trees and _count_tiles(sizes, 128) >= 2 * at_once
+        is_large = not sizes.are_trees and 3 * _count_tiles(sizes, 128) >= at_once
         tile, tiles = (128, Threads(4, 6)) if is_large else (64, Threads(4, 3))
         paths = Threads(1, 1) if sizes.rows >= 128 else paths
     count = _count_tiles(sizes, tile)
