@@ -27,6 +27,8 @@ SETTINGS = [
     {"top_k": 20, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logit_bias": {70: 2}},
     {"temperature": 0.8, "top_k": 8, "logprobs_mode": "processed_logprobs"},
 ]
+PLAIN = {"draft": "none", "tree": "chain:1", "prefix_cache": False, "cuda_graphs": False, "max_batch_tokens": 512}
+ROOM = OPTIONS["max_requests"] * LENGTH  # tokens, if every slot were full
 NUM_ENGINES, REPEATS = sized(2, 1), 4  # the second is how often an engine meets each case, on average
 
 
@@ -82,27 +84,38 @@ def stress(llm, cases, plain, num_tokens, deadline, rng):
     return counts
 
 
+def engines_for(model, rng):
+    """The options of each that is stressed."""
+    for index in range(NUM_ENGINES):
+        own = [model.drafters[index % len(model.drafters)]] if model.drafters else []
+        draft = own + rng.choice([["suffix"], ["ngram"], *[[]] * len(own)])
+        tree = "auto" if index == 1 and rng.random() < 0.2 else rng.choice(TREES)
+        yield {
+            "draft": draft,
+            "tree": tree,
+            "max_batch_tokens": rng.choice(CHUNKS),
+            "kv_cache_tokens": ROOM // sized(3, 6),
+        }
+
+
 def soak(name, model, arguments, deadline):
     rng, checks = random.Random(f"{name} {arguments.seed}"), {}
+    engines = list(engines_for(model, rng))
     num_tokens = -(-arguments.tokens // (len(arguments.models) * NUM_ENGINES))
-    cases, room = make_cases(num_tokens // REPEATS, rng), OPTIONS["max_requests"] * LENGTH
-    alone = {"draft": "none", "tree": "chain:1", "prefix_cache": False, "cuda_graphs": False, "max_batch_tokens": 512}
-    with LLM(model.path, kv_cache_tokens=2 * room, **alone, **model.options) as llm:
+    cases = make_cases(num_tokens // REPEATS, rng)
+    with LLM(model.path, kv_cache_tokens=2 * ROOM, **PLAIN, **model.options) as llm:
         plain = llm.generate(*zip(*cases, strict=True), use_tqdm=False)
     checks["the plain runs ended well"] = {each.finish_reason for each in plain} == {"length"}
     totals = Counter({"plain tokens": sum(len(each.token_ids) for each in plain)})
 
-    for index in range(NUM_ENGINES):
-        own = [model.drafters[index % len(model.drafters)]] if model.drafters else []
-        draft = own + rng.choice([["suffix"], ["ngram"], *[[]] * len(own)])
-        is_planned = index == 1 and rng.random() < 0.2
-        options = {"draft": draft, "tree": "auto" if is_planned else rng.choice(TREES)}
-        options |= {"max_batch_tokens": rng.choice(CHUNKS), "kv_cache_tokens": room // sized(3, 6)}
+    for options in engines:
         with LLM(model.path, **options, **model.options) as llm:
             counts = stress(llm, cases, plain, num_tokens, deadline, rng)
         totals.update(counts)
         checks[f"no reply differs, with {options}"] = not counts["differ"]
-        for what in ("cached", "preemptions") + ("accepted",) * (not is_planned):  # the planner may find no gain
+        for what in ("cached", "preemptions") + ("accepted",) * (
+            options["tree"] != "auto"
+        ):  # the planner may find no gain
             checks[f"some {what}, with {options}"] = counts[what] > 0
     return totals, checks
 

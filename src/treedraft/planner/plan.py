@@ -14,7 +14,7 @@ from treedraft.kernels.tables import BudgetRule
 from treedraft.planner.feedback import DraftFeedback
 
 _REQUEST_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
-_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
+_ROW_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 768)
 
 Shapes = tuple[TreeShape | None, ...]  # for each drafter; None proposes nothing
 Survivals = Sequence[Sequence[float]]  # of each request's nodes, root first

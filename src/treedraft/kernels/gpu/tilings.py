@@ -51,7 +51,7 @@ DENSE_16_BITS = {
 }
 # On Hopper these come first, for `streaming.py`. A dash leaves the product to the table above.
 DENSE_STREAMED = {
-    8: parse_some("- - - -"),
+    8: parse_some("- - - 8/64/256/4/5s"),
     16: parse_some("- 16/64/256/4/5s 16/64/128/4/10s 16/64/256/4/5s"),
     32: parse_some("- - - 32/64/128/4/8s"),
     64: parse_some("- 64/32/128/4/8 64/64/128/4/6s 64/128/128/4/4"),
