@@ -108,22 +108,20 @@ class Bench:
             f"  after 32,768 tokens: a plain step takes {plain.round_seconds * 1e3:.2f} ms, and verifying "
             f"{tree.rows:.0f} nodes {tree.verify_seconds / plain.round_seconds:.3f} of that"
         )
-        phases, over_floor, _ = self.measure(engines, engines.plain, tasks(64), 1)
-        print(
-            f"  64 requests: a plain step takes {phases.round_seconds * 1e3:.2f} ms, {over_floor:.2f} times the floor"
-        )
-
+        self.many(engines)
         peer = Peer(open_model(folder("llama-8b"), Options(load_format="dummy")), None, engines.device, torch.bfloat16)
         wave = tasks(context=4096, max_tokens=1)
         pairs = [(engines.run(engines.plain, wave), *peer.measure(PLAIN, [wave])) for _ in range(3)]
         ours, theirs = (statistics.median(run.prefill_seconds for run in runs) for runs in zip(*pairs, strict=True))
         print(f"  prefill of 4,096 tokens: {ours * 1e3:.0f} ms, and {theirs * 1e3:.0f} ms in transformers")
 
+    def many(self, engines, count=64, max_tokens=80):
+        phases, over_floor, _ = self.measure(engines, engines.plain, tasks(count, max_tokens=max_tokens), 1)
+        milliseconds = phases.round_seconds * 1e3
+        print(f"  {count} requests: a plain step takes {milliseconds:.2f} ms, {over_floor:.2f} times the floor")
+
     def with_states(self, engines):
-        phases, over_floor, _ = self.measure(engines, engines.plain, tasks(32, max_tokens=24), 1)
-        print(
-            f"  32 requests: a plain step takes {phases.round_seconds * 1e3:.2f} ms, {over_floor:.2f} times the floor"
-        )
+        self.many(engines, 32, 24)
         states = engines.plain.runner.target.stack.states
         each_row = (states.nbytes - states.num_states * states.bytes_per_state) / engines.plain.runner.max_rows
         print(f"  a request's state and 32 nodes' records take {(states.bytes_per_state + 32 * each_row) / 1e6:.0f} MB")
@@ -191,7 +189,7 @@ def start_up():
 
 
 def main():
-    parts = ["dense", "large", "hybrid", "windowed", "start"]
+    parts = ["dense", "experts", "latent", "hybrid", "windowed", "start"]
     parser = command_line(__doc__)
     parser.add_argument(
         "parts", nargs="*", help=f"any of {', '.join(parts)}, or of the windowed {', '.join(WINDOWED)}; all by default"
@@ -206,14 +204,15 @@ def main():
         start_up()
     bench = Bench(machine.read_bandwidth(DEVICE), arguments.profile)
     print(f"{machine.describe(DEVICE)}, torch {torch.__version__}, reads {bench.bandwidth / 1e12:.2f} TB/s")
+    load = {"max_requests": 64, "kv_cache_tokens": 80000, "max_batch_tokens": 4096}
     if "dense" in parts:
-        load = {"max_requests": 64, "kv_cache_tokens": 80000, "max_batch_tokens": 4096}
         bench.rounds("llama-8b", "llama-8b-eagle3", "dynamic:6,8,32", bench.under_load, **load)
         bench.rounds("qwen-8b", "qwen-8b-dspark", "dynamic:7,8,32")
         bench.rounds("qwen-8b-fp8")
         print(f"  {bench.steps['qwen-8b'] / bench.steps['qwen-8b-fp8']:.2f} times as fast as in bfloat16")
-    if "large" in parts:
-        bench.rounds("qwen-30b-a3b")
+    if "experts" in parts:
+        bench.rounds("qwen-30b-a3b", also=bench.many, **load)
+    if "latent" in parts:
         bench.rounds("deepseek-v3-7-layers", "mtp", "chain:2")
     if "hybrid" in parts:
         load = {"max_requests": 32, "kv_cache_tokens": 40000, "max_batch_tokens": 4096, "prefix_cache": False}
