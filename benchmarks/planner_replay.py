@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 from common import DATA, command_line, engine_of
-from scripted import EASY, HARD, TYPICAL, layout
+from scripted import EASY, HARD, NEVER, TYPICAL, layout
 
 from treedraft import LLM, SamplingParams
 from treedraft.common.constants import MAX_DEPTH, SAMPLE
@@ -35,10 +35,10 @@ NEURAL, NGRAM = 0, 1
 RECORDED = "dynamic:10,4,40", "dynamic:16,4,24"
 SHAPES = ("chain:1", "chain:2", "chain:3", "chain:5", "chain:8", "dynamic:3,2,6", "dynamic:6,4,16", "dynamic:8,4,32")
 SPOILT = {"useless": (NEURAL,), "hopeless": (NEURAL, NGRAM)}  # good replies, but these drafters' tokens are made wrong
-SCRIPTED = {"typical": TYPICAL, "easy": EASY, "hard": HARD}
+SCRIPTED = {"typical": TYPICAL, "easy": EASY, "hard": HARD, "never": NEVER}
 # A draft from either drafter. Each gives it a chance, and needs a top-k and a width to find it.
 NODE = np.dtype(
-    [("parent", int), ("depth", int), ("right", bool), ("chance", float, 2), ("topk", int, 2), ("width", int, 2)]
+    [("parent", "i2"), ("depth", "i2"), ("right", bool), ("chance", float, 2), ("topk", "i2", 2), ("width", "i2", 2)]
 )
 
 
@@ -55,12 +55,13 @@ class Machine(NamedTuple):
     jitter: float
 
 
-H100_ROWS = {1: 5.5, 16: 5.6, 32: 5.9, 64: 6.3, 128: 7.4, 192: 9.7, 256: 9.8, 384: 13.5, 512: 16, 1024: 28}
+H100_ROWS = {1: 5.55, 16: 5.65, 32: 5.8, 64: 6.1, 128: 6.85, 192: 8.4, 256: 8.8, 384: 12.5, 512: 15.7, 1024: 28}
 H200_ROWS = {1: 4.2, 16: 4.35, 32: 4.6, 64: 5.2, 128: 6.4, 192: 8.6, 256: 9.2, 384: 13, 512: 16, 1024: 29}
 AVX2_ROWS = {1: 123, 2: 127, 4: 136, 6: 164, 7: 191, 8: 218, 12: 326, 13: 352, 16: 433, 24: 648, 32: 863, 64: 1726}
+GPU_MATCHING = {1: 0.03, 256: 0.06}
 MACHINES = {
-    "H100": Machine(True, "eagle3", (1, 32, 256), H100_ROWS, {1: 0.2, 128: 0.45}, {1: 0.03, 256: 0.06}, 0.04, 0.01),
-    "H200": Machine(True, "eagle3", (8, 128, 256), H200_ROWS, {1: 0.18, 128: 0.4}, {1: 0.03, 256: 0.06}, 0.035, 0.01),
+    "H100": Machine(True, "eagle3", (1, 32, 128, 256), H100_ROWS, {1: 0.2, 128: 0.45}, GPU_MATCHING, 0.04, 0.01),
+    "H200": Machine(True, "eagle3", (8, 128, 256), H200_ROWS, {1: 0.18, 128: 0.4}, GPU_MATCHING, 0.035, 0.01),
     "CPU": Machine(False, "llama-small", (1, 4, 16), AVX2_ROWS, {1: 11, 8: 20}, {1: 0.5, 8: 1.5}, 5, 0.08),
 }
 
@@ -97,6 +98,8 @@ SCENARIOS = {
     "scripted, typical": Scenario("typical", prompt=128),
     "scripted, easy and hard": Scenario("easy+hard", prompt=128),
     "scripted, easy and hard, closed": Scenario("easy+hard", prompt=128, is_closed=True),
+    "scripted, typical, closed": Scenario("typical", prompt=128, is_closed=True),
+    "scripted, never right, closed": Scenario("never", prompt=128, is_closed=True),
     "stalled start, good": Scenario("good", clock="stalled start"),
     **{
         f"{clock}, {texts}": Scenario(texts, clock=clock)
@@ -126,11 +129,12 @@ def record(drafter, tree, kind, length):
     return texts, [[tree.nodes for tree in trace] for trace in traces]
 
 
-def scripted(rates, length, count=64):
+def scripted(rates, length, count=256):
     parents, depths, ranks = layout(TreeShape(8, 4, 64, 3), "cpu").numpy()
     truths = np.searchsorted(np.cumsum(rates), np.random.default_rng(0).random((count, length + 8)))
     table = np.zeros((count, length, len(parents)), NODE)
-    table["parent"], table["depth"], table["chance"][..., NEURAL] = parents, depths, np.take(rates, ranks)
+    claimed = TYPICAL if rates == NEVER else rates
+    table["parent"], table["depth"], table["chance"][..., NEURAL] = parents, depths, np.take(claimed, ranks)
     for node, (parent, depth, rank) in enumerate(zip(parents, depths, ranks, strict=True)):
         cells, above = table[..., node], table[..., parent]
         cells["right"] = (truths[:, depth - 1 :][:, :length] == rank) & (above["right"] | (parent < 0))
@@ -252,9 +256,9 @@ class Round:
 
     def verify(self, budget):
         """The drafts that each request accepts, and the number that were verified."""
-        best = np.sort(self.ranked[self.ranked > 0])[::-1][:budget]
-        least = np.maximum(self.ranked[:, -1:], best[-1] if len(best) else math.inf)
-        return ((self.survivals >= least) & self.nodes["right"]).sum(1), len(best)
+        owners, nodes = ((self.survivals >= self.ranked[:, -1:]) & (self.survivals > 0)).nonzero()
+        best = np.argsort(-self.survivals[owners, nodes], kind="stable")[:budget]  # scripted chances often tie
+        return np.bincount(owners[best][self.nodes["right"][owners, nodes][best]], minlength=len(self.nodes)), len(best)
 
     def feedback(self, requests, accepted, is_closed):
         tokens = np.where(self.drafters > 0, ~self.nodes["right"], -1)  # the right token is always 0
