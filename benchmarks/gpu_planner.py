@@ -5,6 +5,7 @@ Each request has a cached 128-token prompt and samples 160 tokens. Every run's o
 
 import collections
 import functools
+import gc
 import itertools
 import operator
 import time
@@ -48,6 +49,7 @@ def run(llm, batch):
             plans.append((step.plan.depth, step.plan.num_rows))
         return step
 
+    gc.collect()  # a full pass is due every few thousand requests, and would spoil whichever run it fell in
     with mock.patch.object(engine, "_launch", noting):
         began = time.perf_counter()
         outputs = llm.generate(PROMPTS[batch], PARAMS[batch])
