@@ -45,6 +45,23 @@ def test_costs_correct_a_wrong_table():
     assert believed.verifying(BatchStats(1, 1), 1) == pytest.approx(0.02, rel=0.15)
 
 
+@pytest.mark.parametrize("num_rows", [2, 3, 4, 6])
+def test_a_lucky_round_never_makes_drafts_look_cheaper_than_none(num_rows):
+    nothing, stats = LatencyTable({1: 0}), BatchStats(1, 1)
+    costs = CostModel(LatencyTable({1: 1, 2: 1, 4: 1.5, 6: 2}), nothing, nothing, nothing, nothing, [])
+    trial = Plan(stats, 1, (), num_rows - 1, None, is_trial=True)
+    costs.learn(trial, Timing(0, 0.6 * costs.rows(num_rows), num_rows))
+    seconds = [costs.rows(count) for count in range(1, 8)]
+    assert seconds == sorted(seconds)
+
+
+def test_a_probe_of_one_level_corrects_further_ones_that_were_timed_in_a_stall():
+    nothing, slow = LatencyTable({1: 0}), DrafterCosts(LatencyTable({1: 0.5}), LatencyTable({1: 0.5}))
+    costs = CostModel(LatencyTable({1: 1}), nothing, nothing, nothing, nothing, [slow])
+    costs.learn(Plan(BatchStats(1, 1), 1, (parse_tree("chain:1"),), 0, 1, is_probe=True), Timing(0.1, 1, 1))
+    assert 0.35 < costs.drafting(1, [(parse_tree("chain:4"),)])[0] < 0.6
+
+
 @pytest.mark.parametrize("spell", [1, 20])
 @pytest.mark.parametrize("sizes", [[1], [2, 4, 6]])
 def test_busy_spells_do_not_make_untried_work_look_ever_dearer(sizes, spell):
@@ -55,7 +72,6 @@ def test_busy_spells_do_not_make_untried_work_look_ever_dearer(sizes, spell):
         slowdown = rng.choice([1, 3])
         for rows in rng.choices(sizes, k=spell):
             costs.learn(Plan(stats, 1, (None,), rows - 1, rows), Timing(0, slowdown * seconds[rows], rows))
-            costs.rows.rise_through(rows)
     believed = costs.verifying(stats, 16) / 0.2, costs.drafting(1, [(parse_tree("chain:1"),)])[0] / 0.005
     assert all(1 / 3 < each < 4 for each in believed)
 

@@ -127,6 +127,14 @@ def test_few_quick_rounds_are_studied_and_all_slow_ones():
         assert statistics.median(rows for rows, _ in rounds) == 4
 
 
+def test_slow_plain_rounds_seldom_compare_the_choices_again():
+    seconds = {1: 0.1, 8: 0.8}
+    planner = quick_planner(seconds)
+    with mock.patch.object(planner, "_compare", wraps=planner._compare) as compare:
+        rounds = list(play(planner, LatencyTable(seconds), 200))
+    assert compare.call_count < len(rounds) / 4
+
+
 def test_the_first_rounds_that_copy_are_all_studied_however_quick():
     seconds = {1: 0.008, 4: 0.009, 8: 0.018}
     studied = [each for _, each in play(quick_planner(seconds), LatencyTable(seconds), 300, match_chance=0.9)]

@@ -13,6 +13,7 @@ _PACE_RATE, _CURVE_RATE = 0.25, 0.1
 _PROBE_RATE = 0.5  # of a plain round that was run only to be timed; they are too rare to learn from slowly
 _LARGEST_ERROR = 0.25  # a stall elsewhere on the machine teaches nothing
 _CLEARLY_QUICKER = 0.88
+_DEAREST_LEVEL = 1.5  # times a drafter's first
 _LONG_TEXT = 1024
 _FAR = 1e9  # times a table's last size: one more point there carries the proportion
 
@@ -37,9 +38,10 @@ class LatencyTable:
         self._seconds[-1] = self._seconds[-2] * _FAR
 
     def rise_through(self, size: float) -> None:
-        """Makes no smaller size slower than this one, and no larger one quicker."""
-        at_size, seconds = self(size), self._seconds
-        self._seconds = np.where(self._sizes < size, np.minimum(seconds, at_size), np.maximum(seconds, at_size))
+        """Lowers smaller sizes and raises larger ones, until the whole curve rises."""
+        at_size, split = self(size), self._sizes.searchsorted(size)
+        below, above = self._seconds[:split][::-1], self._seconds[split:]
+        below[:], above[:] = np.minimum.accumulate(below).clip(max=at_size), np.maximum.accumulate(above).clip(at_size)
 
 
 def without_stalls(seconds: Mapping[int, float], convex_from: float) -> LatencyTable:
@@ -107,6 +109,15 @@ class CostModel:
                 table.correct(size, correction * part / total)
             expected, excess = expected + total, excess + total * error
         self.pace *= 1 + _PACE_RATE * excess / expected
+        self.rows.rise_through(timing.num_rows)  # or drift could make drafts that are never right look like a saving
+        if plan.is_probe:
+            self._bound_further_levels(plan.num_requests)
+
+    def _bound_further_levels(self, size: int) -> None:
+        """A probe times only the first. Others that start-up timed in a stall would never be drafted, or corrected."""
+        for first, further in self.drafters:
+            most = _DEAREST_LEVEL * (self.select(size) + first(size))  # only their sum is ever timed
+            further.correct(size, min(most / further(size) - 1, 0))
 
     def _draft_tables(self) -> list[LatencyTable]:
         return [self.select, *chain(*self.drafters)]

@@ -23,6 +23,7 @@ _TRUST_MEMORY, _TRIAL_INTERVAL = 32, 48  # rounds
 # Learning from a round takes about a millisecond, so of quick rounds only one in so many seconds is studied.
 _STRIDE_SECONDS, _LONGEST_STRIDE = 0.08, 10
 _COPYING_STUDIES = 150  # rounds: how sure a long match is decides a tree's size, and takes that many to learn
+_PLAIN_STUDIES = 20  # for which a comparison is kept, since plain rounds teach little
 _RAMP = 4  # studied rounds for each step by which the stride grows at first
 
 
@@ -104,7 +105,7 @@ class StepwisePlanner(AutoPlanner):
         return self._unstudied >= self._stride or is_early or self._is_news(plan)
 
     def observe(self, plan: Plan, timing: Timing, feedback: DraftFeedback | None) -> None:
-        lifetime = math.ceil(self._stride / 3) if feedback else 2 * self._stride  # plain rounds teach less
+        lifetime = math.ceil(self._stride / 3) if feedback else _PLAIN_STUDIES
         if self._is_news(plan) or self._num_rounds % lifetime == 0:
             self._outlooks.clear()
         before = self.costs.rows(timing.num_rows)
@@ -113,8 +114,6 @@ class StepwisePlanner(AutoPlanner):
             self._until_trial = 0 if self.costs.rows(timing.num_rows) < 0.95 * before else _TRIAL_INTERVAL
         quickness = round(_STRIDE_SECONDS / (self.costs.pace * self.costs.rows(plan.num_requests)))
         self._stride, self._unstudied = max(min(quickness, _LONGEST_STRIDE, 1 + self._num_rounds // _RAMP), 1), 0
-        if not plan.prefill_rows:  # or drift could make drafts that are never right look like a saving
-            self.costs.rows.rise_through(timing.num_rows)
         if feedback:
             self._misses, self._rest = (0, 0) if feedback.accepted.any() else (self._misses + 1, self._rest)
         if feedback and (depth := self._neural_depth(plan)):
@@ -134,7 +133,7 @@ class StepwisePlanner(AutoPlanner):
         """With the time of a further level. Between quick rounds little is learned, so it serves for several."""
         lag = stats.draft_lag and round(2 * math.log2(stats.draft_lag))
         key = stats[:3], stats.is_closed, self._acceptance_for(stats), len(choices), lag
-        if self._stride == 1 or key not in self._outlooks:
+        if key not in self._outlooks:
             level_seconds = 0.0
             if self._stops_early and choices[-1].depth:
                 shapes = [self._with_neural(choices[-1].shapes, depth=depth) for depth in (1, 2)]
