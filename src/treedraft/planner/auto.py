@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treedraft.common.constants import SAMPLE
 from treedraft.planner.acceptance import AcceptanceModel
 from treedraft.planner.calibration import Calibration
 from treedraft.planner.cost_model import CostModel
@@ -19,7 +18,8 @@ from treedraft.planner.search_space import DraftConfig, SearchSpace
 _MARGIN = 0.005
 # Of plain decoding's time. A draft model that needs more to catch up is not even probed, since a probe reads it all.
 _MOST_READING = 0.5
-_UNLUCKIEST = 0.06  # the slowest of n requests gains less from drafts than their mean, by about this power of n
+# Of n requests that gain g drafts a round, the slowest gains about this times sqrt(g log n) fewer, over a short reply.
+_BAD_LUCK = 0.08
 
 
 class Comparison(NamedTuple):
@@ -27,7 +27,7 @@ class Comparison(NamedTuple):
 
     best: int
     speed_up: float  # that it promises over plain decoding, if that is a choice
-    budgets: list[int]  # the best for each
+    budgets: list[int]  # the best for each, or what its probe verifies
     costs: list[float]  # what each would add to the round's time, as a share of it
     seconds: np.ndarray  # [choices, row counts]
 
@@ -84,7 +84,8 @@ class AutoPlanner(Planner):
         verifying, plain_rate = self.costs.verifying(stats, rows), self._plain_rate(stats)
         # These are [choices, row counts].
         accepted = self._expected(stats, [choice.levels for choice in choices], (rows - size) / stats.num_speculating)
-        accepted *= min(size, SAMPLE) ** -_UNLUCKIEST if stats.is_closed else 1
+        if stats.is_closed:
+            accepted = (accepted - _BAD_LUCK * np.sqrt(math.log(size) * accepted)).clip(min=0)
         seconds = drafting[:, None] + verifying
         all_rates = (size + stats.num_speculating * accepted) / seconds
         picks, rates = all_rates.argmax(1), all_rates.max(1)
@@ -96,8 +97,10 @@ class AutoPlanner(Planner):
         best = int((rates * [1 + _MARGIN * (choice.levels == self._present) for choice in choices]).argmax())
         self._present = choices[best].levels
         added = drafting - drafting[best] + [self._study_seconds * (choice.depth > 0) for choice in choices]
-        if self.buckets.is_padded and not choices[best].levels:  # matching is cheap beside the rows that it then fills
-            added += (verifying[picks] - size / plain_rate).clip(min=0) * [not choice.depth for choice in choices]
+        if self.buckets.is_padded and not choices[best].levels:
+            # The root's draw shows whether first guesses were right, so a neural drafter's probe needs no more rows.
+            picks *= [not choice.depth for choice in choices]
+            added += (verifying[picks] - size / plain_rate).clip(min=0)
         budgets, speed_up = rows[picks] - self.buckets.least_rows(stats), rates[best] / plain_rate
         costs = added / seconds[best].min()
         return Comparison(best, math.inf if choices[0].levels else speed_up, budgets.tolist(), costs.tolist(), seconds)

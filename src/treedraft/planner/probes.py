@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 _SHARE, _CATCH_UP_SHARE = 0.004, 0.02  # of the time
-_LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds
+_LEAST_INTERVAL, _MOST_INTERVAL = 4, 100  # rounds; the most is before any back-off
 _PATIENCE, _MOST_BACKOFF = 4, 3  # so many failures in a row add one more interval, up to so many times the first
 
 
@@ -26,7 +26,7 @@ class Probes:
         """Asked once in each idle round. `cost` is what a probe adds to a round's time, as a share of it."""
         self._idle_rounds += 1
         backoff = min(1 + self._failures / _PATIENCE, _MOST_BACKOFF)
-        interval = min(max(backoff * cost / _SHARE, _LEAST_INTERVAL), _MOST_INTERVAL)
+        interval = max(backoff * min(cost / _SHARE, _MOST_INTERVAL), _LEAST_INTERVAL)
         if is_known and not self._did_well and self._idle_rounds < interval:
             return False
         self._idle_rounds, self._did_well = 0, False
