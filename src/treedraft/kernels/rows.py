@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from treedraft import kernels
@@ -23,20 +23,24 @@ class Segment(NamedTuple):
 
 
 def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
-    """Causal rows for runs whose bounds the host knows."""
-    device = sequences.tokens.device
-    bounds = [0, *accumulate(run.stop - run.start for run in runs)]
-    starts = upload(bounds, device)
-    index = torch.arange(bounds[-1], dtype=torch.int32, device=device)
-    owners = torch.searchsorted(starts, index, right=True) - 1
-    slots, prefixes, _, shared = (field[owners] for field in upload(runs, device).T)
-    depths = index - starts[owners]
+    """Causal rows for runs whose bounds the host knows. It makes most fields, since launches delay a first token."""
+    lengths = [run.stop - run.start for run in runs]
+    bounds, device = [0, *accumulate(lengths)], sequences.tokens.device
+    index, (slots, prefixes, _, shared) = np.arange(bounds[-1]), np.repeat(np.array(runs), lengths, 0).T
+    depths = index - np.repeat(bounds[:-1], lengths)
     positions = prefixes + depths
-    addresses = sequences.addresses(slots, positions) * (positions >= shared)
-    parents = torch.where(depths > 0, index - 1, -1)
-    return Rows(
-        sequences.tokens[slots, positions], slots, prefixes, depths, positions, addresses, parents, starts, None
+    cells = np.zeros((6, -(-len(index) // 4) * 4), np.int32)  # so that each field starts 16-byte aligned
+    cells[:, : len(index)] = (
+        slots,
+        prefixes,
+        depths,
+        positions,
+        np.where(depths > 0, index - 1, -1),
+        positions >= shared,
     )
+    slots, prefixes, depths, positions, parents, are_written = upload(cells, device)[:, : len(index)]
+    tokens, addresses = sequences.tokens[slots, positions], sequences.addresses(slots, positions) * are_written
+    return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, upload(bounds, device), None)
 
 
 def readdressed(rows: Rows, page_table: Tensor) -> Rows:
