@@ -37,7 +37,7 @@ class Options:
     max_model_len: int | None = described(None, "Most tokens in a prompt and its output. Default: the model's limit.")
     max_requests: int | None = described(None, "Most requests running at once. Default: 256 or 512 on a GPU, else 32.")
     max_batch_tokens: int | None = described(None, "Most tokens in one pass. Default: 4096 on a GPU, 512 on a CPU.")
-    memory_fraction: float | None = described(None, "Share of free memory to use. Default on a GPU: 0.9.")
+    memory_fraction: float | None = described(None, "Share of free memory to use. Default on a GPU: 0.9 to 0.95.")
     kv_cache_tokens: int | None = described(None, "Size of the KV cache, instead of a memory fraction.")
     kv_cache_dtype: str = described("auto", "auto, or fp8 to hold twice the tokens. Changes the output.")
     prefix_cache: bool = described(True, "Reuse the keys and values of text seen before.")

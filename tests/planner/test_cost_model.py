@@ -51,8 +51,17 @@ def test_a_lucky_round_never_makes_drafts_look_cheaper_than_none(num_rows):
     costs = CostModel(LatencyTable({1: 1, 2: 1, 4: 1.5, 6: 2}), nothing, nothing, nothing, nothing, [])
     trial = Plan(stats, 1, (), num_rows - 1, None, is_trial=True)
     costs.learn(trial, Timing(0, 0.6 * costs.rows(num_rows), num_rows))
+    costs.rows.rise_through(num_rows)
     seconds = [costs.rows(count) for count in range(1, 8)]
     assert seconds == sorted(seconds)
+
+
+def test_a_passing_stall_does_not_leave_larger_trees_overpriced():
+    nothing, stats, seconds = LatencyTable({1: 0}), BatchStats(1, 1), {1: 6, 16: 6.1, 32: 6.2, 64: 6.45}
+    costs = CostModel(LatencyTable(seconds), nothing, nothing, nothing, nothing, [])
+    for slowdown in [1.6] * 30 + [1] * 500:
+        costs.learn(Plan(stats, 1, (), 15, 16), Timing(0, slowdown * seconds[16], 16))
+    assert [costs.verifying(stats, rows) for rows in seconds] == pytest.approx(list(seconds.values()), rel=0.02)
 
 
 def test_a_probe_of_one_level_corrects_further_ones_that_were_timed_in_a_stall():
@@ -72,6 +81,7 @@ def test_busy_spells_do_not_make_untried_work_look_ever_dearer(sizes, spell):
         slowdown = rng.choice([1, 3])
         for rows in rng.choices(sizes, k=spell):
             costs.learn(Plan(stats, 1, (None,), rows - 1, rows), Timing(0, slowdown * seconds[rows], rows))
+            costs.rows.rise_through(rows)
     believed = costs.verifying(stats, 16) / 0.2, costs.drafting(1, [(parse_tree("chain:1"),)])[0] / 0.005
     assert all(1 / 3 < each < 4 for each in believed)
 

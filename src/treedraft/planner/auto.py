@@ -82,6 +82,7 @@ class AutoPlanner(Planner):
         size, rows = stats.num_requests, self.space.row_counts(stats)
         drafting = self.costs.drafting(self.buckets.padded_requests(size), [choice.shapes for choice in choices])
         verifying, plain_rate = self.costs.verifying(stats, rows), self._plain_rate(stats)
+        verifying = verifying.clip(min=size / plain_rate)  # or drift could make useless drafts look like a saving
         # These are [choices, row counts].
         accepted = self._expected(stats, [choice.levels for choice in choices], (rows - size) / stats.num_speculating)
         if stats.is_closed:

@@ -109,7 +109,6 @@ class CostModel:
                 table.correct(size, correction * part / total)
             expected, excess = expected + total, excess + total * error
         self.pace *= 1 + _PACE_RATE * excess / expected
-        self.rows.rise_through(timing.num_rows)  # or drift could make drafts that are never right look like a saving
         if plan.is_probe:
             self._bound_further_levels(plan.num_requests)
 

@@ -114,6 +114,8 @@ class StepwisePlanner(AutoPlanner):
             self._until_trial = 0 if self.costs.rows(timing.num_rows) < 0.95 * before else _TRIAL_INTERVAL
         quickness = round(_STRIDE_SECONDS / (self.costs.pace * self.costs.rows(plan.num_requests)))
         self._stride, self._unstudied = max(min(quickness, _LONGEST_STRIDE, 1 + self._num_rounds // _RAMP), 1), 0
+        if not plan.prefill_rows:  # trials bring down again what a stall has raised
+            self.costs.rows.rise_through(timing.num_rows)
         if feedback:
             self._misses, self._rest = (0, 0) if feedback.accepted.any() else (self._misses + 1, self._rest)
         if feedback and (depth := self._neural_depth(plan)):

@@ -25,6 +25,7 @@ Rounds = Sequence[tuple[int, Shapes, int | None]]  # each plan's requests, shape
 _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
 _PROMPT_RATIO = 0.88  # between the sizes compiled for; fine enough to meet every tiling
+_WHOLE_TILE = 128  # rows, whose tilings serve too few other sizes for that
 _TRIAL_TOKENS = 8  # several, since one may be padding, whose embedding is zero
 
 
@@ -72,8 +73,10 @@ class WarmUp:
         from treedraft.kernels.gpu.launching import compile_ahead  # a CPU installation has no Triton
 
         def every_pass() -> None:
-            for step in range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO))):
-                self._run_prompts(math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step))
+            steps = range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO)))
+            counts = {math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step) for step in steps}
+            for count in sorted(counts | {min(_WHOLE_TILE, self.max_batch_tokens)}, reverse=True):
+                self._run_prompts(count)
             for function, *sizes in _graph_calls(self.runner, self.rounds):
                 function(*sizes)
 

@@ -1,4 +1,4 @@
-"""Tiles, warps and stages of matrix products, found on an H100 and an H200 with benchmarks/tune_linear.py."""
+"""Tiles, warps and stages of matrix products, found on an H100 and an H200; the tables by benchmarks/tune_linear.py."""
 
 import bisect
 import functools

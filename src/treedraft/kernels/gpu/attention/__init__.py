@@ -73,13 +73,13 @@ class Attention:
             sums, totals = (queries.new_empty(count, size, dtype=torch.float32) for size in (2, shape.value_block))
             results = results._replace(sums=sums, totals=totals)
         cache = cache.view(torch.int16) if planes == 2 else cache
-        inputs = queries, cache, cache.shape[1], self._page_table, self._page_table.stride(0), rows
-        prefetches = sizes.are_trees and num_requests <= FEW_REQUESTS
+        places = cache.shape[1], self._page_table, self._page_table.stride(0), rows
+        inputs, prefetches = (queries, cache, *places), sizes.are_trees and num_requests <= FEW_REQUESTS
         arguments = *inputs, tasks, int(are_new), int(prefetches), results, shape
         grid = shape.lanes, min(tiling.programs, common.MAX_GRID)
         if tiling.uses_tma and tiling.tile > QUERIES.value:
             hopper_runs.attend_runs[grid](
-                *(pages_of(cache), queries, *inputs[2:], tasks, int(are_new), results, shape, tiling.tiles.num_stages),
+                *(pages_of(cache), queries, *places, tasks, int(are_new), results, shape, tiling.tiles.num_stages),
                 **options | {"maxnreg": hopper_runs.REGISTERS},
             )
         elif tiling.uses_tma:

@@ -18,7 +18,7 @@ class Sizes(NamedTuple):
     value_block: int
     planes: int  # 2 for an FP8 cache
     itemsize: int  # of the queries
-    has_tma: bool  # whether `hopper.py` could run it
+    has_tma: bool  # whether the kernels for Hopper could run it
     values_are_keys: bool
 
 
