@@ -116,7 +116,7 @@ def test_ranks_share_gpt_osss_experts_without_widening_them(tmp_path, monkeypatc
     """`in_runs` stacks them as for a GPU."""
     sizes = {"hidden_size": 32, "intermediate_size": 2880, "num_local_experts": 3, "num_hidden_layers": 1}
     folder = save_random_model(tmp_path / "model", **GPT_OSS | sizes)
-    x, batch = torch.arange(160.0).square().sin().view(5, 32), SimpleNamespace(rows=SimpleNamespace(starts=[0, 5]))
+    x, batch = torch.arange(160.0).square().sin().view(5, 32), SimpleNamespace(view=SimpleNamespace(starts=[0, 5]))
     expected = load_oracle(save_mxfp4(folder)).model.layers[0].mlp(x[None])[0][0]
     files, total = files_of(folder), 0
     monkeypatch.setattr("treedraft.layers.moe.dispatch", SimpleNamespace(uses_triton=lambda tensor: in_runs))
