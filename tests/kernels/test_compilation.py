@@ -1,10 +1,15 @@
+import functools
 import gc
+import inspect
 import json
+import math
 import os
+import random
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from threading import current_thread
 from unittest import mock
@@ -15,9 +20,12 @@ from compile_for import TARGETS
 from twins import DEVICE, HALF, random_weight, twin
 
 from harness import acceptance, prompt_of, sampled
-from support import DATA, ON_GPU, assert_same, make_llm, tokens_per_round
+from support import DATA, ON_GPU, assert_same, engine_of, make_llm, tokens_per_round
 from treedraft import kernels
 from treedraft.kernels.gpu.launching import Kernel, compile_ahead
+from treedraft.kernels.rows import Segment
+from treedraft.runner.records import PromptChunk
+from treedraft.runner.warm_up import WarmUp
 
 triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 
@@ -102,6 +110,42 @@ def test_a_dry_run_that_fails_ends_at_once_and_harms_no_later_launch(failing, mo
     assert launched == list(range(40))
 
 
+@pytest.mark.skipif(ON_GPU, reason="there the next test sees the compiler itself")
+def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monkeypatch):
+    """Any other would be compiled in the middle of a request. Variants are told apart by their constants."""
+
+    def note(kernel, *arguments, **options):
+        function = kernel.jitted.fn
+        given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
+        constants = [given.get(name) for name, kind in function.__annotations__.items() if "constexpr" in str(kind)]
+        launched.add((function.__name__, repr((constants, options.get("num_warps"), options.get("num_stages")))))
+
+    launched, rng = set(), random.Random(0)
+    monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: functools.partial(note, kernel))
+    monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
+    monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
+    monkeypatch.setattr("treedraft.engine.startup._is_padded", lambda device: True)
+    sizes = {"max_requests": 128, "max_batch_tokens": 1024, "max_model_len": 1024}
+    with make_llm(load_format="dummy", dtype="float16", tree="chain:3", cuda_graphs=False, **sizes) as llm:
+        runner, planner = engine_of(llm).runner, engine_of(llm).planner
+        rounds, most_rows = [plan.sizes for plan in planner.all_plans], planner.buckets.max_mixed_rows
+
+        def random_passes():
+            for _ in range(100):
+                size, count = rng.choice(planner.buckets.request_buckets), rng.choice([1, 2, 5, 63, 64, 128])
+                num_rows = min(size * rng.randint(1, 4), most_rows)
+                length = math.ceil(((1024 - num_rows) // count) ** rng.random())
+                runner.verify(size, num_rows, [PromptChunk(Segment(0, 0, length))] * count)
+
+        with torch.inference_mode():
+            WarmUp(runner, rounds, 1024, most_rows, 1024).compile(1)
+            compiled = set(launched)
+            launched.clear()
+            compile_ahead(random_passes, DEVICE, 1)
+    assert len({constants for name, constants in launched if name == "_list_tasks"}) >= 3
+    assert launched - compiled == set()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "drafts"),
@@ -118,7 +162,8 @@ def test_start_up_compiles_on_its_threads_all_that_requests_need(model, drafts, 
     params = sampled(24, seed=1, temperature=0.3, top_p=0.9, logprobs=2)
 
     def run():
-        with make_llm(DATA / model, draft=[DATA / each for each in drafts] or "mtp") as llm:
+        with make_llm(DATA / model, draft=[DATA / each for each in drafts] or "mtp", max_requests=72) as llm:
+            llm.generate([[token, 5, 6] for token in range(70)], replace(params, max_tokens=1))
             return [llm.generate([prompt], params)[0] for prompt in prompts]
 
     monkeypatch.setattr("treedraft.engine.startup.compiler_threads", lambda: 1)

@@ -26,6 +26,7 @@ _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
 _PROMPT_RATIO = 0.88  # between the sizes compiled for; fine enough to meet every tiling
 _WHOLE_TILE = 128  # rows, whose tilings serve too few other sizes for that
+_CROWD = 64  # trees or prompts in one pass; from so many on, attention lists its tasks with a wider kernel
 _TRIAL_TOKENS = 8  # several, since one may be padding, whose embedding is zero
 
 
@@ -77,6 +78,9 @@ class WarmUp:
             counts = {math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step) for step in steps}
             for count in sorted(counts | {min(_WHOLE_TILE, self.max_batch_tokens)}, reverse=True):
                 self._run_prompts(count)
+                if min(count, self.runner.slots.max_requests) >= _CROWD:
+                    short = [Segment(SCRATCH_SLOT, 0, min(count // _CROWD, self.max_len))] * _CROWD
+                    self._verify(_CROWD, min(count, self.max_mixed_rows), short)
             for function, *sizes in _graph_calls(self.runner, self.rounds):
                 function(*sizes)
 
