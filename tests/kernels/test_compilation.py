@@ -24,6 +24,7 @@ from support import DATA, ON_GPU, assert_same, engine_of, make_llm, tokens_per_r
 from treedraft import kernels
 from treedraft.kernels.gpu.launching import Kernel, compile_ahead
 from treedraft.kernels.rows import Segment
+from treedraft.kernels.tables import Rows
 from treedraft.runner.records import PromptChunk
 from treedraft.runner.warm_up import WarmUp
 
@@ -118,6 +119,7 @@ def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monke
         function = kernel.jitted.fn
         given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
         constants = [given.get(name) for name, kind in function.__annotations__.items() if "constexpr" in str(kind)]
+        constants += [each.paths is None for each in arguments if isinstance(each, Rows)]
         launched.add((function.__name__, repr((constants, options.get("num_warps"), options.get("num_stages")))))
 
     launched, rng = set(), random.Random(0)
@@ -125,17 +127,18 @@ def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monke
     monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
     monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
     monkeypatch.setattr("treedraft.engine.startup._is_padded", lambda device: True)
-    sizes = {"max_requests": 128, "max_batch_tokens": 1024, "max_model_len": 1024}
-    with make_llm(load_format="dummy", dtype="float16", tree="chain:3", cuda_graphs=False, **sizes) as llm:
+    options = {"max_requests": 128, "max_batch_tokens": 1024, "max_model_len": 1024, "draft": DATA / "llama-small"}
+    with make_llm(load_format="dummy", dtype="float16", tree="chain:2", cuda_graphs=False, **options) as llm:
         runner, planner = engine_of(llm).runner, engine_of(llm).planner
         rounds, most_rows = [plan.sizes for plan in planner.all_plans], planner.buckets.max_mixed_rows
 
         def random_passes():
             for _ in range(100):
-                size, count = rng.choice(planner.buckets.request_buckets), rng.choice([1, 2, 5, 63, 64, 128])
+                size, count = rng.choice(planner.buckets.request_buckets), rng.choice([1, 5, 63, 64, 65, 128])
                 num_rows = min(size * rng.randint(1, 4), most_rows)
                 length = math.ceil(((1024 - num_rows) // count) ** rng.random())
                 runner.verify(size, num_rows, [PromptChunk(Segment(0, 0, length))] * count)
+                runner.prefill_drafters([Segment(0, 0, length)] * count)
 
         with torch.inference_mode():
             WarmUp(runner, rounds, 1024, most_rows, 1024).compile(1)
@@ -163,7 +166,7 @@ def test_start_up_compiles_on_its_threads_all_that_requests_need(model, drafts, 
 
     def run():
         with make_llm(DATA / model, draft=[DATA / each for each in drafts] or "mtp", max_requests=72) as llm:
-            llm.generate([[token, 5, 6] for token in range(70)], replace(params, max_tokens=1))
+            llm.generate([[token, 5, 6] for token in range(70)], replace(params, max_tokens=4))
             return [llm.generate([prompt], params)[0] for prompt in prompts]
 
     monkeypatch.setattr("treedraft.engine.startup.compiler_threads", lambda: 1)

@@ -26,7 +26,7 @@ _MOST_THREADS = 8  # part of each compilation holds the GIL
 _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's calls of `ast.parse` would race
 _PROMPT_RATIO = 0.88  # between the sizes compiled for; fine enough to meet every tiling
 _WHOLE_TILE = 128  # rows, whose tilings serve too few other sizes for that
-_CROWD = 64  # trees or prompts in one pass; from so many on, attention lists its tasks with a wider kernel
+_CROWD = 64  # trees or prompts in one pass; for more, with its padding, attention lists its tasks with a wider kernel
 _TRIAL_TOKENS = 8  # several, since one may be padding, whose embedding is zero
 
 
@@ -76,11 +76,11 @@ class WarmUp:
         def every_pass() -> None:
             steps = range(1 + math.ceil(math.log(1 / self.max_batch_tokens, _PROMPT_RATIO)))
             counts = {math.ceil(self.max_batch_tokens * _PROMPT_RATIO**step) for step in steps}
-            for count in sorted(counts | {min(_WHOLE_TILE, self.max_batch_tokens)}, reverse=True):
+            counts |= {min(count, self.max_batch_tokens) for count in (_WHOLE_TILE, _CROWD)}
+            for count in sorted(counts, reverse=True):
                 self._run_prompts(count)
                 if min(count, self.runner.slots.max_requests) >= _CROWD:
-                    short = [Segment(SCRATCH_SLOT, 0, min(count // _CROWD, self.max_len))] * _CROWD
-                    self._verify(_CROWD, min(count, self.max_mixed_rows), short)
+                    self._run_crowd(count)
             for function, *sizes in _graph_calls(self.runner, self.rounds):
                 function(*sizes)
 
@@ -131,6 +131,13 @@ class WarmUp:
         self._verify(min(size for size, _, _ in self.rounds), num_rows, segments)
         if (length := min(count, MAX_ROUND_ROWS - 1, self.max_len - LONG_CONTEXT)) > 0:
             self._verify(1, 1, [Segment(SCRATCH_SLOT, LONG_CONTEXT, LONG_CONTEXT + length)])
+
+    def _run_crowd(self, count: int) -> None:
+        """About so many rows of many short prompts: for a draft model, which gets no padding, and beside many trees."""
+        segment = Segment(SCRATCH_SLOT, 0, min(max(count // (_CROWD + 1), 1), self.max_len))
+        if self.runner.slots.max_requests > _CROWD:
+            self.runner.prefill_drafters([segment] * (_CROWD + 1))
+        self._verify(_CROWD, min(count, self.max_mixed_rows), [segment] * _CROWD)
 
     def _verify(self, num_requests: int, num_rows: int, segments: Sequence[Segment]) -> None:
         """Twice, since prompts go through the last layers only beside a chunk that is scored, even an empty one."""
