@@ -93,6 +93,24 @@ def test_text_before_a_call_comes_back_as_the_same_tokens(model, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+def test_text_before_a_call_stays_text_without_a_thought(model, name):
+    tokens, message = answered(model, PREAMBLES[name] + spelled(name, 0))
+    assert prompt_of(model, [HI, message, *results_for(message)])[: len(tokens) - 1] == tokens[:-1]
+
+
+@pytest.mark.parametrize("joins_turns", [True, False])
+@pytest.mark.parametrize("shows", ["message.reasoning and message.tool_calls", "false"])
+def test_gemmas_thought_precedes_its_text_if_the_template_shows_it_beside_calls(folder, shows, joins_turns):  # noqa: F811
+    template = TEMPLATES["gemma4"].replace("if message.reasoning else", f"if {shows} else")
+    model = served(folder, template if joins_turns else template.replace("== turn.last ==", "== 'none' =="))
+    message = answered(model, THOUGHTS["gemma4"] + "Wait." + spelled("gemma4", 0), **THINKING)[1]
+    text = model.tokenizer.decode(prompt_of(model, [HI, *[message, *results_for(message)] * 2], **THINKING))
+    reply = THOUGHTS["gemma4"] * (shows != "false") + "Wait." + spelled("gemma4", 0)
+    assert f"Hi<turn|>\n<|turn>model\n{reply}" in text
+    assert text.count(reply) == 2
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_the_python_apis_text_can_be_sent_back(model, name):
     text, encoder = THOUGHTS[name] + PREAMBLES[name] + spelled(name, 0), model.processor.encoder
     prompt = encoder.conversation([HI], TOOLS, THINKING["chat_template_kwargs"])

@@ -111,6 +111,13 @@ def test_system_messages_move_to_where_they_show(shows, expected):
     assert written("{{ m.content if " + shows + " }}", [said("system", "A"), HI, said("system", "B")]) == expected
 
 
+@pytest.mark.parametrize("otherwise", ["false", "raise_exception('Not so.')"])
+def test_a_late_developer_message_moves_as_a_system_message_does(otherwise):
+    body = "{{ m.content if m.role not in ('system', 'developer') or loop.first or " + otherwise + " }}"
+    assert written(body, [said("system", "A"), HI, said("developer", "B")]) == "s[A\n\nB]u[Hi]"
+    assert written(body, [said("developer", "A"), HI]) == "d[A]u[Hi]"
+
+
 @pytest.mark.parametrize(
     ("body", "message", "cause"),
     [

@@ -20,7 +20,7 @@ from treedraft.text.quoting import with_leaves
 from treedraft.text.style import function_of
 from treedraft.text.tool_formats.base import Call, ToolFormat
 from treedraft.text.tool_formats.registry import DEFAULT_FORMAT
-from treedraft.text.tool_formats.turns import with_text_first
+from treedraft.text.tool_formats.turns import as_system, with_text_first
 from treedraft.text.tool_prompt import results_text
 
 Render = Callable[[Messages], str]
@@ -44,7 +44,7 @@ def fitted(messages: Messages, render: Render, style: ToolFormat | None) -> Mess
     if (first_fault := _fault(messages, render)) is None:
         return messages
     repairs: list[_Repair] = [_results_as_text, _short_ids, _no_empty_replies, _one_call_each]
-    repairs += _one_system, _system_as_user, with_text_first, _taking_turns
+    repairs += as_system, _one_system, _system_as_user, with_text_first, _taking_turns
     repairs += [partial(each, style=style or DEFAULT_FORMAT) for each in (_calls_as_text, tool_turns_as_text)]
     used, latest, fault = [], messages, first_fault
     for repair in repairs:

@@ -6,6 +6,7 @@ Arguments are JSON's values, with sorted bare keys, and strings that stand unesc
 import functools
 import json
 import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from treedraft.text.schema.shapes import Shape
 from treedraft.text.tool_formats.bare_values import PYTHON_WORDS, SCALARS
 from treedraft.text.tool_formats.base import Call, MakeWriter, Messages
 from treedraft.text.tool_formats.delimited import Delimited
-from treedraft.text.tool_formats.turns import as_system, described, with_objects, with_text_first
+from treedraft.text.tool_formats.turns import as_system, described, with_objects
 from treedraft.text.tool_formats.xml_parameters import ANY_BYTES
 
 _CALL, _END_CALL, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
@@ -26,6 +27,9 @@ _NOT_IN_KEY = r':,{}\[\]<"'
 _KEY = rf"[^{_NOT_IN_KEY}\s]([^{_NOT_IN_KEY}\n]*[^{_NOT_IN_KEY}\s])?"  # for Python's regexes and llguidance's alike
 _IN_KEY, _IN_VALUE = re.compile(r"[^:,{}\[\]<]*"), re.compile(r"[^,{}\[\]<]*")
 _SCALAR = re.compile("|".join(SCALARS.values()))
+_EDGE = secrets.token_hex(16)  # on both sides of the text before a reply's calls, until the prompt is mended
+_NEW_TURN, _THOUGHT = r"<turn\|>\n(?:<\|turn>model\n)?", r"<\|channel>(?:(?!<channel\|>).)*+<channel\|>"
+_TEXT_FIRST = re.compile(rf"{_EDGE}(.*?){_EDGE}(?:(?:{_NEW_TURN})?({_THOUGHT})?(?={re.escape(_CALL)}))?", re.DOTALL)
 
 
 class Gemma4(Delimited):
@@ -53,10 +57,11 @@ class Gemma4(Delimited):
 
     def shown_history(self, messages: Messages) -> Messages:
         """The template would put a reply's text after its results, and end the turn that the model must go on with."""
-        return with_text_first(with_objects(as_system(messages)))
+        return [part for each in with_objects(as_system(messages)) for part in _text_apart(each)]
 
     def mended(self, prompt: str) -> str:
-        return prompt.replace(f"<turn|>\n{_CALL}", _CALL)  # early templates end the turn after that text too
+        """The thought goes back before that text. Early templates end the turn after the text, too."""
+        return _TEXT_FIRST.sub(r"\2\1", prompt).replace(f"<turn|>\n{_CALL}", _CALL)
 
     def _read_block(self, scanner: Scanner, parts: Parts) -> Step[None]:
         yield from self._read_call(scanner, parts)
@@ -89,6 +94,13 @@ class Gemma4(Delimited):
 
     def _arguments_text(self, call: Call) -> str:
         return call.arguments if isinstance(call.arguments, str) else _written(call.arguments)
+
+
+def _text_apart(message: dict[str, Any]) -> Messages:
+    """The thought stays with the calls, since most of the templates show it nowhere else."""
+    if "tool_calls" not in message or not (text := message["content"].strip()):
+        return [message]
+    return [{"role": message["role"], "content": _EDGE + text + _EDGE}, message | {"content": ""}]
 
 
 def _sees_call_marker(scanner: Scanner) -> Step[bool]:

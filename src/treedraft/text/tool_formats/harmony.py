@@ -81,12 +81,15 @@ class Harmony(Addressed):
 
     def mended(self, prompt: str) -> str:
         """The template writes a tool's text as a JSON string, but OpenAI's own renderer writes it as it is."""
+        prompt = prompt.replace(self.thought + self.gap + self.preamble, self.preamble)  # one that had no thought
         return _QUOTED_RESULT.sub(_unquoted, prompt)
 
     def _with_thinking(self, message: dict[str, Any]) -> dict[str, Any]:
-        if "tool_calls" not in message or not (thought := message.get("reasoning")):
+        if "tool_calls" not in message:
             return message
         preamble = message["content"] and self.gap + self.preamble + message["content"]
+        if not (thought := message.get("reasoning")):
+            return message | {"content": preamble}  # which the template shows as a thought
         return message | {"thinking": thought + preamble, "content": ""}
 
     def _read_call(self, scanner: Scanner, parts: Parts, tool: str) -> Step[None]:
