@@ -357,6 +357,14 @@ def test_the_key_is_never_logged(launch, line):
     assert "s3cret" not in log
 
 
+def test_a_line_that_asks_for_mistrals_own_files_gets_the_usual_ones(launch):
+    _, served, log = launch("m --tokenizer_mode mistral --config_format mistral --load_format mistral")
+    assert served == launch("m --config-format hf").served == ("m", Options(), ServerSettings())
+    assert "Hugging Face files" in log
+    code, served, log = launch("m --config-format other")
+    assert (code, served, "another kind of config" in log) == (1, None, True)
+
+
 def test_all_refusals_come_at_once(launch):
     faults = {
         "--enable-hierarchical-cache": "--enable-hierarchical-cache is not",

@@ -118,6 +118,9 @@ ADVICE = {
     "changing single sampling defaults": "Give --generation-config a folder with a generation_config.json.",
 }
 
+# With the value `mistral`, these choose Mistral's own copy of a model over the usual files in the same repository.
+MISTRAL_FILES = "--tokenizer-mode", "--config-format", "--load-format"
+
 # Their names for the values of our flags.
 VALUES = {
     "--dtype": _table({"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"}),
@@ -146,3 +149,4 @@ METHODS = _table(
 _SWITCHES = {*IDLE_SWITCHES.split(), *_LAYOUT_SWITCHES.split(), *SLEEP, "--enable-lora"}
 _SWITCHES |= {flag for flag, ours in RENAMED.items() if ours.endswith(("prefix-cache", "cuda-graphs"))}
 TAKES_VALUE = {flag: flag not in _SWITCHES for flag in (*RENAMED, *IDLE, *LACKING, CONFIG) if "." not in flag}
+TAKES_VALUE["--config-format"] = True

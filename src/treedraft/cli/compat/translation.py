@@ -6,7 +6,18 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from treedraft.cli.compat.foreign_flags import ADVICE, IDLE, LACKING, LAYOUT, METHODS, RENAMED, SLEEP, SPEC, VALUES
+from treedraft.cli.compat.foreign_flags import (
+    ADVICE,
+    IDLE,
+    LACKING,
+    LAYOUT,
+    METHODS,
+    MISTRAL_FILES,
+    RENAMED,
+    SLEEP,
+    SPEC,
+    VALUES,
+)
 from treedraft.common import checks
 from treedraft.drafters.shape import parse_tree
 from treedraft.errors import TreedraftError
@@ -52,6 +63,7 @@ class Line:
         self._drafts: list[str] = []
         self._repeated: list[Given] = []
         self._idle: list[str] = []
+        self._mistral: list[str] = []
         for given in flags:
             with refusals.noting():
                 self._add(given)
@@ -65,6 +77,8 @@ class Line:
             self.notes.append(f"Nothing to do here for {', '.join(idle)}.")
         if layout := [flag for flag in dict.fromkeys(self._idle) if flag in LAYOUT]:
             self.notes.append(f"Passing over {', '.join(layout)}: here every rank holds a slice of every layer.")
+        if mistral := ", ".join(dict.fromkeys(self._mistral)):
+            self.notes.append(f"Passing over {mistral}: the model's Hugging Face files are read, not Mistral's own.")
         if SLEEP.intersection(self._idle) and "--admin-routes" not in self._settings:
             self.notes.append("The engine can always sleep, but the routes for that need --admin-routes.")
 
@@ -85,6 +99,12 @@ class Line:
         head, *keys = flag.split(".")
         name, *path = (RENAMED.get(flag) or ".".join([RENAMED.get(head, head), *keys])).split(".")
         if flag in IDLE or head in IDLE:
+            self._idle.append(flag)
+        elif flag in MISTRAL_FILES and value == "mistral":
+            self._mistral.append(flag)
+        elif flag == "--config-format":
+            if value not in ("auto", "hf"):
+                raise _unsupported(given, "another kind of config")
             self._idle.append(flag)
         elif flag in LACKING:
             feature, harmless = LACKING[flag]
