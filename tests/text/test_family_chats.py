@@ -36,6 +36,7 @@ from treedraft.protocols.responses import Responses
 from treedraft.text.deltas import Message, ToolCall
 from treedraft.text.style import THINK_TAGS, detect_style
 from treedraft.text.tool_formats.base import Call
+from treedraft.text.tool_formats.gemma import Gemma4
 
 FAMILIES = "gemma4", "harmony", "muse_glimmer"
 ADDRESSED = FAMILIES[1:]
@@ -108,6 +109,13 @@ def test_gemmas_thought_precedes_its_text_if_the_template_shows_it_beside_calls(
     reply = THOUGHTS["gemma4"] * (shows != "false") + "Wait." + spelled("gemma4", 0)
     assert f"Hi<turn|>\n<|turn>model\n{reply}" in text
     assert text.count(reply) == 2
+
+
+def test_text_that_gemmas_template_cuts_short_leaves_no_mark_of_ours():
+    """Published ones drop whatever follows a thought that is never closed."""
+    style, call = Gemma4(), {"type": "function", "function": {"name": "f", "arguments": "{}"}}
+    text, _ = style.shown_history([{"role": "assistant", "content": "Wait.<|channel>so", "tool_calls": [call]}])
+    assert style.mended(text["content"].partition("<|channel>")[0]) == "Wait."
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -61,7 +61,8 @@ class Gemma4(Delimited):
 
     def mended(self, prompt: str) -> str:
         """The thought goes back before that text. Early templates end the turn after the text, too."""
-        return _TEXT_FIRST.sub(r"\2\1", prompt).replace(f"<turn|>\n{_CALL}", _CALL)
+        prompt = _TEXT_FIRST.sub(r"\2\1", prompt).replace(_EDGE, "")  # one is left if the template cut the text short
+        return prompt.replace(f"<turn|>\n{_CALL}", _CALL)
 
     def _read_block(self, scanner: Scanner, parts: Parts) -> Step[None]:
         yield from self._read_call(scanner, parts)
