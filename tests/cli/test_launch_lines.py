@@ -365,6 +365,10 @@ def test_a_line_that_asks_for_mistrals_own_files_gets_the_usual_ones(launch):
     assert (code, served, "another kind of config" in log) == (1, None, True)
 
 
+def test_vllms_name_for_rounding_weights_to_int8(launch):
+    assert launch("m --quantization int8_per_channel_weight_only").served[1] == Options(quantization="int8")
+
+
 def test_all_refusals_come_at_once(launch):
     faults = {
         "--enable-hierarchical-cache": "--enable-hierarchical-cache is not",

@@ -125,6 +125,7 @@ MISTRAL_FILES = "--tokenizer-mode", "--config-format", "--load-format"
 VALUES = {
     "--dtype": _table({"half fp16": "float16", "bf16": "bfloat16", "float fp32": "float32"}),
     "--load-format": _table({"safetensors pt gguf fastsafetensors runai_streamer": "auto"}),
+    "--quantization": {"int8_per_channel_weight_only": "int8"},
     "--tool-call-parser": {alias: name for name, each in FORMATS.items() for alias in each.aliases},
     "--reasoning-parser": _table(
         {
