@@ -1,5 +1,6 @@
 """Dense layers in one call of C, beside the same kernels called one by one from Python."""
 
+import json
 from dataclasses import dataclass, replace
 
 import pytest
@@ -32,7 +33,7 @@ MODELS = {
 def calls(monkeypatch):
     """The layers and rows of each call."""
     made, run_layers = [], library().run_layers
-    monkeypatch.setattr(library(), "run_layers", lambda *args: made.append(args[6:8]) or run_layers(*args))
+    monkeypatch.setattr(library(), "run_layers", lambda *args: made.append(args[7:9]) or run_layers(*args))
     return made
 
 
@@ -59,6 +60,13 @@ def test_prompts_and_trees_get_the_same_bits(tmp_path, monkeypatch, calls, setti
 def test_drafters_get_the_same_features(monkeypatch, calls, drafter):
     prompts, params = [case["prompt_ids"] for case in reference("qwen3")["cases"][:2]], replace(SCORED, max_tokens=24)
     assert_same_both_ways(monkeypatch, calls, TARGET, prompts, params, draft=DATA / drafter, tree="chain:4")
+
+
+def test_features_take_no_further_calls(calls):
+    """Each costs a small model's step about 1%."""
+    complete(TARGET, [[5]], replace(SCORED, max_tokens=4), device="cpu", draft=DATA / "eagle3", tree="chain:2")
+    depth = json.loads((TARGET / "config.json").read_text())["num_hidden_layers"]
+    assert {layers for layers, rows in calls if rows <= 3} == {depth}
 
 
 def test_a_long_prompt_returns_to_python_after_each_layer(tmp_path, calls):

@@ -80,6 +80,6 @@ def test_prompts_skip_the_layers_that_share_keys(tmp_path, rows_of_mlps):
 def test_the_loop_in_c_stops_them_too(tmp_path, monkeypatch):
     calls, run_layers = [], library().run_layers
     with eager_llm(save_random_model(tmp_path), device="cpu") as llm:
-        monkeypatch.setattr(library(), "run_layers", lambda *args: calls.append(args[6:9]) or run_layers(*args))
+        monkeypatch.setattr(library(), "run_layers", lambda *args: calls.append(args[7:10]) or run_layers(*args))
         llm.generate([random_prompt(200)], greedy(1))
     assert calls == [(1, 200, 200), (1, 200, 1)]

@@ -12,16 +12,19 @@ typedef struct {
 } Layer;
 
 // Takes the residual stream y [rows, size] through `count` layers of one shape, each with a pass and a cache of its
-// own. In the last, all but the first `onward` rows only store their keys. Returns whether memory ran out.
-int run_layers(const Layer *l, const Pass **passes, float *cache, const float *turns, const int32_t *addresses,
-               float *y, int64_t count, int64_t rows, int64_t onward, int64_t num_addresses, double eps) {
+// own. The stream that enters a layer is copied to its place in `kept`, unless that is null. In the last, all but the
+// first `onward` rows only store their keys. Returns whether memory ran out.
+int run_layers(const Layer *l, const Pass **passes, float **kept, float *cache, const float *turns,
+               const int32_t *addresses, float *y, int64_t count, int64_t rows, int64_t onward, int64_t num_addresses,
+               double eps) {
     int64_t size = l->qkv.inputs, narrow = MAX(size, l->output.inputs), wide = MAX(l->qkv.outputs, l->down.inputs);
     float *x = malloc(sizeof(float) * (1 + rows * (narrow + wide)));  // the normalised stream, or queries
     if (!x) return 1;
     float *inner = x + rows * narrow;  // heads, attended values, or the MLP's activations
     const Activation swiglu = {.slope = 1};
-    for (; count; count--, l++) {
+    for (; count; count--, l++, kept++) {
         const Pass *p = *passes++;
+        if (*kept) memcpy(*kept, y, sizeof(float) * rows * size);
         rms_norm(y, l->input_norm, 0, 0, x, rows, size, eps);
         if (multiply(&l->qkv, x, 0, inner, rows, 0)) break;
         rotate_and_store(inner, turns, l->query_gains, l->key_gains, addresses, cache, x, rows, p->kv_heads * p->group,

@@ -52,13 +52,14 @@ class DenseLayers:
         """
         rows, count = len(hidden), len(self._layers)
         assert (hidden.dtype, hidden.shape) == (torch.float32, (rows, self._size))
-        pointers, streams = (ctypes.c_void_p * count)(*map(ctypes.addressof, passes)), {}
-        at_once = max(_MOST_WORK // max(rows, 1), 1)
-        for first, stop in pairwise(sorted({*range(0, count, at_once), *keep, *breaks, count})):
-            if first in keep:
-                streams[first] = hidden
-            hidden = hidden.clone(memory_format=torch.contiguous_format)
-            arrays = (ctypes.byref(array, first * ctypes.sizeof(array._type_)) for array in (self._layers, pointers))
+        pointers, kept = (ctypes.c_void_p * count)(*map(ctypes.addressof, passes)), (ctypes.c_void_p * count)()
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        streams = {index: torch.empty_like(hidden) for index in keep if index < count}
+        for index, stream in streams.items():
+            kept[index] = stream.data_ptr()
+        by_layer, at_once = (self._layers, pointers, kept), max(_MOST_WORK // max(rows, 1), 1)
+        for first, stop in pairwise(sorted({*range(0, count, at_once), *breaks, count})):
+            arrays = (ctypes.byref(array, first * ctypes.sizeof(array._type_)) for array in by_layer)
             cache, rotation = caches[first], rotation_of(first)
             tensors = map(address, (cache, rotation.turns, rotation.addresses, hidden))
             sizes = stop - first, rows, onward if stop == count else rows, cache.shape[1]

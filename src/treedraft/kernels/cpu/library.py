@@ -38,7 +38,7 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
     "rms_norm": "pppppiif",
     "rotate_and_store": "pppppppiiiiifi",
     "attend": "pppppiii",
-    "run_layers": "ppppppiiiif",
+    "run_layers": "pppppppiiiif",
     "gated_delta": "p",
     "commit_states": "pppi",
 }
