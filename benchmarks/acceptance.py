@@ -8,7 +8,7 @@ import torch
 from common import DATA, engine_of, run_parts, sized
 from workloads import DRAFT, TARGET, conversations, greedy, start
 
-from treedraft import LLM, SamplingParams
+from treedraft import LLM, SamplingParams, kernels
 from treedraft.bench.figures import tokens_per_round
 from treedraft.bench.prompts import MIXED
 from treedraft.weights.rounding import rounded as rounding_of
@@ -82,7 +82,13 @@ def noise():
     with start(draft=DRAFT, tree="dynamic:3,2,6") as llm:
         params = [SamplingParams(seed=index, max_tokens=sized(64, 4)) for index in range(len(CHATS))]
         print(f"shared noise: {tokens_per_round(llm.chat(CHATS, params)):.3f}", flush=True)
-        with mock.patch("treedraft.kernels.reference.drafting.with_noise", lambda scores, *_: scores):
+        add_children = kernels.add_children
+
+        def greedily(logits, vocab_map, frontier, sequences, sampling, *rest):
+            sampling = sampling._replace(temperature=0 * sampling.temperature)
+            add_children(logits, vocab_map, frontier, sequences, sampling, *rest)
+
+        with mock.patch.object(kernels, "add_children", greedily):
             print(f"plain top-k: {tokens_per_round(llm.chat(CHATS, params)):.3f}")
 
 

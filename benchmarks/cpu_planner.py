@@ -84,6 +84,17 @@ def small():
         compare(f"135M, {label}", llms, [[prompt] for prompt in prompts], greedy(96))
 
 
+def sampled():
+    """With temperature and top-p, which models' own defaults ask for: the small model, and the pair in 4 bits."""
+    small = {draft: warmed(LLM(DRAFT, device="cpu", draft=draft)) for draft in ("none", "auto")}
+    drafts = {"none": "none", "draft model": [DRAFT, "suffix"]}
+    pair = {name: warmed(start(draft=draft, quantization="int4")) for name, draft in drafts.items()}
+    for model, llms in {"135M": small, "1.7B": pair}.items():
+        for seed, (label, prompts) in enumerate({"prose": HARD[:6], "code edits": EDITS}.items()):
+            params = SamplingParams(temperature=0.7, top_p=0.9, seed=seed, max_tokens=sized(160, 4))
+            compare(f"{model}, {label}", llms, [[prompt] for prompt in prompts], params)
+
+
 def resting():
     """The same model with an EAGLE-3 drafter of random weights: as planned, and with no round drafted."""
     config = ModelRepo(DRAFT).read_config() | {"architectures": ["LlamaForCausalLMEagle3"], "num_hidden_layers": 1}
@@ -120,4 +131,4 @@ def calibration():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, costs, sweep, batches, edits, small, resting, calibration)
+    run_parts(__doc__, costs, sweep, batches, edits, small, sampled, resting, calibration)

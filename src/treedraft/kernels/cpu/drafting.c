@@ -1,59 +1,45 @@
-// The twins of reference/drafting.py, and the greedy draw.
+// The twins of reference/drafting.py.
 #pragma once
-#include "tables.h"
-
-// A NaN counts as impossible, and infinity as LARGEST_SCORE in scores.py. So do the lanes past `count`.
-INLINE Floats load_scores(const float *from, int64_t count) {
-    Floats x = load(from, count);
-    for (int64_t lane = count; lane < LANES; lane++) x[lane] = -INFINITY;
-    return where(x == INFINITY, splat(3e38f), larger(x, splat(-INFINITY)));
-}
-
-// The places of the `count` highest of scores [size], best first, and those scores. Impossible ones get -1.
-static void highest_scores(const float *scores, int32_t *tokens, float *best, int64_t size, int64_t count) {
-    for (int64_t rank = 0; rank < count; rank++) tokens[rank] = -1, best[rank] = -INFINITY;
-    for (int64_t first = 0; first < size; first += 8 * LANES) {
-        int64_t stop = MIN(first + 8 * LANES, size);
-        Floats tops = splat(-INFINITY);
-        for (int64_t at = first; at < stop; at += LANES) tops = larger(load_scores(scores + at, stop - at), tops);
-        if (highest(tops) <= best[count - 1]) continue;
-        for (int64_t at = first; at < stop; at++) {
-            float score = scores[at] == INFINITY ? 3e38f : scores[at];
-            if (!(score > best[count - 1])) continue;
-            int64_t rank = count - 1;
-            for (; rank && score > best[rank - 1]; rank--) best[rank] = best[rank - 1], tokens[rank] = tokens[rank - 1];
-            best[rank] = score, tokens[rank] = at;
-        }
-    }
-}
-
-// The same places, and their softmax.
-static void best_tokens(const float *scores, int32_t *tokens, float *chances, int64_t size, int64_t count) {
-    highest_scores(scores, tokens, chances, size, count);
-    float top = chances[0];
-    Floats sums = {0};
-    for (int64_t at = 0; at < size; at += LANES) sums += decay(load_scores(scores + at, size - at) - top);
-    for (int64_t rank = 0; rank < count; rank++)
-        chances[rank] = tokens[rank] < 0 ? 0 : expf(chances[rank] - top) / total(sums);
-}
+#include "scores.h"
 
 typedef struct {
-    const float *scores;         // [rows, stride]
-    const int32_t *ids, *above;  // [maps, size] or null; and [rows] each row's own candidate
+    Rows rows;
+    Sequences sequences;
+    Sampling sampling;
+    const float *logits;         // [num_rows, stride]
+    const int32_t *ids, *above;  // [maps, size] or null; and [num_rows] each row's own candidate
     Candidates candidates;
-    int64_t rows, stride, size, maps, requests, num_candidates, first, count;
+    int64_t num_rows, stride, size, maps, requests, num_candidates, first, count;
 } Children;
 
-void add_children(const Children *c) {
-    for (int64_t row = 0, width = c->rows / c->requests; row < c->rows; row++) {
-        int64_t request = row / width, cell = request * c->num_candidates + c->first + row % width * c->count;
-        int32_t *tokens = c->candidates.tokens + cell;
-        best_tokens(c->scores + row * c->stride, tokens, c->candidates.chances + cell, c->size, c->count);
-        for (int64_t rank = 0; rank < c->count; rank++) {
-            if (c->ids && tokens[rank] >= 0) tokens[rank] = c->ids[request % c->maps * c->size + tokens[rank]];
-            c->candidates.parents[cell + rank] = c->above[row];
-        }
+static void add_children_of(const void *job, const Position *p, Scratch scratch) {
+    const Children *c = job;
+    const int64_t width = c->num_rows / c->requests, request = p->row / width;
+    const int64_t cell = request * c->num_candidates + c->first + p->row % width * c->count;
+    const int32_t *ids = c->ids ? c->ids + request % c->maps * c->size : NULL;
+    const float *scores = c->logits + p->row * c->stride;
+    const int is_sampled = c->sampling.temperature[p->slot] > 0;
+    if (is_sampled || c->sampling.adjusted[p->slot]) {
+        adjust(p, scores, ids, c->size, scratch.scores, scratch.ids);
+        scores = scratch.scores;
     }
+    if (is_sampled) add_noise(p, scores, ids, c->size, scratch.scores);
+
+    int32_t *tokens = c->candidates.tokens + cell;
+    float *chances = c->candidates.chances + cell;
+    highest_scores(scores, tokens, chances, c->size, c->count);
+    const float peak = chances[0], mass = tokens[0] < 0 ? 1 : mass_of(scores, c->size, peak);
+    for (int64_t rank = 0; rank < c->count; rank++) {
+        chances[rank] = tokens[rank] < 0 ? 0 : expf(chances[rank] - peak) / mass;
+        if (ids && tokens[rank] >= 0) tokens[rank] = ids[tokens[rank]];
+        c->candidates.parents[cell + rank] = c->above[p->row];
+    }
+}
+
+// Returns whether memory ran out.
+int add_children(const Children *c) {
+    Position tables = {&c->rows, &c->sequences, &c->sampling};
+    return for_each_row((ByRow){add_children_of, c, tables}, c->num_rows, c->size);
 }
 
 typedef struct {
@@ -112,18 +98,3 @@ void chain_rows(const Chains *c) {
             for (int step = 0; step < MAX_PATH; step++) c->rows.paths[row * MAX_PATH + step] = step;
         }
 }
-
-typedef struct {
-    const float *logits;  // [rows, size]
-    int32_t *draws;
-    int64_t rows, size;
-} Greedy;
-
-static void draw_rows(int64_t first, int64_t stop, void *job) {
-    const Greedy *g = job;
-    float best;
-    for (int64_t row = first; row < stop; row++)
-        highest_scores(g->logits + row * g->size, g->draws + row, &best, g->size, 1);
-}
-
-void draw_greedily(Greedy *g) { in_parallel(draw_rows, g, g->rows, g->size); }

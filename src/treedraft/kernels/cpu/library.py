@@ -18,6 +18,7 @@ import torch
 
 from treedraft.common import constants
 from treedraft.common.constants import CONV_TAPS, MAX_PATH, PAGE_SIZE, SNAPSHOT_AT
+from treedraft.kernels import tables
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
     "pack_floats": "ppiiiii",
     "pack_codes": "pp",
     "look_up": "pppi",
-    **dict.fromkeys(["add_children", "next_frontier", "chain_rows", "draw_greedily", "rank_candidates"], "p"),
+    **dict.fromkeys(["add_children", "next_frontier", "chain_rows", "sample", "rank_candidates"], "p"),
     **dict.fromkeys(["merge_trees", "flatten_trees", "accept_paths", "commit_paths", "compact_kv"], "p"),
     "split_budget": "pf",
     "find_turns": "pf",
@@ -45,6 +46,7 @@ _SIGNATURES = {  # pointers, integers and floats; a result says that memory ran 
 FLAGS = (
     *("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fPIC", f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}"),
     *(f"-DCONV_TAPS={CONV_TAPS}", f"-DSNAPSHOT_AT={SNAPSHOT_AT}"),
+    *(f"-D{name}={getattr(tables, name)}" for name in ("IN_PROMPT", "IS_STOP", "ONE_OUTPUT")),
     *(f"-D{name}={str(value).strip('()')}" for name, value in vars(constants).items() if name.startswith("SUFFIX_")),
     *(f"-D{name}={getattr(constants, name)}" for name in ("KNEE", "SUREST", "CURVE_SLOPES", "CURVE_DEPTHS")),
 )

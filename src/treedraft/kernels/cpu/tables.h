@@ -9,6 +9,15 @@ typedef struct {
     int64_t width;
 } Sequences;
 
+typedef struct {
+    int64_t *seeds;
+    float *temperature, *top_p, *log_min_p, *presence, *frequency, *repetition;
+    int32_t *top_k, *first_stop, *logprobs, *processed, *adjusted, *constrained, *marks;
+    float *bias;
+    int32_t *allowed;
+    int64_t vocab_size;
+} Sampling;
+
 typedef struct { int32_t *tokens, *slots, *prefixes, *depths, *positions, *addresses, *parents, *starts, *paths; } Rows;
 
 typedef struct {
