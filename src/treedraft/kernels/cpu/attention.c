@@ -2,8 +2,9 @@
 #pragma once
 #include "matrix.h"
 
-#define TOGETHER 32  // queries that take turns at each block of keys, while it is in the cache
-#define SHARING 4    // queries that use a key or value while it is in registers
+#define TOGETHER 32        // queries that take turns at each block of keys, while it is in the cache
+#define SHARING 4          // queries that use a key or value while it is in registers
+#define BOUND_BY_MEMORY 8  // most queries for which reading a block takes longer than their arithmetic on it
 #define SUMS (LANES == 8 ? 8 : 16)  // vectors of values that are summed at once, in half of the registers
 
 // As `_Pass` in attention.py.
@@ -38,19 +39,44 @@ typedef struct {
     float *y, top, sum;  // the weighted values, the highest score, and the sum of the weights
 } Query;
 
-// The cells of a query's keys from `place` on, if they are one whole page in order.
-INLINE const char *whole_page(const Attention *a, const Query *q, int64_t place) {
+typedef struct {
+    const char *cells;
+    int64_t num_keys;
+} Page;
+
+// The page that holds a query's key at `place`, as far as the query reads it in order. Its drafts may lie anywhere.
+INLINE Page page_at(const Attention *a, const Query *q, int64_t place) {
     const Pass *p = a->pass;
-    if (place % PAGE_SIZE || place + PAGE_SIZE > (p->paths ? p->prefixes[q->row] : q->stop)) return 0;
-    return q->cache + p->pages[p->slots[q->row] * p->pages_each + place / PAGE_SIZE] * a->cell_bytes * PAGE_SIZE;
+    int64_t index = place / PAGE_SIZE, left = (p->paths ? p->prefixes[q->row] : q->stop) - index * PAGE_SIZE;
+    if (left <= 0) return (Page){0};
+    int64_t page = p->pages[p->slots[q->row] * p->pages_each + index];
+    return (Page){q->cache + page * PAGE_SIZE * a->cell_bytes, MIN(left, PAGE_SIZE)};
+}
+
+// The cells of a query's next keys, if they are one whole page in order.
+INLINE const char *whole_page(const Attention *a, const Query *q) {
+    Page page = page_at(a, q, q->next);
+    return q->next % PAGE_SIZE == 0 && page.num_keys == PAGE_SIZE ? page.cells : 0;
+}
+
+// The page that is fetched for later, evenly over a block's arithmetic, so that memory is never idle. Its two halves
+// are read abreast, which is faster than one stream.
+typedef struct {
+    const char *next;
+    int64_t half;  // bytes
+    int64_t for_key, for_value, owed;  // in 256ths of a byte of each half: for a query's key, for a float of its value
+} Fetching;
+
+INLINE void fetch(Fetching *f, int64_t amount) {
+    for (f->owed += amount; f->owed > 0; f->owed -= 256 * 64, f->next += 64)
+        __builtin_prefetch(f->next, 0, 2), __builtin_prefetch(f->next + f->half, 0, 2);
 }
 
 // The next keys of some queries, at most a page's worth.
 typedef struct {
     const float *cells[PAGE_SIZE];  // the last key's is repeated to fill a vector
     int num_keys;
-    const char *early;  // what is fetched meanwhile, for later
-    int64_t step;       // bytes of that, for each key that a query scores
+    Fetching later;
 } Block;
 
 // As `load`, from fewer bits.
@@ -107,11 +133,11 @@ INLINE void add_products(Floats *sums, const Query *q, int n, const float *const
 INLINE void score(const Pass *p, const Query *q, int n, Block *b, float scores[][PAGE_SIZE]) {
     const int each = LANES / (n == 3 ? 4 : n);  // keys at a time, so that their scores fill one vector
     const int abreast = n == 1 ? 1 : each;      // a lone query waits on memory, which is faster read in order
-    const int64_t size = p->key_size, step = n * each * b->step;
+    const int64_t size = p->key_size;
     const float scale = p->scale;
-    const char *early = b->early;
+    Fetching later = b->later;  // a copy, which can live in registers
     for (int key = 0; key < b->num_keys; key += each) {
-        for (const char *stop = early + step; early < stop; early += 64) __builtin_prefetch(early, 0, 2);
+        fetch(&later, n * each * later.for_key);
         Floats sums[LANES];
         UNROLLED for (int s = 0; s < LANES; s++) sums[s] = splat(0);
         UNROLLED for (int first = 0; first < each; first += abreast) {
@@ -123,7 +149,7 @@ INLINE void score(const Pass *p, const Query *q, int n, Block *b, float scores[]
         Floats found = totals(sums) * scale;
         UNROLLED for (int i = 0; i < n; i++) memcpy(scores[i] + key, (float *)&found + i * each, each * sizeof(float));
     }
-    b->early = early;
+    b->later = later;
 }
 
 // Turns `n` queries' scores into weights, and finds the factors by which their earlier sums shrink.
@@ -146,18 +172,30 @@ INLINE void weigh(Query *q, int n, float weights[][PAGE_SIZE], int num_keys, flo
         q[i].next += num_keys, q[i].top = tops[i][0], q[i].sum = q[i].sum * kept[i] + total(sums[i]);
 }
 
-// For `n` queries, adds `vectors` vectors of the weighted values, each of `count` floats, from `at` on.
-INLINE void add_values(const Pass *p, Query *q, int n, const float *kept, float weights[][PAGE_SIZE], const Block *b,
+// For `n` queries, adds `vectors` vectors of one key's weighted value, each of `count` floats.
+INLINE void add_value(Floats *sums, const float *value, int n, float weights[][PAGE_SIZE], int key, int vectors,
+                      int64_t count) {
+    UNROLLED for (int v = 0; v < vectors; v++) {
+        Floats some = held(load(value + v * LANES, count));
+        UNROLLED for (int i = 0; i < n; i++) sums[v * n + i] = madd(splat(weights[i][key]), some, sums[v * n + i]);
+    }
+}
+
+// The same for all of a block's keys, from float `at` of their values on.
+INLINE void add_values(const Pass *p, Query *q, int n, const float *kept, float weights[][PAGE_SIZE], Block *b,
                        int64_t at, int vectors, int64_t count) {
     Floats sums[SUMS];
     UNROLLED for (int s = 0; s < n * vectors; s++) sums[s] = load(q[s % n].y + at + s / n * LANES, count) * kept[s % n];
-    for (int key = 0; key < b->num_keys; key++) {
-        const float *value = b->cells[key] + p->value_offset + at;
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            Floats some = held(load(value + v * LANES, count));
-            UNROLLED for (int i = 0; i < n; i++) sums[v * n + i] = madd(splat(weights[i][key]), some, sums[v * n + i]);
+    if (b->later.for_value) {
+        Fetching later = b->later;
+        for (int key = 0; key < b->num_keys; key++) {
+            fetch(&later, n * vectors * MIN(count, LANES) * later.for_value);
+            add_value(sums, b->cells[key] + p->value_offset + at, n, weights, key, vectors, count);
         }
-    }
+        b->later = later;
+    } else
+        for (int key = 0; key < b->num_keys; key++)
+            add_value(sums, b->cells[key] + p->value_offset + at, n, weights, key, vectors, count);
     UNROLLED for (int s = 0; s < n * vectors; s++) store(q[s % n].y + at + s / n * LANES, sums[s], count);
 }
 
@@ -172,24 +210,43 @@ INLINE void fold(const Pass *p, Query *q, int n, Block *b) {
     for (; at < size; at += LANES) add_values(p, q, n, kept, weights, b, at, 1, size - at);
 }
 
+// Each copy is a function of its own. In one large function, GCC spills the innermost loops' registers.
+#define FOLD(n) \
+    static __attribute__((noinline)) void fold_##n(const Pass *p, Query *q, Block *b) { fold(p, q, n, b); }
+FOLD(1) FOLD(2) FOLD(3) FOLD(4)
+static void (*const folds[SHARING])(const Pass *, Query *, Block *) = {fold_1, fold_2, fold_3, fold_4};
+
+// What a thread is working on.
+typedef struct {
+    const Query *end;
+    const Query *waiting;  // the first that reads another head or another request's text, and whose turn comes next
+    const char *fetched;   // the latest page
+    float *wide;
+} Turn;
+
+// For `count` queries from `q` on that are about to fold so many keys: the page where their next block ends, or else
+// the first of the next turn.
+INLINE Fetching plan_fetching(const Attention *a, const Query *q, int count, int num_keys, Turn *turn) {
+    Page page = page_at(a, q, q->next + 2 * PAGE_SIZE - 1);
+    if (!page.cells && turn->waiting < turn->end) page = page_at(a, turn->waiting, turn->waiting->next);
+    if (!page.cells || page.cells == turn->fetched) return (Fetching){0};
+    int64_t half = page.num_keys * a->cell_bytes / 2, for_cell = 256 * half / (count * num_keys);
+    int64_t size = a->pass->value_size, for_value = count > BOUND_BY_MEMORY ? 0 : for_cell / 2 / size;
+    return (Fetching){turn->fetched = page.cells, half, for_cell - for_value * size, for_value};
+}
+
 // Folds one block for this query, and for those after it that have the same one next. Returns how many that was.
-static int step(const Attention *a, Query *q, const Query *end, float *wide) {
-    const Pass *p = a->pass;
-    const char *page = whole_page(a, q, q->next), *following = whole_page(a, q, q->next + PAGE_SIZE);
+static int step(const Attention *a, Query *q, Turn *turn) {
+    const char *page = whole_page(a, q);
     int count = 1;
-    for (const Query *other = q + 1; other < end; other++, count++) {
+    for (const Query *other = q + 1; other < turn->end; other++, count++) {
         int is_twin = other->row == q->row && other->cache == q->cache && other->next == q->next;
-        if (!is_twin && !(page && whole_page(a, other, other->next) == page)) break;
+        if (!is_twin && !(page && whole_page(a, other) == page)) break;
     }
     Block b;
-    find_keys(a, q, &b, wide);
-    // A lone query reads as fast as memory allows anyway. Several share the fetching of the next page.
-    b.early = following, b.step = following && count > 1 ? a->cell_bytes / count : 0;
-    int left = count;
-    for (; left >= SHARING; left -= SHARING, q += SHARING) fold(p, q, SHARING, &b);
-    if (left == 3) fold(p, q, 3, &b);
-    else if (left == 2) fold(p, q, 2, &b);
-    else if (left) fold(p, q, 1, &b);
+    find_keys(a, q, &b, turn->wide);
+    b.later = plan_fetching(a, q, count, b.num_keys, turn);
+    for (int done = 0; done < count; done += SHARING) folds[MIN(count - done, SHARING) - 1](a->pass, q + done, &b);
     return count;
 }
 
@@ -218,11 +275,16 @@ static void attend_heads(int64_t first, int64_t stop, void *job) {
     for (Query queries[TOGETHER]; first < stop; first += TOGETHER) {
         Query *end = queries + MIN(TOGETHER, stop - first);
         for (Query *q = queries; q < end; q++) *q = start(a, first + (q - queries));
-        for (int is_going = 1; is_going--;)
-            for (Query *q = queries; q < end;) {
-                is_going |= q->next < q->stop;
-                q += q->next < q->stop ? step(a, q, end, wide) : 1;
-            }
+        // One head of one request goes to its end before the next, which would evict what has been fetched early.
+        for (Query *own = queries, *others = own; own < end; own = others) {
+            while (others < end && others->cache == own->cache && p->slots[others->row] == p->slots[own->row]) others++;
+            Turn turn = {end, others, 0, wide};
+            for (int is_going = 1; is_going--;)
+                for (Query *q = own; q < others;) {
+                    is_going |= q->next < q->stop;
+                    q += q->next < q->stop ? step(a, q, &turn) : 1;
+                }
+        }
         for (Query *q = queries; q < end; q++)
             for (int64_t at = 0, size = p->value_size; at < size; at += LANES)
                 store(q->y + at, load(q->y + at, size - at) / q->sum, size - at);
