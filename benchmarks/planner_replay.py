@@ -26,7 +26,7 @@ from treedraft.kernels.reference.merging import curve_features
 from treedraft.kernels.tables import BudgetRule
 from treedraft.planner.auto import PlanAheadPlanner
 from treedraft.planner.cost_model import CostModel, DrafterCosts, LatencyTable
-from treedraft.planner.feedback import DraftFeedback
+from treedraft.planner.feedback import DraftFeedback, token_worths
 from treedraft.planner.plan import BatchStats, Buckets, PinnedPlanner, Timing
 from treedraft.planner.stepwise import StepwisePlanner
 
@@ -73,6 +73,7 @@ class Scenario(NamedTuple):
     prompt: int = 40  # tokens
     clock: str = "steady"
     is_closed: bool = False  # then the requests start together, and none takes the place of one that has ended
+    is_even: bool = True  # or else a closed batch's replies differ in length
 
 
 SCENARIOS = {
@@ -100,6 +101,9 @@ SCENARIOS = {
     "scripted, easy and hard, closed": Scenario("easy+hard", prompt=128, is_closed=True),
     "scripted, typical, closed": Scenario("typical", prompt=128, is_closed=True),
     "scripted, never right, closed": Scenario("never", prompt=128, is_closed=True),
+    "good and useless, closed": Scenario("good+useless", is_closed=True),
+    "good and poor, closed, uneven": Scenario("good+poor", is_closed=True, is_even=False),
+    "both, copying, closed": Scenario("copying+poor", (NEURAL, NGRAM), is_closed=True),
     "stalled start, good": Scenario("good", clock="stalled start"),
     **{
         f"{clock}, {texts}": Scenario(texts, clock=clock)
@@ -222,6 +226,10 @@ class Request:
     unread: int  # by a draft model
     history: list[int] = field(default_factory=list)  # drafts accepted in each round
 
+    @property
+    def num_output(self):
+        return len(self.history) + sum(self.history)
+
 
 def nodes_of(batch, tables):
     """[B, nodes]. Requests take turns among the tables."""
@@ -265,7 +273,7 @@ class Round:
         chances = (each.astype(np.float32).view(np.int32) for each in (self.chances, self.raw))
         cells = np.array([tokens, self.nodes["parent"], *chances, self.nodes["depth"], self.drafters], np.int32)
         histories, gained = [each.history for each in requests], [[0] * (count + 1) for count in accepted]
-        bits, outputs = self.bits[: len(gained)].tolist(), [each.position for each in requests if is_closed]
+        bits, outputs = self.bits[: len(gained)].tolist(), [each.num_output for each in requests if is_closed]
         return DraftFeedback.gather(cells, bits, [0] * len(gained), histories, gained, outputs)
 
     def _propose(self, index, shape, count):
@@ -303,11 +311,14 @@ def replay(machine, scenario, load, tree, length, seed=0):
         size = len(batch) or size if scenario.is_closed else size
         while len(batch) < size:
             reply = (seed + number // 2 + number % 2 * 3) % len(tables[0])
-            position = 0 if scenario.is_closed else int(arrivals.integers(length // 2))
+            position = 0 if scenario.is_closed and scenario.is_even else int(arrivals.integers(length // 2))
             batch.append(Request(number, reply, position, scenario.prompt))
             number += 1
         stats = BatchStats(size, size, context=sum(scenario.prompt + each.position for each in batch))
         stats = stats._replace(is_closed=scenario.is_closed)
+        if planner.wants_worths and scenario.is_closed and size <= SAMPLE:
+            worths = token_worths([each.history for each in batch], [each.num_output for each in batch])
+            stats = stats._replace(worths=worths.tolist())
         if planner.wants_matching and NGRAM in scenario.drafters:
             nodes = nodes_of(batch, tables)
             stats = stats._replace(match_chance=(nodes["chance"][..., NGRAM] * (nodes["depth"] == 1)).max(1).mean())

@@ -1,5 +1,7 @@
 """Chances are corrected from made-up feedback, and applied by the engine's own kernel."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -53,3 +55,18 @@ def test_a_source_that_tells_the_truth_is_left_alone():
         calibration.forget()
         calibration.learn(feedback_of(raw, raw, rng, depths))
         assert (calibration.curves == untouched).all()
+
+
+@pytest.mark.parametrize(("worths", "expected"), [((1, 1), 0.5), ((0.1, 1.9), 0.14), ((1.9, 0.1), 0.86)])
+def test_chances_follow_the_requests_that_are_worth_most(worths, expected):
+    rng, calibration, raw = np.random.default_rng(0), Calibration(2), np.full(24, 0.7)
+    for _ in range(100):
+        feedback = feedback_of(raw, np.repeat([0.9, 0.1], 12), rng, np.ones(24, int))
+        calibration.learn(replace(feedback, worths=np.repeat(worths, 12)))
+    assert calibrated(calibration.curves, [0.7], 1)[0] == pytest.approx(expected, abs=0.04)
+
+
+def test_one_request_that_has_all_the_worth_is_the_evidence_of_one():
+    feedback = feedback_of(np.ones(4), np.ones(4), np.random.default_rng(0), np.ones(4, int))
+    assert feedback.weights.tolist() == [1, 1, 1, 1]
+    assert replace(feedback, worths=np.array([4.0, 0, 0, 0])).weights.tolist() == [1, 0, 0, 0]

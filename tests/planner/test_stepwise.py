@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from planner_support import BLOCK, MATCHER, PREDICTOR, chain_feedback, feedback_of, planner_with_costs, watch
+from planner_support import BLOCK, MATCHER, MODEL, PREDICTOR, chain_feedback, feedback_of, planner_with_costs, watch
 
 from harness import COUNTING, SMALL, STORY, greedy, plain, sampled
 from support import ON_GPU, assert_same, engine_of, make_llm, tokens_per_round, with_costs
@@ -78,6 +78,49 @@ def test_a_cpu_does_not_go_on_drafting_against_a_stale_time_for_plain_decoding(c
         planner.observe(plan, Timing(0.09 * depth, true(rows), rows), feedback)
         drafted.append(depth > 0)
     assert np.mean(drafted[15:]) < 0.15
+
+
+@pytest.mark.parametrize(("worths", "budget"), [((), 2), ((1.9, 0.1), 2), ((0.1, 1.9), 0)])
+def test_dear_rows_go_only_to_drafts_that_bring_a_calls_end_nearer(worths, budget):
+    planner = planner_with_costs([MATCHER, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 1, 0)
+    planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable({1: 3, 2: 4, 8: 10})})
+    plan = planner.plan(BatchStats(2, 2, match_chance=0.9, is_closed=bool(worths), worths=worths))
+    assert planner.revise(plan, lambda: [[1, 0.9, 0.8], [1]]).budget == budget
+
+
+@pytest.mark.parametrize(("worths", "goes_on"), [((1.9, 0.1), True), ((0.1, 1.9), False)])
+def test_no_further_level_is_drafted_for_a_request_that_is_far_ahead(worths, goes_on):
+    early_stop = EarlyStop(BatchStats(2, 2, is_closed=True, worths=worths), [1] * 8, 0.1, 1)
+    assert early_stop([[0.9], [0.01]]) == goes_on
+
+
+@pytest.mark.skipif(ON_GPU, reason="a GPU sets the budget beforehand")
+def test_worths_are_in_the_order_of_the_trees():
+    prompts = [STORY, STORY, COUNTING]
+    params = [greedy(40, speculate=False), sampled(40, seed=0, temperature=2.0), greedy(40)]
+    with make_llm(draft=SMALL, max_requests=3) as llm:
+        rounds = watch(with_costs(llm, free_rows=32, level=0.01))
+        _, slow, quick = completions = llm.generate(prompts, params)
+    assert_same(completions, plain(prompts, params))
+    assert tokens_per_round([quick]) > tokens_per_round([slow]) > 1
+    worths = [each.plan.stats.worths for each in rounds if each.plan.stats.num_speculating == 2]
+    assert worths[0] == [1, 1]
+    assert worths[-1][0] > 1.5 > 0.5 > worths[-1][1]
+
+
+def test_a_drafter_is_hardly_probed_at_a_load_where_no_drafter_could_pay():
+    planner = planner_with_costs([MODEL, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 1, 0.2)
+    true = LatencyTable({1: 1, 4: 1, 64: 16})
+    planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable({1: 1, 4: 1, 64: 16})})
+
+    def drafts(count, seed):
+        plan = planner.plan(BatchStats(count, count))
+        feedback = chain_feedback(min(plan.depth, 1), [0.9], 1, seed)
+        planner.observe(plan, Timing(0.2 * (plan.depth > 0), true(count), count), feedback)
+        return plan.depth > 0
+
+    assert [seed for seed in range(200) if drafts(8, seed)] == [0, 125]
+    assert all(drafts(1, seed) for seed in range(8))
 
 
 def test_a_cpu_never_tries_ngrams_where_nothing_matches():

@@ -19,7 +19,7 @@ from treedraft.engine.step import Step
 from treedraft.errors import TreedraftError
 from treedraft.kernels.transfer import working_on
 from treedraft.planner.chunking import PrefillCosts
-from treedraft.planner.feedback import DraftFeedback
+from treedraft.planner.feedback import DraftFeedback, token_worths
 from treedraft.planner.plan import BatchStats, Plan, Planner, Timing
 from treedraft.runner.records import RequestStep
 from treedraft.runner.runner import Runner, most_fresh
@@ -169,6 +169,10 @@ class Engine:
         drafting, speculating = self.runner.drafting, [each for each in batch if each.request.params.speculate]
         has_predictions = any(each.request.prediction for each in speculating)
         slots = [each.allocation.slot for each in speculating] if self.planner.wants_matching else []
+        is_closed, worths = not self.scheduler.num_waiting and len({each.request.group for each in batch}) == 1, []
+        if is_closed and self.planner.wants_worths and len(speculating) > 1 and len(batch) <= SAMPLE:  # not shuffled
+            histories = [request.speculation.accepted_per_round for request, _ in speculating]
+            worths = token_worths(histories, [request.num_output for request, _ in speculating]).tolist()
         return BatchStats(
             num_requests=len(batch),
             num_speculating=len(speculating),
@@ -176,7 +180,8 @@ class Engine:
             context=sum(each.allocation.length for each in batch),
             match_chance=drafting.match_chance(slots, has_predictions) if slots else 0,
             draft_lag=draft_lag(speculating) if drafting.lazy_bits else 0,
-            is_closed=not self.scheduler.num_waiting and len({each.request.group for each in batch}) == 1,
+            is_closed=is_closed,
+            worths=worths,
         )
 
     def _drafter_bits(self, batch: Sequence[ScheduledRequest], plan: Plan) -> list[int]:

@@ -56,7 +56,7 @@ class AcceptanceModel:
                 drift = max((now - last) / (_MEMORY * sample**0.5), feedback.novelty, sample / self._samples[neural])
                 self._extrapolate(depth, self._reach[depth] / before, drift)
                 first = found & feedback.reached & (feedback.depths == 1)
-                promised, hits = survivals[first].sum(), feedback.accepted[first].sum()
+                promised, hits = np.array([survivals[first], feedback.accepted[first]]) @ feedback.weights[first]
                 self._record = self._record * (1 - 1 / _RECORD) ** sample + (promised, hits)
 
     def expected(self, levels: list[range], drafts: np.ndarray) -> np.ndarray:

@@ -30,6 +30,7 @@ class Comparison(NamedTuple):
     budgets: list[int]  # the best for each, or what its probe verifies
     costs: list[float]  # what each would add to the round's time, as a share of it
     seconds: np.ndarray  # [choices, row counts]
+    could_pay: bool  # a fine neural drafter, in place of ours
 
 
 class AutoPlanner(Planner):
@@ -104,7 +105,8 @@ class AutoPlanner(Planner):
             added += (verifying[picks] - size / plain_rate).clip(min=0)
         budgets, speed_up = rows[picks] - self.buckets.least_rows(stats), rates[best] / plain_rate
         costs = added / seconds[best].min()
-        return Comparison(best, math.inf if choices[0].levels else speed_up, budgets.tolist(), costs.tolist(), seconds)
+        speed_up, could_pay = math.inf if choices[0].levels else speed_up, self._could_pay(stats, choices, seconds)
+        return Comparison(best, speed_up, budgets.tolist(), costs.tolist(), seconds, could_pay)
 
     def _choose(self, stats: BatchStats, choices: Sequence[DraftConfig], compared: Comparison) -> int:
         """The best choice, or a probe."""
@@ -113,9 +115,15 @@ class AutoPlanner(Planner):
             using = [index for index, each in enumerate(choices) if (each.depth if is_neural else each.matches_text)]
             if compared.best in using:
                 probes.note_use()
+            elif using and is_neural and not compared.could_pay:
+                if probes.is_overdue():
+                    return using[0]
             elif using and probes.is_due(compared.costs[using[0]], acceptance.is_settled(is_neural)):
                 return using[0]
         return compared.best
+
+    def _could_pay(self, stats: BatchStats, choices: Sequence[DraftConfig], seconds: np.ndarray) -> bool:
+        return True
 
     def _plan_of(self, stats: BatchStats, choice: DraftConfig, budget: int, is_probe: bool) -> Plan:
         return self._with_budget(stats, choice.shapes, budget, is_probe) if choice.levels else self.plain(stats)

@@ -37,20 +37,18 @@ class Calibration:
     def learn(self, feedback: DraftFeedback) -> None:
         reached = feedback.reached
         features = curve_features(feedback.raw_chances[reached], feedback.depths[reached])
-        bins, drafters, hits = (
-            feedback.temperature_bins[reached],
-            feedback.drafters[reached],
-            feedback.accepted[reached],
-        )
+        bins, drafters = feedback.temperature_bins[reached], feedback.drafters[reached]
+        hits, weights = feedback.accepted[reached], feedback.weights[reached]
         for group in set(zip(bins.tolist(), drafters.tolist(), strict=True)):
             members = (bins == group[0]) & (drafters == group[1])
-            x, curve = features[members], self._fitted[group]
+            x, weight, curve = features[members], weights[members], self._fitted[group]
             odds = (x @ np.stack([curve, self._identity], 1)).clip(-30, 30)
-            loss, raw_loss = (np.logaddexp(0, odds) - odds * hits[members, None]).sum(0)
+            loss, raw_loss = weight @ (np.logaddexp(0, odds) - odds * hits[members, None])
             evidence = min(max(self._evidence[group] + raw_loss - loss, -_EVIDENCE), 2 * _ENOUGH_EVIDENCE)
             self._evidence[group], chances = evidence, 1 / (1 + np.exp(-odds[:, 0]))
-            self._learned[group] += x.T * (chances * (1 - chances)) @ x
-            curve += _bounded_step(curve, self._prior + self._learned[group], x.T @ (hits[members] - chances))
+            self._learned[group] += x.T * (weight * chances * (1 - chances)) @ x
+            gradient = x.T @ (weight * (hits[members] - chances))
+            curve += _bounded_step(curve, self._prior + self._learned[group], gradient)
             share = min(max((evidence - _EVIDENCE) / (_ENOUGH_EVIDENCE - _EVIDENCE), 0), 1)
             self.curves[group] = self._identity + share * (curve - self._identity)
 

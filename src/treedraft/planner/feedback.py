@@ -9,7 +9,8 @@ from treedraft.common.constants import MAX_PATH
 
 NUM_TEMPERATURE_BINS = 3
 _RECENT = 16  # rounds by which a request's speed is judged
-_AHEAD = 0.25  # of its worth, for a request that is ahead of those that it is awaited with
+_LEAD = 4  # tokens ahead of the last of the requests that it is awaited with, for which one's worth falls by e
+_FAR_AHEAD = 0.05  # of its worth, at which that fall ends
 
 
 def temperature_bin(temperature: float) -> int:
@@ -32,6 +33,12 @@ class DraftFeedback:
     accepted: np.ndarray  # it was reached, and holds that token
     worths: np.ndarray | float = 1.0  # of a token of its request, beside the sample's mean of 1
     novelty: float = 0.0  # the share of those requests for which this was the first round
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Of each candidate as evidence: by its worth, but a few that are worth much never count as many."""
+        worths = np.broadcast_to(self.worths, self.reached.shape)
+        return worths * (worths.sum() / max(worths @ worths, 1e-30))
 
     def of(self, drafters: int) -> "DraftFeedback":
         """As if only the drafters with these bits had drafted."""
@@ -88,12 +95,12 @@ class DraftFeedback:
             survivals[:-1],
             reached,
             hit[:-1],
-            _worths(histories, outputs)[owners],
+            token_worths(histories, outputs)[owners],
             novelty,
         )
 
 
-def _worths(histories: Sequence[Sequence[int]], outputs: Sequence[int]) -> np.ndarray:
+def token_worths(histories: Sequence[Sequence[int]], outputs: Sequence[int]) -> np.ndarray:
     """A token is worth the rounds that it saves its request, which is less for one that gains many in each.
 
     Counting all tokens alike would lengthen every round for the sake of the requests that are fast already. Of
@@ -102,5 +109,5 @@ def _worths(histories: Sequence[Sequence[int]], outputs: Sequence[int]) -> np.nd
     recent = [history[-_RECENT:] or [0] for history in histories]
     rounds = np.array([len(accepted) / (len(accepted) + sum(accepted)) for accepted in recent])
     if outputs:
-        rounds *= np.where(np.array(outputs) > np.mean(outputs), _AHEAD, 1)
+        rounds *= _FAR_AHEAD + np.exp((min(outputs) - np.array(outputs)) / _LEAD)
     return rounds / rounds.mean()

@@ -40,6 +40,7 @@ class BatchStats(NamedTuple):
     match_chance: float = 0.0  # of the next token, by matching text; found out only if the planner `wants_matching`
     draft_lag: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
     is_closed: bool = False  # all are of one call and none waits, so that it ends with its slowest request
+    worths: Sequence[float] = ()  # then the `token_worths` of those that speculate, if the planner `wants_worths`
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,8 @@ class Planner(ABC):
     """Curves for `kernels.merge_trees`, from a planner that learns from feedback."""
     wants_matching = False
     """Whether `BatchStats.match_chance` is worth finding out."""
+    wants_worths = False
+    """Likewise `BatchStats.worths`."""
 
     def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets, largest: TreeShape) -> None:
         self.drafters, self.buckets, self.largest = drafters, buckets, largest

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ class Probes:
     _idle_rounds: int = 0
     _did_well: bool = False
     _failures: int = 0
+    _is_tried: bool = False
 
     def note_use(self) -> None:
         self._idle_rounds, self._did_well, self._failures = 0, False, 0
@@ -32,13 +34,18 @@ class Probes:
         self._idle_rounds, self._did_well = 0, False
         return True
 
+    def is_overdue(self) -> bool:
+        """Asked instead of `is_due`, where only its costs could change the plan: start-up may have timed them badly."""
+        self._did_well = False
+        return self.is_due(math.inf, self._is_tried)
+
     def note_result(self, chances: np.ndarray, hits: np.ndarray, catch_up_cost: float) -> None:
         """A probe that did clearly better than its chances said is followed up at once, or recovery would take many.
 
         One for which a draft model had much text to read, at `catch_up_cost` rounds' time, puts off the next: a useless
         one would otherwise read every prompt.
         """
-        self._idle_rounds = -int(catch_up_cost / _CATCH_UP_SHARE)
+        self._idle_rounds, self._is_tried = -int(catch_up_cost / _CATCH_UP_SHARE), True
         expected = float(chances.sum())
         self._did_well = bool(hits.sum() > expected + max(0.5, 2 * expected**0.5 - 1))
         self._failures = 0 if self._did_well else self._failures + 1

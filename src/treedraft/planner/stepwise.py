@@ -1,9 +1,9 @@
 """The policy for a CPU, which can read this round's matches, levels and survivals without waiting."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,15 @@ _STRIDE_SECONDS, _LONGEST_STRIDE = 0.08, 10
 _COPYING_STUDIES = 150  # rounds: how sure a long match is decides a tree's size, and takes that many to learn
 _PLAIN_STUDIES = 20  # for which a comparison is kept, since plain rounds teach little
 _RAMP = 4  # studied rounds for each step by which the stride grows at first
+_FINE_CHANCE = 0.9  # of a drafter about as good as any
+
+Draft = tuple[float, float]  # its survival, and what a token of its request is worth
 
 
 class StepwisePlanner(AutoPlanner):
     """Looks for a match before it plans, stops a drafter level by level, and sets the budget after drafting."""
 
-    wants_matching = True
+    wants_matching = wants_worths = True
     _study_seconds = 0.002  # with the comparison that follows
 
     def __init__(self, drafters: Sequence[DrafterTraits], buckets: Buckets) -> None:
@@ -91,7 +94,9 @@ class StepwisePlanner(AutoPlanner):
             shapes = self._with_neural(shapes, depth=early_stop.depth, should_continue=None)
             added = early_stop.added_seconds
         survivals, least = read_survivals(), max(self.buckets.rule_for(plan.num_requests).min_len, 1)
-        given, drafts = sum(sum(row[:least]) for row in survivals), [each for row in survivals for each in row[least:]]
+        trees = list(_with_worths(survivals, plan.stats))
+        given = sum(worth * sum(row[:least]) for row, worth in trees)
+        drafts = [(survival, worth) for row, worth in trees for survival in row[least:]]
         budget, _ = _best_budget(given, drafts, seconds, added)
         # A size that was timed at a bad moment would otherwise never be used, and so never be timed again.
         is_trial = self._until_trial <= 0 and budget < min(len(drafts), len(seconds) - 1)
@@ -143,6 +148,13 @@ class StepwisePlanner(AutoPlanner):
             self._outlooks[key] = self._compare(stats, choices), level_seconds
         return self._outlooks[key]
 
+    def _could_pay(self, stats: BatchStats, choices: Sequence[DraftConfig], seconds: np.ndarray) -> bool:
+        """Once arithmetic bounds a pass, a draft's row costs nearly what its token saves."""
+        depths = np.array([choice.depth for choice in choices])
+        levels = np.arange(seconds.shape[1] - 1) // stats.num_speculating + 1  # of each further row's draft
+        gains = np.insert(_FINE_CHANCE**levels * (levels <= depths[:, None]), 0, stats.num_requests, 1).cumsum(1)
+        return bool((seconds / gains).min() + self._reading(stats) < 1 / self._plain_rate(stats))
+
     def _acceptance_for(self, stats: BatchStats) -> AcceptanceModel:
         if stats.match_chance >= _COPYING:
             return self._when_copying
@@ -164,15 +176,15 @@ class EarlyStop:
         """`seconds` is the round's time for each budget, with one level. `trust` scales raw chances."""
         self.depth, self.added_seconds = 1, 0.0
         self._stats, self._seconds, self._level_seconds, self._trust = stats, seconds, level_seconds, trust
-        self._found: list[float] = []  # survivals
+        self._found: list[Draft] = []
 
     def __call__(self, survivals: Survivals) -> bool:
         """From the raw survivals [B, children] of the latest level. Requests that speculate come first."""
         scale, hoped, size = self._trust**self.depth, [], self._stats.num_requests
-        for children in survivals[: self._stats.num_speculating]:
-            level = [min(survival * scale, 1) for survival in children]
+        for children, worth in _with_worths(survivals[: self._stats.num_speculating], self._stats):
+            level = [(min(survival * scale, 1), worth) for survival in children]
             self._found += level
-            hoped.append(max(level) * _NEXT_CHANCE * self._trust)
+            hoped.append((max(level)[0] * _NEXT_CHANCE * self._trust, worth))
         _, now = _best_budget(size, self._found, self._seconds, self.added_seconds)
         _, then = _best_budget(size, self._found + hoped, self._seconds, self.added_seconds + self._level_seconds)
         if then > now:
@@ -180,11 +192,15 @@ class EarlyStop:
         return then > now
 
 
-def _best_budget(given: float, drafts: list[float], seconds: Sequence[float], added: float) -> tuple[int, float]:
-    """And its tokens a second. It goes to the best of these survivals; `seconds` is for each budget from 0.
+def _with_worths(survivals: Survivals, stats: BatchStats) -> Iterator[tuple[Sequence[float], float]]:
+    return zip(survivals, chain(stats.worths, repeat(1)), strict=False)
 
-    This runs in every round, on so few numbers that NumPy's calls would cost more.
+
+def _best_budget(given: float, drafts: list[Draft], seconds: Sequence[float], added: float) -> tuple[int, float]:
+    """And its tokens a second. It goes to the best survivals, whatever their worth.
+
+    `seconds` is for each budget from 0. This runs in every round, on so few numbers that NumPy's calls would cost more.
     """
-    tokens = accumulate(sorted(drafts, reverse=True), initial=given)
+    tokens = accumulate((survival * worth for survival, worth in sorted(drafts, reverse=True)), initial=given)
     rates = [count / (time + added) for count, time in zip(tokens, seconds, strict=False)]
     return rates.index(best := max(rates)), best
