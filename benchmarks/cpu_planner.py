@@ -11,16 +11,16 @@ from workloads import DRAFT, conversations, greedy, race, start
 
 from treedraft import LLM, SamplingParams
 from treedraft.bench.figures import tokens_per_round
-from treedraft.bench.prompts import EDITS, HARD, MIXED
+from treedraft.bench.prompts import BUILT_IN, EDITS, HARD, MIXED
 from treedraft.weights.repo import ModelRepo
 
 LOADS = {1: [[prompt] for prompt in MIXED[:4]], 4: [MIXED[:4], MIXED[4:8]], 16: [MIXED]}
 SHAPES = sized(("chain:1", "chain:2", "chain:3", "chain:5", "dynamic:3,2,6"), ["chain:2"])
 
 
-def compare(label, llms, batches, params):
+def compare(label, llms, batches, params, is_one_call=False):
     """Prints each engine's decoding tokens a second, and how many replies differ from the first engine's."""
-    runs, expected = [race(llms, batch, params) for batch in batches], None
+    runs, expected = [race(llms, batch, params, is_one_call) for batch in batches], None
     for name in llms:
         completions = [completion for run in runs for completion in run[name][1]]
         tokens = [completion.token_ids for completion in completions]
@@ -84,12 +84,23 @@ def small():
         compare(f"135M, {label}", llms, [[prompt] for prompt in prompts], greedy(96))
 
 
+def in_four_bits():
+    drafts = {"none": "none", "draft model": [DRAFT, "suffix"]}
+    return {name: warmed(start(draft=draft, quantization="int4")) for name, draft in drafts.items()}
+
+
+def calls():
+    """Whole calls of easy and hard prompts. In 4 bits, arithmetic bounds a pass from its second row on."""
+    llms = in_four_bits()
+    for load in 2, 4, 8:
+        batches = [BUILT_IN[first : first + load] for first in range(0, 8, load)]
+        compare(f"calls of {load}", llms, batches, greedy(64, cache_salt=str(load)), is_one_call=True)
+
+
 def sampled():
     """With temperature and top-p, which models' own defaults ask for: the small model, and the pair in 4 bits."""
     small = {draft: warmed(LLM(DRAFT, device="cpu", draft=draft)) for draft in ("none", "auto")}
-    drafts = {"none": "none", "draft model": [DRAFT, "suffix"]}
-    pair = {name: warmed(start(draft=draft, quantization="int4")) for name, draft in drafts.items()}
-    for model, llms in {"135M": small, "1.7B": pair}.items():
+    for model, llms in {"135M": small, "1.7B": in_four_bits()}.items():
         for seed, (label, prompts) in enumerate({"prose": HARD[:6], "code edits": EDITS}.items()):
             params = SamplingParams(temperature=0.7, top_p=0.9, seed=seed, max_tokens=sized(160, 4))
             compare(f"{model}, {label}", llms, [[prompt] for prompt in prompts], params)
@@ -131,4 +142,4 @@ def calibration():
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, costs, sweep, batches, edits, small, sampled, resting, calibration)
+    run_parts(__doc__, costs, sweep, batches, edits, small, calls, sampled, resting, calibration)

@@ -1,7 +1,6 @@
 """Models and timing for the CPU benchmarks."""
 
 import copy
-import itertools
 import time
 from unittest import mock
 
@@ -39,22 +38,26 @@ def start(**options):
         return prompts_first(LLM(TARGET, device="cpu", max_batch_tokens=2048, prefix_cache=False, **options))
 
 
-def race(llms, prompts, params):
+def race(llms, prompts, params, is_one_call=False):
     """Decodes one batch on each engine. Returns, by name, the seconds after prefill and the completions.
 
     The engine with the fewest tokens takes the next step, so a machine that speeds up or slows down does so for all.
     """
-    streams = {name: [llm.stream(each, params) for each in conversations(prompts)] for name, llm in llms.items()}
-    requests = {name: list(engine_of(llm).scheduler.waiting) for name, llm in llms.items()}
+    jobs = {}
+    for name, llm in llms.items():
+        chats = [llm._encoder.conversation(each, None, {}) for each in conversations(prompts)]
+        calls = [chats] if is_one_call else [[chat] for chat in chats]
+        jobs[name] = [job for call in calls for job in llm._jobs(call, [params] * len(call))]
+        for job in jobs[name]:
+            engine_of(llm).add(job.request)
+    requests = {name: [job.request for job in jobs[name]] for name in llms}
     seconds = dict.fromkeys(llms, 0.0)
     while running := [name for name in llms if not all(request.finish_reason for request in requests[name])]:
         name = min(running, key=lambda name: sum(request.num_output for request in requests[name]))
         is_decoding, began = all(request.num_output for request in requests[name]), time.perf_counter()
         engine_of(llms[name]).step()
         seconds[name] += is_decoding * (time.perf_counter() - began)
-    for stream in itertools.chain(*streams.values()):
-        list(stream)
-    return {name: (seconds[name], [stream.completion for stream in streams[name]]) for name in llms}
+    return {name: (seconds[name], [job.completion() for job in jobs[name]]) for name in llms}
 
 
 def greedy(max_tokens, **settings):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from twins import CPU, assert_close, copied, filled_slots, tree_rows, twin
+from twins import CPU, assert_close, copied, filled_slots, ints, tree_rows, twin
 
 from treedraft import SamplingParams, kernels
 from treedraft.kernels.reference.scores import gumbel_noise
@@ -82,3 +82,13 @@ def test_the_noise_is_the_definitions_to_its_last_digits():
     frontier, logits = Frontier(roots, roots.parents, torch.ones(1)), -gumbel_noise(3, 2, size)[None]
     twin(kernels.add_children, "cpu")(logits, None, frontier, tables.sequences, tables.sampling, candidates, 0, 1)
     assert candidates.chances.item() * size == pytest.approx(1, abs=3e-6)
+
+
+def test_a_map_or_a_draft_with_tokens_that_do_not_exist_touches_no_table():
+    tables, slots, _ = filled_slots([[1, 2]], 8, [SamplingParams(temperature=0, logit_bias={3: 5})])
+    rows, candidates = tree_rows(random.Random(0), tables, slots, [2]), Candidates.empty(1, 6, CPU)
+    tables.sequences.tokens[slots[0], 2:] = 2**31 - 1
+    frontier, vocab_map = Frontier(rows, rows.parents, torch.ones(2)), ints([2**31 - 1, -(2**31), 3])
+    arguments = torch.zeros(2, 3), vocab_map, frontier, tables.sequences, tables.sampling, candidates, 0, 3
+    twin(kernels.add_children, "cpu")(*arguments)
+    assert candidates.tokens.tolist() == [[3, 2**31 - 1, -(2**31)] * 2]

@@ -104,11 +104,13 @@ def test_worths_are_in_the_order_of_the_trees():
     assert_same(completions, plain(prompts, params))
     assert tokens_per_round([quick]) > tokens_per_round([slow]) > 1
     worths = [each.plan.stats.worths for each in rounds if each.plan.stats.num_speculating == 2]
-    assert worths[0] == [1, 1]
-    assert worths[-1][0] > 1.5 > 0.5 > worths[-1][1]
+    assert worths[0] == [1, 1, 1]
+    of_slow, of_quick, of_plain = worths[-1]
+    assert of_plain > 1.5 > of_slow > of_quick
 
 
-def test_a_drafter_is_hardly_probed_at_a_load_where_no_drafter_could_pay():
+@pytest.mark.parametrize("load", range(5, 9))
+def test_a_drafter_is_hardly_probed_at_a_load_where_no_drafter_could_pay(load):
     planner = planner_with_costs([MODEL, PREDICTOR], Buckets(8, 64, False, BudgetRule(), None), 1, 0.2)
     true = LatencyTable({1: 1, 4: 1, 64: 16})
     planner.costs = CostModel(**vars(planner.costs) | {"rows": LatencyTable({1: 1, 4: 1, 64: 16})})
@@ -119,7 +121,7 @@ def test_a_drafter_is_hardly_probed_at_a_load_where_no_drafter_could_pay():
         planner.observe(plan, Timing(0.2 * (plan.depth > 0), true(count), count), feedback)
         return plan.depth > 0
 
-    assert [seed for seed in range(200) if drafts(8, seed)] == [0, 125]
+    assert [seed for seed in range(200) if drafts(load, seed)] == [0, 125]
     assert all(drafts(1, seed) for seed in range(8))
 
 

@@ -138,13 +138,14 @@ class Engine:
     def _draft(self, batch: list[ScheduledRequest]) -> Step:
         """Plans a round for these decodes, and launches their drafters."""
         runner, planner = self.runner, self.planner
+        batch.sort(key=_is_plain)
         plan = planner.plan(self._stats(batch)) if batch else planner.plain(BatchStats(0, 0))
         if plan.depth and self.scheduler.is_prefilling and self._nodes_beside_prompts(plan) == 1:
             plan = planner.plain(plan.stats)  # no draft would be verified
         # The planner learns from the first requests, so they are a fair sample; for probes, the same ones each time.
         if len(batch) > SAMPLE and plan.depth and not plan.is_probe and planner.calibration is not None:
             self._random.shuffle(batch)
-        batch.sort(key=lambda each: not each.request.params.speculate)
+            batch.sort(key=_is_plain)
         step = Step(batch, self._drafter_bits(batch, plan), plan, Stopwatch(runner.device))
         if not plan.depth:
             step.stopwatch.skip(2)
@@ -170,9 +171,9 @@ class Engine:
         has_predictions = any(each.request.prediction for each in speculating)
         slots = [each.allocation.slot for each in speculating] if self.planner.wants_matching else []
         is_closed, worths = not self.scheduler.num_waiting and len({each.request.group for each in batch}) == 1, []
-        if is_closed and self.planner.wants_worths and len(speculating) > 1 and len(batch) <= SAMPLE:  # not shuffled
-            histories = [request.speculation.accepted_per_round for request, _ in speculating]
-            worths = token_worths(histories, [request.num_output for request, _ in speculating]).tolist()
+        if is_closed and self.planner.wants_worths and 1 < len(batch) <= SAMPLE:  # a larger one may yet be shuffled
+            histories = [request.speculation.accepted_per_round for request, _ in batch]
+            worths = token_worths(histories, [request.num_output for request, _ in batch]).tolist()
         return BatchStats(
             num_requests=len(batch),
             num_speculating=len(speculating),
@@ -294,6 +295,10 @@ class Engine:
         if request.finish_reason:
             self.scheduler.remove(request)
         return update
+
+
+def _is_plain(scheduled: ScheduledRequest) -> bool:
+    return not scheduled.request.params.speculate
 
 
 def _timing(step: Step, gains: Sequence[RequestStep]) -> Timing:

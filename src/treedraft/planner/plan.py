@@ -40,7 +40,7 @@ class BatchStats(NamedTuple):
     match_chance: float = 0.0  # of the next token, by matching text; found out only if the planner `wants_matching`
     draft_lag: float = 0.0  # tokens that a draft model has yet to read, for each that the requests may still gain
     is_closed: bool = False  # all are of one call and none waits, so that it ends with its slowest request
-    worths: Sequence[float] = ()  # then the `token_worths` of those that speculate, if the planner `wants_worths`
+    worths: Sequence[float] = ()  # then their `token_worths`, if there are at most SAMPLE and the planner wants them
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ class StepwisePlanner(AutoPlanner):
         depths = np.array([choice.depth for choice in choices])
         levels = np.arange(seconds.shape[1] - 1) // stats.num_speculating + 1  # of each further row's draft
         gains = np.insert(_FINE_CHANCE**levels * (levels <= depths[:, None]), 0, stats.num_requests, 1).cumsum(1)
-        return bool((seconds / gains).min() + self._reading(stats) < 1 / self._plain_rate(stats))
+        return bool(((seconds / gains)[depths > 0] + self._reading(stats) < 1 / self._plain_rate(stats)).any())
 
     def _acceptance_for(self, stats: BatchStats) -> AcceptanceModel:
         if stats.match_chance >= _COPYING:

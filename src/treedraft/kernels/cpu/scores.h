@@ -84,10 +84,15 @@ static void adjust(const Position *p, const float *logits, const int32_t *ids, i
         const float *bias = s->bias + slot * s->vocab_size, repetition = s->repetition[slot];
         const int is_early = p->rows->positions[row] + 1 < s->first_stop[slot];
         memcpy(marks, s->marks + slot * s->vocab_size, s->vocab_size * sizeof *marks);
-        for (int depth = 1; depth <= p->rows->depths[row]; depth++)
-            marks[drafts[p->rows->paths[row * MAX_PATH + depth]]] += ONE_OUTPUT;
+        // A user's drafter may map columns to tokens that do not exist. Those are dropped when its tree is ranked.
+        for (int depth = 1; depth <= p->rows->depths[row]; depth++) {
+            uint32_t id = drafts[p->rows->paths[row * MAX_PATH + depth]];
+            if (id < s->vocab_size) marks[id] += ONE_OUTPUT;
+        }
         for (int64_t at = 0; at < size; at++) {
-            int32_t id = ids ? ids[at] : at, mark = marks[id], count = mark / ONE_OUTPUT;
+            uint32_t id = ids ? ids[at] : at;
+            if (id >= s->vocab_size) continue;
+            int32_t mark = marks[id], count = mark / ONE_OUTPUT;
             float score = scores[at] += bias[id];
             if (!mark) continue;
             if (count || mark & IN_PROMPT) score = score > 0 ? score / repetition : score * repetition;
