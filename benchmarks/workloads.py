@@ -25,9 +25,9 @@ def start(**options):
     """An engine for the target on the CPU. All of them share one copy of each model's weights."""
 
     def shared(checkpoint, config, page_table):
-        if checkpoint.name not in _loaded:
-            _loaded[checkpoint.name] = Decoder(checkpoint, config, page_table)
-        model = copy.copy(_loaded[checkpoint.name])
+        if (key := (checkpoint.name, options.get("quantization"))) not in _loaded:
+            _loaded[key] = Decoder(checkpoint, config, page_table)
+        model = copy.copy(_loaded[key])
         model.stack = Stack(model.stack.layers, page_table, checkpoint.dtype)
         return model
 
