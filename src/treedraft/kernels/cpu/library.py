@@ -19,6 +19,7 @@ import torch
 from treedraft.common import constants
 from treedraft.common.constants import CONV_TAPS, MAX_PATH, PAGE_SIZE, SNAPSHOT_AT
 from treedraft.kernels import tables
+from treedraft.kernels.reference import scores
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ FLAGS = (
     *("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fPIC", f"-DPAGE_SIZE={PAGE_SIZE}", f"-DMAX_PATH={MAX_PATH}"),
     *(f"-DCONV_TAPS={CONV_TAPS}", f"-DSNAPSHOT_AT={SNAPSHOT_AT}"),
     *(f"-D{name}={getattr(tables, name)}" for name in ("IN_PROMPT", "IS_STOP", "ONE_OUTPUT")),
+    *(f"-D{name}={getattr(scores, name):#x}" for name in ("GOLDEN", "MIX_1", "MIX_2")),
+    f"-DLARGEST_SCORE={scores.LARGEST_SCORE}f",
     *(f"-D{name}={str(value).strip('()')}" for name, value in vars(constants).items() if name.startswith("SUFFIX_")),
     *(f"-D{name}={getattr(constants, name)}" for name in ("KNEE", "SUREST", "CURVE_SLOPES", "CURVE_DEPTHS")),
 )

@@ -9,7 +9,7 @@ static int64_t list_contenders(const float *scores, const int32_t *ids, int64_t 
         int64_t stop = MIN(first + NEIGHBOURS, size);
         if (peak_of(scores + first, stop - first) < floor) continue;
         for (int64_t at = first; at < stop; at++) {
-            float score = scores[at] == INFINITY ? 3e38f : scores[at];
+            float score = capped(scores[at]);
             to.scores[count] = score, to.ids[count] = ids ? ids[at] : at;
             count += score >= floor;
         }

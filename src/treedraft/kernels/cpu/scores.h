@@ -8,8 +8,11 @@
 INLINE Floats load_scores(const float *from, int64_t count) {
     Floats x = load(from, count);
     for (int64_t lane = count; lane < LANES; lane++) x[lane] = -INFINITY;
-    return where(x == INFINITY, splat(3e38f), larger(x, splat(-INFINITY)));
+    return where(x == INFINITY, splat(LARGEST_SCORE), larger(x, splat(-INFINITY)));
 }
+
+// As that, for one score, but a NaN stays: it fails every comparison.
+INLINE float capped(float score) { return score == INFINITY ? LARGEST_SCORE : score; }
 
 INLINE float peak_of(const float *scores, int64_t size) {
     Floats peaks = splat(-INFINITY);
@@ -52,7 +55,7 @@ static void highest_scores(const float *scores, int32_t *places, float *best, in
         int64_t stop = MIN(first + NEIGHBOURS, size);
         if (peak_of(scores + first, stop - first) <= best[0]) continue;
         for (int64_t at = first; at < stop; at++) {
-            float score = scores[at] == INFINITY ? 3e38f : scores[at];
+            float score = capped(scores[at]);
             if (score > best[0]) replace_last(best, places, count, score, at);
         }
     }
@@ -107,9 +110,9 @@ static void adjust(const Position *p, const float *logits, const int32_t *ids, i
 
 // Output number `counter` of SplitMix64 from `state`.
 INLINE uint64_t mix(uint64_t state, uint64_t counter) {
-    uint64_t z = state + (counter + 1) * 0x9E3779B97F4A7C15;
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-    z = (z ^ z >> 27) * 0x94D049BB133111EB;
+    uint64_t z = state + (counter + 1) * GOLDEN;
+    z = (z ^ z >> 30) * MIX_1;
+    z = (z ^ z >> 27) * MIX_2;
     return z ^ z >> 31;
 }
 
