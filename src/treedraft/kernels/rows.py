@@ -28,19 +28,17 @@ def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
     bounds, device = [0, *accumulate(lengths)], sequences.tokens.device
     index, (slots, prefixes, _, shared) = np.arange(bounds[-1]), np.repeat(np.array(runs), lengths, 0).T
     depths = index - np.repeat(bounds[:-1], lengths)
-    positions = prefixes + depths
-    cells = np.zeros((6, -(-len(index) // 4) * 4), np.int32)  # so that each field starts 16-byte aligned
-    cells[:, : len(index)] = (
-        slots,
-        prefixes,
-        depths,
-        positions,
-        np.where(depths > 0, index - 1, -1),
-        positions >= shared,
-    )
-    slots, prefixes, depths, positions, parents, are_written = upload(cells, device)[:, : len(index)]
-    tokens, addresses = sequences.tokens[slots, positions], sequences.addresses(slots, positions) * are_written
-    return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, upload(bounds, device), None)
+    positions, parents = prefixes + depths, np.where(depths > 0, index - 1, -1)
+    places, are_written = slots * sequences.width + positions, positions >= shared  # the first, in the flat table
+    fields = slots, prefixes, depths, positions, parents, places, places // PAGE_SIZE
+    fields += are_written * PAGE_SIZE, are_written * (positions % PAGE_SIZE)  # else the scratch page's first address
+    cells = np.zeros((len(fields) + 1, -(-max(len(index), len(bounds)) // 4) * 4), np.int32)  # each 16-byte aligned
+    cells[:-1, : len(index)], cells[-1, : len(bounds)] = fields, bounds
+    table = upload(cells, device)
+    slots, prefixes, depths, positions, parents, places, pages, factors, offsets = table[:-1, : len(index)]
+    tokens = sequences.tokens.view(-1).index_select(0, places)
+    addresses = offsets.addcmul(sequences.pages.view(-1).index_select(0, pages), factors)
+    return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, table[-1, : len(bounds)], None)
 
 
 def readdressed(rows: Rows, page_table: Tensor) -> Rows:

@@ -35,6 +35,8 @@ class Slots:
         integers, floats = _settings(NewRequest(SCRATCH_SLOT, [0], 1, 1, SamplingParams()), vocab_size)
         self._integers = torch.zeros(len(integers), count, dtype=torch.int32, device=device)
         self._floats = torch.zeros(len(floats), count, device=device)
+        self._longs = torch.zeros(2, count, dtype=torch.int64, device=device)
+        seeds, self.scopes = self._longs
         columns = dict(zip(integers | floats, (*self._integers, *self._floats), strict=True))
         lengths, ends, predicted, shifts = map(columns.pop, ("lengths", "ends", "predicted", "shifts"))
         self.sequences = Sequences(
@@ -43,26 +45,28 @@ class Slots:
         self.predictions = Predictions(lengths.new_empty(count, width), predicted, shifts)
         self.sampling = Sampling(
             **columns,
-            seeds=lengths.new_zeros(count, dtype=torch.int64),
+            seeds=seeds,
             marks=lengths.new_empty(count, vocab_size),
             bias=self._floats.new_empty(count, vocab_size),
             allowed=lengths.new_empty(MAX_ROUND_ROWS, -(-vocab_size // 32)),
             vocab_size=vocab_size,
         )
-        self.scopes = lengths.new_zeros(count, dtype=torch.int64)
         self._processes_prompt = [False] * count
 
     def admit(self, requests: Sequence[NewRequest]) -> None:
         """Writes everything about them that the device needs, over whatever their slots held."""
         if not requests:
             return
-        device, slots = self.device, upload([each.slot for each in requests], self.device, torch.int64)
         integers, floats = zip(*(_settings(each, self.sampling.vocab_size) for each in requests), strict=True)
-        for table, rows in (self._integers, integers), (self._floats, floats):
-            table.index_copy_(1, slots, upload([list(row.values()) for row in rows], device, table.dtype).T)
-        seeds = [(each.seed + 2**63) % 2**64 - 2**63 for each in requests]
-        self.sampling.seeds.index_copy_(0, slots, upload(seeds, device, torch.int64))
-        self.scopes.index_copy_(0, slots, upload([each.scope for each in requests], device, torch.int64))
+        rows = [
+            (each.slot, (each.seed + 2**63) % 2**64 - 2**63, each.scope, *row.values())
+            for each, row in zip(requests, integers, strict=True)
+        ]
+        device, cells = self.device, upload(list(zip(*rows, strict=True)), self.device, torch.int64)
+        slots = cells[0]
+        self._longs.index_copy_(1, slots, cells[1:3])
+        self._integers.index_copy_(1, slots, cells[3:].int())
+        self._floats.index_copy_(1, slots, upload([list(row.values()) for row in floats], device, torch.float32).T)
         for each in requests:
             self._processes_prompt[each.slot] = each.params.prompt_logprobs_mode == PROCESSED
         self.sequences.pages.index_fill_(0, slots, SCRATCH_PAGE)
