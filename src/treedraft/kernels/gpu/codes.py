@@ -29,6 +29,8 @@ from treedraft.kernels.tables import CodeForm, Weight
 _TOGETHER = tl.constexpr(16)  # rows whose words lie side by side
 _ROWS_AT_ONCE = 8192
 _IQ4_NL = tl.constexpr(tuple(torch.tensor(LEVELS["iq4_nl"], dtype=torch.int8).view(torch.int32).tolist()))
+# For each plane of E2M1, where a cell has a code's bits, from the lowest. The first are those of a bfloat16.
+_E2M1_PLACES = tl.constexpr(((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11)))
 
 
 @kernels.pack_grouped.register("gpu")
@@ -87,6 +89,11 @@ def _cells(codes: Tensor, form: CodeForm) -> Tensor:
     blocks = torch.nn.functional.pad(codes, (0, -form.inputs % form.block)).unflatten(1, (-1, form.block))
     if form.bits == 8:
         return interleaved(blocks if form.table else blocks ^ 128, 8).flatten(1)
+    if form.table == "e2m1":
+        bits, places = torch.arange(16)[:, None] >> torch.arange(4) & 1, torch.tensor(_E2M1_PLACES.value)[:, None]
+        tables, planes = (bits << places).sum(2).to(codes.device, torch.int16), blocks.unflatten(2, (4, -1)).unbind(2)
+        parts = (table.index_select(0, plane.int().flatten()) for table, plane in zip(tables, planes, strict=True))
+        return functools.reduce(torch.add, parts).view(len(codes), -1)
     high = [interleaved(blocks >> 4, form.bits - 4)] if form.bits > 4 else []
     return torch.cat([interleaved(blocks & 15, 4), *high], 2).flatten(1)
 
@@ -193,6 +200,10 @@ def _levels(low: Block, high: Block, PLANE: tl.constexpr, F: tl.constexpr) -> Bl
     """In float32."""
     if F.bits == 8:
         codes = low << (24 - PLANE % 2 * 8) >> 24
+    elif F.table == "e2m1":
+        codes = tl.zeros_like(low)
+        for bit in tl.static_range(4):
+            codes |= (low >> _E2M1_PLACES[PLANE][bit] & 1) << bit
     else:
         codes = low >> PLANE % 4 * 4 & 15 | (high >> (F.bits - 4) * PLANE & (1 << F.bits - 4) - 1) << 4
     if F.table == "e4m3":  # the fields of a small float move into those of a float16, which has another bias
@@ -233,8 +244,12 @@ def _instructions(form: CodeForm, plane: int, dtype: tl.dtype) -> str:
         steps += [f"and.b32 a, t, {both(0x8000 | 127 << mantissa - 3)}", f"fma.rn.{kind} $0, a, $3, $4"]
         return f"{{ .reg .b32 a, t; {'; '.join(steps)}; }}"
     if form.table == "e2m1":
-        steps = [moved("$1", start + 3, 15), f"and.b32 a, t, {both(0x8000)}", moved("$1", start, mantissa - 1)]
-        steps += [f"lop3.b32 a, t, {both(7 << mantissa - 1)}, a, 0xEA", f"mov.b32 b, {both(0x8000)}"]
+        steps = [moved("$1", _E2M1_PLACES[plane][0], 6)]
+        if plane == 3:  # a product adds copies that lie 5 and 11 places higher; no two have a bit in common
+            steps += [f"and.b32 t, t, {both(0xD8)}", f"mul.lo.u32 t, t, {1 + 2**5 + 2**11}"]
+        steps += [f"and.b32 a, t, {both(0x81C0)}", f"mov.b32 b, {both(0x8000)}"]
+        if dtype == tl.float16:
+            steps += ["shl.b32 t, a, 3", f"lop3.b32 a, t, a, {both(0x8E00)}, 0xA8"]
         factor = power(bias - 1)
     elif size == 8 or form.table:  # a byte's low seven bits, less 128 if the eighth is set
         steps = [moved("$1", start, 0)]
