@@ -9,7 +9,7 @@ from twins import CPU, DEVICE, HALF, copied, fan_rows, filled_slots, tree_rows, 
 from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import common
-from treedraft.kernels.gpu.attention import Attention, tasks
+from treedraft.kernels.gpu.attention import Attention, tasks, tiling
 from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.rows import Segment, root_rows, segment_rows
 from treedraft.kernels.tables import AttentionSpec, Rope, Rows
@@ -186,9 +186,9 @@ def alone_and_together(spec, sequences, rows, queries, cache, monkeypatch, proce
         attention = Attention(rows._replace(starts=starts), sequences.pages, spec)
         out = torch.full((len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
         attention._padded_to = 0
-        return attention(queries, cache, sinks_of(spec, DEVICE), out)[
-            starts[0] : starts[-1]
-        ], *attention._tasks.values()
+        attention(queries, cache, sinks_of(spec, DEVICE), out)
+        [work] = attention._work.values()
+        return out[starts[0] : starts[-1]], work.tasks
 
     alone = torch.cat(
         [attend(rows.starts[index : index + 2].clone(), 10**5)[0] for index in range(len(rows.starts) - 1)]
@@ -245,6 +245,32 @@ def test_shared_pages_are_read_once_and_change_no_bit(name, processors, monkeypa
     assert served == [spec.group * (sum(counts[:stop]) + sum(counts[7:])) for stop in (3, 2)]
     if spec.group == 1 and not ON_GPU:
         assert (each.begin[each.kind == tasks.SHARED_SPAN.value] == 0).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype"),
+    [(SPECS["sinks"], HALF)]
+    + [(SPECS["no first key"], HALF), (LLAMA, torch.float16)] * ON_GPU
+    + [(replace(LLAMA, group=group), HALF) for group in (2, 4, 8, 20) if ON_GPU],
+)
+def test_reading_branches_in_pieces_changes_no_bit(spec, dtype, monkeypatch):
+    """Branches end in every piece of a page, and some go on to the next page or the next span."""
+    rng = random.Random(4)
+    lengths = [*range(1, 260, 5), 1020, 2044, 9000] if ON_GPU else [2, 94, 126, 170]
+    tables, _, rows, queries, cache = scene(
+        spec, lengths, dtype, lambda *args: tree_rows(rng, *args, [40 if ON_GPU else 4] * len(lengths), padding=1)
+    )
+    cache[:, :64] = 0  # the scratch page, which padding reads
+    rows, pages, queries, cache = copied((rows, tables.sequences.pages, queries, cache))
+
+    def attend(in_pieces):
+        monkeypatch.setattr(
+            "treedraft.kernels.gpu.attention.choose", lambda *args: tiling.choose(*args)._replace(in_pieces=in_pieces)
+        )
+        out = torch.full((len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
+        return Attention(rows, pages, spec)(queries, cache, sinks_of(spec, DEVICE), out)
+
+    torch.testing.assert_close(attend(True), attend(False), rtol=0, atol=0 if ON_GPU else 1e-5)  # NumPy's sums vary
 
 
 def test_a_draft_that_overflows_spoils_no_row_before_it(monkeypatch):

@@ -4,6 +4,8 @@
 `hopper.py` and `hopper_runs.py`, and `paths.py` finishes what they leave of trees.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 from torch import Tensor
@@ -14,10 +16,10 @@ from treedraft.kernels.gpu.attention import hopper, hopper_runs, tiles
 from treedraft.kernels.gpu.attention.hopper_pages import QUERIES, pages_of, suits
 from treedraft.kernels.gpu.attention.paths import attend_paths
 from treedraft.kernels.gpu.attention.queries import Results
-from treedraft.kernels.gpu.attention.shape import MEMBERS, shape_of
+from treedraft.kernels.gpu.attention.shape import MEMBERS, Shape, shape_of
 from treedraft.kernels.gpu.attention.softmax import SPANS
 from treedraft.kernels.gpu.attention.tasks import Tasks, list_tasks
-from treedraft.kernels.gpu.attention.tiling import FEW_REQUESTS, Sizes, choose
+from treedraft.kernels.gpu.attention.tiling import FEW_REQUESTS, Sizes, Tiling, choose
 from treedraft.kernels.gpu.overlap import is_hopper
 from treedraft.kernels.gpu.product import exact_options
 from treedraft.kernels.reference.attention import Attend
@@ -31,14 +33,21 @@ def prepare_attention(rows: Rows, page_table: Tensor, spec: AttentionSpec) -> At
     return Attention(rows, page_table, spec)
 
 
+class _Work(NamedTuple):
+    shape: Shape
+    sizes: Sizes
+    tiling: Tiling
+    tasks: Tasks
+
+
 class Attention:
-    """Of one pass. The first layer lists the tasks."""
+    """Of one pass. The first layer divides the work."""
 
     def __init__(self, rows: Rows, page_table: Tensor, spec: AttentionSpec) -> None:
         self._page_table, self._spec, self._padded_to = page_table, spec, 0 if rows.parts else len(rows.tokens)
         self._parts = [rows._replace(starts=starts, paths=paths, parts=None) for starts, paths in rows.parts or ()]
         self._parts = self._parts or [rows]
-        self._tasks: dict[tuple[int, torch.dtype], Tasks] = {}
+        self._work: dict[tuple[int, torch.dtype], _Work] = {}
 
     def __call__(
         self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None, out: Tensor | None = None
@@ -49,9 +58,8 @@ class Attention:
             self._attend(part, queries, cache, Results(out, sinks, None, None))
         return out
 
-    def _attend(self, part: int, queries: Tensor, cache: Tensor, results: Results) -> None:
-        """Fills the rows that its `starts` cover, and for trees any padding."""
-        rows, spec, device = self._parts[part], self._spec, cache.device
+    def _divide(self, rows: Rows, queries: Tensor, cache: Tensor) -> _Work:
+        spec, device = self._spec, cache.device
         shared_memory, planes = common.shared_memory(device), 2 if cache.itemsize == 1 else 1
         shape = shape_of(spec, queries.itemsize == 2 and shared_memory >= _AMPLE, planes, rows.paths is None)
         num_requests, num_rows = len(rows.starts) - 1, len(queries if rows.paths is None else rows.paths)
@@ -62,19 +70,22 @@ class Attention:
             values_are_keys=spec.value_offset < spec.key_size,
         )
         tiling = choose(sizes, shared_memory, common.processors(device))
-        if are_new := (part, cache.dtype) not in self._tasks:
-            has_masks = tiling.uses_tma or tiling.ways > 0
-            self._tasks[part, cache.dtype] = list_tasks(
-                rows, self._page_table, shape, tiling.tile, tiling.ways, has_masks
-            )
-        tasks, options = self._tasks[part, cache.dtype], exact_options(device)
+        tasks = list_tasks(rows, self._page_table, shape, tiling.tile, tiling.ways, tiling.uses_tma or tiling.ways > 0)
+        return _Work(shape, sizes, tiling, tasks)
+
+    def _attend(self, part: int, queries: Tensor, cache: Tensor, results: Results) -> None:
+        """Fills the rows that its `starts` cover, and for trees any padding."""
+        rows, options = self._parts[part], exact_options(cache.device)
+        if are_new := (part, cache.dtype) not in self._work:
+            self._work[part, cache.dtype] = self._divide(rows, queries, cache)
+        shape, sizes, tiling, tasks = self._work[part, cache.dtype]
         if sizes.are_trees:
             count = sizes.queries * shape.lanes * SPANS.value
             sums, totals = (queries.new_empty(count, size, dtype=torch.float32) for size in (2, shape.value_block))
             results = results._replace(sums=sums, totals=totals)
-        cache = cache.view(torch.int16) if planes == 2 else cache
+        cache = cache.view(torch.int16) if shape.planes == 2 else cache
         places = cache.shape[1], self._page_table, self._page_table.stride(0), rows
-        inputs, prefetches = (queries, cache, *places), sizes.are_trees and num_requests <= FEW_REQUESTS
+        inputs, prefetches = (queries, cache, *places), sizes.are_trees and sizes.requests <= FEW_REQUESTS
         arguments = *inputs, tasks, int(are_new), int(prefetches), results, shape
         grid = shape.lanes, min(tiling.programs, common.MAX_GRID)
         if tiling.uses_tma and tiling.tile > QUERIES.value:
@@ -87,7 +98,7 @@ class Attention:
         else:
             tiles.attend_tiles[grid](*arguments, tiling.tile, tiling.ways > 0, **options | tiling.tiles._asdict())
         if sizes.are_trees:
-            attend_paths[shape.lanes, num_rows, triton.cdiv(spec.group, MEMBERS.value)](
-                *(*inputs, tasks.kinds, num_requests, self._padded_to, results, shape),
+            attend_paths[shape.lanes, sizes.rows, triton.cdiv(shape.group, MEMBERS.value)](
+                *(*inputs, tasks.kinds, sizes.requests, self._padded_to, results, shape, tiling.in_pieces),
                 **options | tiling.paths._asdict(),
             )

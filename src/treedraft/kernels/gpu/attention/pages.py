@@ -19,7 +19,7 @@ def prefetch_page(cache: Pointer, page_table: Pointer, key: Scalar, S: tl.conste
 def load_queries(queries: Pointer, heads: Block, live: Block, S: tl.constexpr) -> Block:
     """The queries, or where to find them if they are read in chunks."""
     offsets = heads * S.key_size
-    return _load_cells(queries, offsets, live, S.key_size, S.key_block) if S.key_block else queries + offsets * live
+    return load_cells(queries, offsets, live, S.key_size, S.key_block) if S.key_block else queries + offsets * live
 
 
 @triton.jit
@@ -31,10 +31,10 @@ def read_page(
     dtype: tl.constexpr = q.dtype if S.key_block else q.dtype.element_ty
     KEYS: tl.constexpr = S.key_size // S.planes
     VALUES: tl.constexpr = S.value_size // S.planes
-    values = _load_cells(cache + S.value_offset + part * VALUES, cells, stored, VALUES, S.value_block // S.planes)
+    values = load_cells(cache + S.value_offset + part * VALUES, cells, stored, VALUES, S.value_block // S.planes)
     scores = tl.full((q.shape[0], PAGE_SIZE), 0, tl.float32)
     if S.key_block:
-        scores = _add_scores(scores, q, _load_cells(cache, cells, stored, KEYS, S.key_block // S.planes))
+        scores = _add_scores(scores, q, load_cells(cache, cells, stored, KEYS, S.key_block // S.planes))
     else:
         for first in range(0, KEYS, KEY_CHUNK):
             columns = first + tl.arange(0, KEY_CHUNK)[None, :]
@@ -54,6 +54,6 @@ def _add_scores(scores: Block, q: Block, cells: Block) -> Block:
 
 
 @triton.jit
-def _load_cells(table: Pointer, offsets: Block, live: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> Block:
+def load_cells(table: Pointer, offsets: Block, live: Block, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> Block:
     columns = tl.arange(0, BLOCK)[None, :]
     return tl.load(table + offsets[:, None] + columns, live[:, None] & (columns < SIZE), 0.0)

@@ -6,6 +6,7 @@ from treedraft.common.constants import PAGE_SIZE
 
 WIDEST_HEAD = 128  # key or value that attention holds whole on any GPU
 FEW_REQUESTS = 4  # whose attention waits on memory's latency rather than its bandwidth
+_MANY_NODES = 128  # whose branches take more programs than a GPU runs at once
 
 
 class Sizes(NamedTuple):
@@ -36,6 +37,7 @@ class Tiling(NamedTuple):
     paths: Threads
     programs: int  # for each lane; they take turns at any further tasks
     ways: int  # as `list_tasks` takes it
+    in_pieces: bool  # whether `paths.py` reads a page so
 
 
 def choose(sizes: Sizes, shared_memory: int, processors: int) -> Tiling:
@@ -44,17 +46,18 @@ def choose(sizes: Sizes, shared_memory: int, processors: int) -> Tiling:
     if uses_tma := sizes.has_tma and (sizes.are_trees or sizes.value_block == WIDEST_HEAD):
         is_large = not sizes.are_trees and 3 * _count_tiles(sizes, 128) >= at_once
         tile, tiles = (128, Threads(4, 6)) if is_large else (64, Threads(4, 3))
-        paths = Threads(1, 1) if sizes.rows >= 128 else paths
+    if in_pieces := uses_tma and sizes.rows >= _MANY_NODES:
+        paths = Threads(1, 1)
     count = _count_tiles(sizes, tile)
     if not sizes.are_trees:
-        return Tiling(tile, uses_tma, tiles, paths, count + sizes.requests, 1)
+        return Tiling(tile, uses_tma, tiles, paths, count + sizes.requests, 1, False)
     # Merging spans takes a second total in registers. And a chain that is read whole multiplies later nodes' values
     # by 0, so they must be finite, which keys need not be.
     can_merge = sizes.value_block <= WIDEST_HEAD and sizes.planes == 1 and not sizes.values_are_keys
     if can_merge and 3 * count >= at_once * (1 if uses_tma else 4):
         ways = max(min(at_once, count * 3 // 4), 1)
-        return Tiling(tile, uses_tma, tiles, paths, count + min(15 * count, 4 * at_once), ways)
-    return Tiling(tile, uses_tma, tiles, paths, 16 * count, 0)
+        return Tiling(tile, uses_tma, tiles, paths, count + min(15 * count, 4 * at_once), ways, in_pieces)
+    return Tiling(tile, uses_tma, tiles, paths, 16 * count, 0, in_pieces)
 
 
 def _count_tiles(sizes: Sizes, tile: int) -> int:
