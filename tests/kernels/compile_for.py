@@ -17,7 +17,7 @@ import torch
 import triton
 from grouped_support import random_grouped
 from triton.backends.compiler import GPUTarget
-from twins import twin
+from twins import random_weight, twin
 
 from treedraft import LLM, SamplingParams, kernels
 from treedraft.bench.shapes import CONFIGS
@@ -97,10 +97,11 @@ def compile_tilings(dtype, sample):
     def weight(outputs, kind):
         if kind is None:
             return Weight(torch.empty(outputs, 2048, dtype=dtype))
-        cells, _, scales, _, form = twin(kernels.pack_grouped)(random_grouped(kind, 16, 2048), dtype)
+        codes = random_weight(16, 2048, dtype, (16, 128))[0].matrix if kind == "fp8" else random_grouped(kind, 16, 2048)
+        cells, _, scales, _, form = twin(kernels.pack_grouped)(codes, dtype)
         return Weight(cells.new_empty(outputs, cells.shape[1]), scales=scales, form=form)
 
-    for table, kinds in (tilings.DENSE_16_BITS, [None]), (tilings.DENSE_CODES, KINDS):
+    for table, kinds in (tilings.DENSE_16_BITS, [None]), (tilings.DENSE_CODES, KINDS), (tilings.DENSE_FP8, ["fp8"]):
         cases = itertools.product([*table, 383], (*tilings.WIDTHS, 16384))
         for (rows, outputs), kind in zip(list(cases)[::-sample], itertools.cycle(kinds)):
             x = torch.empty(min(rows, 2048), 2048, dtype=dtype)

@@ -72,7 +72,15 @@ DENSE_CODES = {
     128: parse("64/128/256/8/4sw 64/256/256/16/3sw 64/128/256/8/2sw 128/256/256/8/2s"),
     ANY: parse("64/128/256/8/3s 64/128/256/8/3s 128/128/256/8/2s 128/256/256/8/2s"),
 }
-DENSE_FP8 = {8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/512/4/4sew 8/32/512/2/3se")}  # more rows are as for codes
+DENSE_FP8 = {
+    8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/512/4/4sew 8/32/512/2/3se"),
+    16: DENSE_CODES[16],
+    32: DENSE_CODES[32],
+    64: parse("64/64/256/4/3sew 64/128/256/8/4sew 64/64/256/4/2sew 64/128/256/8/3se"),
+    128: parse("64/128/256/8/4sw 128/128/256/8/3sw 128/256/256/16/3sw 128/256/256/16/3s"),
+    256: parse("64/128/256/8/3s 128/256/256/16/3sw 128/128/256/8/3sw 128/256/256/16/3s"),
+    ANY: DENSE_CODES[ANY],
+}
 # For up to so many rows for each expert or head, on average: a tiling without gates, and one with them.
 GROUPED_16_BITS = {
     1: parse("16/64/128/4/4s") * 2,
@@ -89,14 +97,14 @@ GROUPED_CODES = {
 FEW_16_BITS = {ANY: parse("16/128/64/4/5s 16/32/128/2/4s")}
 FEW_CODES = {
     2048: parse("8/64/256/4/4s 8/32/256/2/4s"),
-    4096: parse("8/32/128/2/12s 8/32/256/2/4s"),
+    4096: parse("8/32/128/2/8s 8/32/256/2/4s"),
     ANY: parse("8/64/256/4/4s 8/64/512/4/3s"),
 }
 
 
 def dense(num_rows: int, num_columns: int, weight: Weight) -> Tiling:
     table = DENSE_CODES if weight.form else DENSE_16_BITS
-    if weight.form and weight.form.table == "e4m3" and num_rows <= max(DENSE_FP8):
+    if weight.form and weight.form.table == "e4m3":
         table = DENSE_FP8
     return _look_up(table, num_rows, bisect.bisect_left(WIDTHS, num_columns))
 
