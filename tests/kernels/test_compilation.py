@@ -25,7 +25,7 @@ from treedraft import kernels
 from treedraft.kernels.gpu.launching import Kernel, compile_ahead
 from treedraft.kernels.rows import Segment
 from treedraft.kernels.tables import Rows
-from treedraft.runner.records import PromptChunk
+from treedraft.runner.records import PADDING, PromptChunk
 from treedraft.runner.warm_up import WarmUp
 
 triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
@@ -112,7 +112,8 @@ def test_a_dry_run_that_fails_ends_at_once_and_harms_no_later_launch(failing, mo
 
 
 @pytest.mark.skipif(ON_GPU, reason="there the next test sees the compiler itself")
-def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monkeypatch):
+@pytest.mark.parametrize("draft", ["llama-small", "eagle3"])
+def test_the_dry_run_meets_every_variant_that_prompts_and_backlogs_launch(draft, monkeypatch):
     """Any other would be compiled in the middle of a request. Variants are told apart by their constants."""
 
     def note(kernel, *arguments, **options):
@@ -120,6 +121,7 @@ def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monke
         given = dict(zip(inspect.signature(function).parameters, arguments, strict=False)) | options
         constants = [given.get(name) for name, kind in function.__annotations__.items() if "constexpr" in str(kind)]
         constants += [each.paths is None for each in arguments if isinstance(each, Rows)]
+        constants += [each is None for each in arguments]
         launched.add((function.__name__, repr((constants, options.get("num_warps"), options.get("num_stages")))))
 
     launched, rng = set(), random.Random(0)
@@ -127,7 +129,7 @@ def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monke
     monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
     monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
     monkeypatch.setattr("treedraft.engine.startup._is_padded", lambda device: True)
-    options = {"max_requests": 128, "max_batch_tokens": 1024, "max_model_len": 1024, "draft": DATA / "llama-small"}
+    options = {"max_requests": 128, "max_batch_tokens": 1024, "max_model_len": 1024, "draft": DATA / draft}
     with make_llm(load_format="dummy", dtype="float16", tree="chain:2", cuda_graphs=False, **options) as llm:
         runner, planner = engine_of(llm).runner, engine_of(llm).planner
         rounds, most_rows = [plan.sizes for plan in planner.all_plans], planner.buckets.max_mixed_rows
@@ -139,6 +141,9 @@ def test_the_dry_run_meets_every_variant_that_a_pass_with_prompts_launches(monke
                 length = math.ceil(((1024 - num_rows) // count) ** rng.random())
                 runner.verify(size, num_rows, [PromptChunk(Segment(0, 0, length))] * count)
                 runner.prefill_drafters([Segment(0, 0, length)] * count)
+                runner.drafting.expect([PADDING] * size, has_arrivals=False)
+                for _ in range(rng.randint(0, 3)):  # a drafter that rests in these ingests them before the next prompts
+                    runner.verify(size, size, ())
 
         with torch.inference_mode():
             WarmUp(runner, rounds, 1024, most_rows, 1024).compile(1)

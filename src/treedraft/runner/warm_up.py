@@ -15,7 +15,7 @@ from treedraft.errors import TreedraftError
 from treedraft.kernels.rows import Segment, segment_rows
 from treedraft.runner.graphs import Graphs
 from treedraft.runner.mixed import LONG_CONTEXT
-from treedraft.runner.records import PromptChunk
+from treedraft.runner.records import PADDING, PromptChunk
 from treedraft.runner.runner import Runner, Shapes
 
 progress = logging.getLogger("treedraft.progress")
@@ -83,6 +83,7 @@ class WarmUp:
                     self._run_crowd(count)
             for function, *sizes in _graph_calls(self.runner, self.rounds):
                 function(*sizes)
+            self._run_resting()
 
         with _abridged(self.runner):
             compile_ahead(every_pass, self.runner.device, num_threads)
@@ -138,6 +139,12 @@ class WarmUp:
         if self.runner.slots.max_requests > _CROWD:
             self.runner.prefill_drafters([segment] * (_CROWD + 1))
         self._verify(_CROWD, min(count, self.max_mixed_rows), [segment] * _CROWD)
+
+    def _run_resting(self) -> None:
+        """A plain round, whose features any drafter ingests later."""
+        self.runner.drafting.expect([PADDING], has_arrivals=False)
+        self.runner.verify(1, 1, ())
+        self.runner.catch_up()
 
     def _verify(self, num_requests: int, num_rows: int, segments: Sequence[Segment]) -> None:
         """Twice, since prompts go through the last layers only beside a chunk that is scored, even an empty one."""
