@@ -29,15 +29,15 @@ def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
     index, (slots, prefixes, _, shared) = np.arange(bounds[-1]), np.repeat(np.array(runs), lengths, 0).T
     depths = index - np.repeat(bounds[:-1], lengths)
     positions, parents = prefixes + depths, np.where(depths > 0, index - 1, -1)
-    places, are_written = slots * sequences.width + positions, positions >= shared  # the first, in the flat table
-    fields = slots, prefixes, depths, positions, parents, places, places // PAGE_SIZE
-    fields += are_written * PAGE_SIZE, are_written * (positions % PAGE_SIZE)  # else the scratch page's first address
+    places = slots * sequences.width + positions  # in the flat table
+    factors, offsets = (positions >= shared) * PAGE_SIZE, (positions >= shared) * (positions % PAGE_SIZE)
+    fields = slots, prefixes, depths, positions, parents, places, places // PAGE_SIZE, factors, offsets
     cells = np.zeros((len(fields) + 1, -(-max(len(index), len(bounds)) // 4) * 4), np.int32)  # each 16-byte aligned
     cells[:-1, : len(index)], cells[-1, : len(bounds)] = fields, bounds
     table = upload(cells, device)
     slots, prefixes, depths, positions, parents, places, pages, factors, offsets = table[:-1, : len(index)]
     tokens = sequences.tokens.view(-1).index_select(0, places)
-    addresses = offsets.addcmul(sequences.pages.view(-1).index_select(0, pages), factors)
+    addresses = offsets.addcmul(sequences.pages.view(-1).index_select(0, pages), factors)  # 0 in a shared page
     return Rows(tokens, slots, prefixes, depths, positions, addresses, parents, table[-1, : len(bounds)], None)
 
 
