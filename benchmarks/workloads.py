@@ -48,8 +48,7 @@ def race(llms, prompts, params, is_one_call=False):
         chats = [llm._encoder.conversation(each, None, {}) for each in conversations(prompts)]
         calls = [chats] if is_one_call else [[chat] for chat in chats]
         jobs[name] = [job for call in calls for job in llm._jobs(call, [params] * len(call))]
-        for job in jobs[name]:
-            engine_of(llm).add(job.request)
+        llm._submit(jobs[name])
     requests = {name: [job.request for job in jobs[name]] for name in llms}
     seconds = dict.fromkeys(llms, 0.0)
     while running := [name for name in llms if not all(request.finish_reason for request in requests[name])]:
