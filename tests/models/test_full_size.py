@@ -91,7 +91,7 @@ def test_experts_latent_attention_codes_and_recurrence(shape, draft):
         completions = llm.generate(PROMPTS, half_predicted(expected))
     assert_same(completions, expected)
     assert tokens_per_round(completions[1::2]) > 3
-    assert completions[0].speculation.drafted > 0 or draft == "ngram"  # a random reply may repeat no token
+    assert completions[0].speculation.drafted > 0 or shape == "qwen-8b-fp8"  # whose reply gives n-grams no match
 
 
 def test_the_whole_of_gpt_oss_120b_runs_32768_tokens_in_80_gb(monkeypatch):
