@@ -40,7 +40,15 @@ _FORMATS = {
     **{"qwen3.5-moe": "compressed-tensors", "qwen3-moe": "modelopt", "muse-glimmer": "gptq", "gpt-oss": "mxfp4"},
     **{"qwen2": "int4", "granite": "int8", "smollm3": "fp8", "mistral": "fp8-cache"},
 }
-NAMES = list(dict.fromkeys([*_TRAINED, *_FORMATS, *random_models.FAMILIES]))  # the slowest to compile come first
+# Heads of published sizes have kernels of their own.
+_HEADS = {
+    "ministral3": {"head_dim": 128},
+    "qwen3.5-moe": {"head_dim": 256},
+    "gemma4-unified": {"head_dim": 256, "global_head_dim": 512},
+    "latent": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64},
+}
+_RANDOM = random_models.FAMILIES | {"latent": random_models.FAMILIES["deepseek-v3"]}
+NAMES = list(dict.fromkeys([*_TRAINED, *_FORMATS, *_HEADS, *_RANDOM]))  # the slowest to compile come first
 
 
 class Model(NamedTuple):
@@ -58,7 +66,7 @@ def save_model(name, folder):
         random_models.copy_model(path, DATA / source)
         drafters = [each if each == "mtp" else DATA / each for each in drafters]
     else:
-        settings, kind = random_models.FAMILIES[name], _FORMATS.get(name)
+        settings, kind = _RANDOM[name] | _HEADS.get(name, {}), _FORMATS.get(name)
         random_models.save_random_model(path, **settings)
         for file in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
             shutil.copyfile(random_models.SMALL / file, path / file)

@@ -37,7 +37,7 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64),
 }
 
-KINDS = "q6_k", "int4", "q8_0", "q4_k", "nvfp4", "q5_k", "iq4_xs"
+KINDS = "q6_k", "int4", "q4_k", "nvfp4", "q5_k", "iq4_xs"
 
 # Llama-3.1-8B's attention and vocabulary in a model that is quick to run
 CONFIG = {
@@ -101,7 +101,12 @@ def compile_tilings(dtype, sample):
         cells, _, scales, _, form = twin(kernels.pack_grouped)(codes, dtype)
         return Weight(cells.new_empty(outputs, cells.shape[1]), scales=scales, form=form)
 
-    for table, kinds in (tilings.DENSE_16_BITS, [None]), (tilings.DENSE_CODES, KINDS), (tilings.DENSE_FP8, ["fp8"]):
+    for table, kinds in (
+        (tilings.DENSE_16_BITS, [None]),
+        (tilings.DENSE_CODES, KINDS),
+        (tilings.DENSE_8_BITS, ["q8_0"]),
+        (tilings.DENSE_FP8, ["fp8"]),
+    ):
         cases = itertools.product([*table, 383], (*tilings.WIDTHS, 16384))
         for (rows, outputs), kind in zip(list(cases)[::-sample], itertools.cycle(kinds)):
             x = torch.empty(min(rows, 2048), 2048, dtype=dtype)
@@ -121,6 +126,8 @@ def compile_gluon(dtype):
     rows, spec = Rows.blank(64, torch.zeros(2, dtype=torch.int32)), AttentionSpec(1, 4, 128, 128, 128, 0.1)
     for each in rows, rows._replace(paths=None):
         Attention(each, rows.paths, spec)(x[:, :512].reshape(64, 4, 128), matrix.view(1, -1, 256))
+    latent = AttentionSpec(1, 2, 576, 512, 0, 0.1, first_key=1)
+    Attention(rows._replace(paths=None), rows.paths, latent)(x.new_empty(64, 2, 576), x.new_empty(1, 64, 576))
 
 
 def compile_all(dtype, sample):

@@ -10,9 +10,10 @@ from support import ON_GPU
 from treedraft import kernels
 from treedraft.kernels.gpu import common
 from treedraft.kernels.gpu.attention import Attention, tasks, tiling
+from treedraft.kernels.gpu.overlap import is_hopper
 from treedraft.kernels.reference.cells import FP8_CELLS
 from treedraft.kernels.rows import Segment, root_rows, segment_rows
-from treedraft.kernels.tables import AttentionSpec, Rope, Rows
+from treedraft.kernels.tables import AttentionSpec, LatentNorm, Rope, Rows
 from treedraft.runner import mixed
 
 LLAMA = AttentionSpec(2, 4, 128, 128, 128, 128**-0.5)
@@ -27,6 +28,10 @@ SPECS = {
     "heads of 256": AttentionSpec(2 if ON_GPU else 1, 6, 256, 256, 256, 1 / 16),
     "latent": AttentionSpec(1, 128, 576, 512, 0, 0.05) if ON_GPU else AttentionSpec(1, 18, 272, 256, 0, 0.05),
 }
+if ON_GPU:
+    SPECS["wide window"] = AttentionSpec(3, 2, 256, 256, 256, 1 / 16, window=200)
+    SPECS["latent of 256"] = AttentionSpec(1, 32, 320, 256, 0, 0.05)
+    SPECS["latent with no first key"] = AttentionSpec(1, 20, 576, 512, 0, 0.05, first_key=1)
 
 
 def scene(spec, lengths, dtype, addresses_of):
@@ -93,10 +98,11 @@ def test_attention_matches_the_formula(name, kind, dtype):
         prepare(rows, tables.sequences.pages, spec)(queries, cache, sinks_of(spec))
         for prepare in (kernels.prepare_attention.reference, twin(kernels.prepare_attention, "cpu"))
     )
-    assert not in_c[len(expected) :].any()
     kernel = twin(kernels.prepare_attention)(*copied((rows, tables.sequences.pages)), spec)(
         *copied((queries, cache, sinks_of(spec)))
     )
+    assert not in_c[len(expected) :].any()
+    assert not kernel[len(expected) :].any()
     for actual in (defined, in_c, kernel):
         errors = (actual[: len(expected)].cpu() - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.max() < (1e-4 if dtype == torch.float32 else 1e-2)
@@ -212,8 +218,9 @@ def test_a_request_that_is_read_whole_keeps_its_bits(name, are_chains, monkeypat
     tables, _, rows, queries, cache = scene(spec, lengths, HALF if ON_GPU else torch.float32, make_rows)
     _, listed = alone_and_together(spec, tables.sequences, rows, queries, cache, monkeypatch, 4 if ON_GPU else 2)
     kinds = listed.kinds[rows.starts[:-1]].tolist()
-    if spec.value_size <= 128 and spec.value_offset:
+    if spec.value_size <= 128 or (ON_GPU and is_hopper(DEVICE)):
         assert kinds[:5] == [(tasks.RESULT if are_chains else tasks.PREFIX).value] * 5
+    if spec.value_size <= 128:
         assert kinds[-1] == (tasks.ALL_SPANS if are_chains else tasks.SPAN).value or spec.window  # it is too long
 
 
@@ -260,7 +267,6 @@ def test_reading_branches_in_pieces_changes_no_bit(spec, dtype, monkeypatch):
     tables, _, rows, queries, cache = scene(
         spec, lengths, dtype, lambda *args: tree_rows(rng, *args, [40 if ON_GPU else 4] * len(lengths), padding=1)
     )
-    cache[:, :64] = 0  # the scratch page, which padding reads
     rows, pages, queries, cache = copied((rows, tables.sequences.pages, queries, cache))
 
     def attend(in_pieces):
@@ -273,22 +279,56 @@ def test_reading_branches_in_pieces_changes_no_bit(spec, dtype, monkeypatch):
     torch.testing.assert_close(attend(True), attend(False), rtol=0, atol=0 if ON_GPU else 1e-5)  # NumPy's sums vary
 
 
-def test_a_draft_that_overflows_spoils_no_row_before_it(monkeypatch):
+@pytest.mark.parametrize("is_latent", [False, True])
+def test_a_draft_that_overflows_spoils_no_row_before_it(is_latent, monkeypatch):
     spec = LLAMA if ON_GPU else AttentionSpec(1, 1, 16, 16, 16, 0.25)
-    tables, _, rows, _, cache = scene(
+    if is_latent:
+        spec = SPECS["latent" if ON_GPU else "values inside keys"]
+    tables, _, rows, queries, cache = scene(
         spec,
         [9],
         HALF,
         lambda tables, slots: kernels.chain_rows(tables.sequences, slots, tables.sequences.lengths[slots], 3),
     )
-    projected = torch.randn(3, (spec.group + 2) * spec.kv_heads * spec.key_size).to(HALF)
+    projected = torch.randn(3, spec.width if is_latent else (spec.group + 2) * spec.kv_heads * spec.key_size).to(HALF)
     projected[2] = torch.inf
-    rows, pages, projected, cache = copied((rows, tables.sequences.pages, projected, cache))
-    rope = Rope(torch.rand(spec.key_size // 2, device=DEVICE), 1.0)
-    queries = twin(kernels.prepare_rope)(rows, rope)(projected, cache, None)
+    rows, pages, projected, queries, cache = copied((rows, tables.sequences.pages, projected, queries, cache))
+    rope = Rope(torch.rand((spec.key_size - is_latent * spec.value_size) // 2, device=DEVICE), 1.0)
+    if is_latent:
+        norm = LatentNorm(queries.new_ones(spec.value_size), 1e-6)
+        twin(kernels.prepare_latent_rope)(rows, rope, False)(projected, cache, norm, None, None)
+    else:
+        queries = twin(kernels.prepare_rope)(rows, rope)(projected, cache, None)
     monkeypatch.setattr(common, "processors", lambda device: 0)  # so that the chain is read whole
     attended = Attention(rows, pages, spec)(queries, cache)
     assert attended.isfinite().all(1).tolist() == [True, True, False]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["runs", "trees", "roots"])
+@pytest.mark.parametrize("name", [name for name in SPECS if SPECS[name].value_size >= 128])
+def test_the_kernels_for_hopper_have_the_bits_of_the_portable_ones(name, kind, monkeypatch):
+    """With more tasks than processors, and last pages of every fullness."""
+    if not is_hopper(DEVICE):
+        pytest.skip("only the portable kernels run here")
+    spec, rng, lengths = SPECS[name], random.Random(5), [*range(1, 400, 3), 2100]
+
+    def make_rows(tables, slots):
+        if kind == "runs":
+            runs = [Segment(int(slot), n, n + rng.randint(1, 15)) for slot, n in zip(slots, lengths, strict=True)]
+            return segment_rows(tables.sequences, runs)
+        return tree_rows(rng, tables, slots, [rng.randint(1, 7 if kind == "trees" else 1) for _ in lengths], padding=3)
+
+    tables, _, rows, queries, cache = scene(spec, lengths, HALF, make_rows)
+    rows, pages, queries, cache = copied((rows, tables.sequences.pages, queries, cache))
+
+    def attend():
+        out = torch.full((len(queries), queries.shape[1] * spec.value_size), torch.nan, device=DEVICE)
+        return Attention(rows, pages, spec)(queries, cache, None, out)
+
+    actual = attend()
+    monkeypatch.setattr("treedraft.kernels.gpu.attention.is_hopper", lambda device: False)
+    assert_equal(actual, attend())
 
 
 @pytest.mark.gpu
@@ -362,7 +402,7 @@ def test_a_node_has_the_bits_of_decoding_and_of_prefill(name, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in SPECS if name != "no first key"])
+@pytest.mark.parametrize("name", [name for name in SPECS if not SPECS[name].first_key])
 def test_so_it_has_with_an_fp8_cache(name):
     assert_nodes_decode_and_prefill_alike(SPECS[name], [1, 63, 64, 250, 2040, 8185], 40, HALF, fp8=True)
 

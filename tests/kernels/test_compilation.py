@@ -47,7 +47,7 @@ def compiled_for(target, sample):
 def test_the_kernels_in_gluon_compile_for_hopper():
     """The interpreter cannot run them, and Gluon changes between releases."""
     compiled = compiled_for("sm_90", 0)
-    assert {"_stream", "attend_runs"} <= compiled.keys()
+    assert {"_stream", "attend_runs", "attend_wide"} <= compiled.keys()
     assert 90_000 < compiled["attend_tiles"] <= 113 * 1024  # three pages, and room for two programs on a processor
 
 

@@ -171,7 +171,9 @@ def test_soft_cap():
     ("query_heads", "kv_heads", "size", "normed"),
     [(6, 2, 80, "all"), (1, 2, 10, ""), (8, 2, 128, ""), (0, 2, 32, "keys"), (3, 0, 512, "all")],
 )
-def test_rope_rotates_and_stores(query_heads, kv_heads, size, normed):
+@pytest.mark.parametrize("many_rows", [9, 10])
+def test_rope_rotates_and_stores(query_heads, kv_heads, size, normed, many_rows, monkeypatch):
+    monkeypatch.setattr("treedraft.kernels.gpu.rope._MANY_ROWS", many_rows)
     tables, slots, num_pages = filled_slots([[1] * 3, [1] * (70000 if ON_GPU else 700)], 16)
     rows = tree_rows(random.Random(0), tables, slots, [4, 5])
     rope = Rope(1 / 10000 ** (torch.arange(0, size, 2) / size), 1.2)

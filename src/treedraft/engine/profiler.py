@@ -47,7 +47,7 @@ class _Prefill(NamedTuple):
 
 # The long context is timed in a graph, where the host's speed cannot enter. Under sustained load a GPU lowers its
 # clock, and its passes then take an eighth longer than these.
-_GPU_PREFILL = _Prefill(64, (128, 256, 384, 512, 640, 1024), (256, 32768), 4.3)
+_GPU_PREFILL = _Prefill(64, (128, 192, 256, 384, 512, 640, 1024), (256, 32768), 4.3)
 _CPU_PREFILL = _Prefill(1, (24,), (24, 2048), 6.0)
 
 
@@ -82,7 +82,7 @@ class Profiler:
         key_seconds = max(self._prefill(count, context) - seconds[count], 0) / (count * context) if context else 0
         seconds[1] = self._verify(self._planner.plain(BatchStats(1, 0)), self._short)
         if on_gpu:  # a graph's padding costs as much as its rows, but for attention
-            seconds |= {size - grain: seconds[size] for size in counts[:-1] if size in seconds}
+            seconds = {size - grain: seconds[size] for size in counts[:-1] if size in seconds} | seconds
         sizes = np.append(np.arange(2 * grain if on_gpu else 1, max_batch_tokens, grain), max_batch_tokens)
         return PrefillCosts(without_stalls(seconds, math.inf), key_seconds, sizes, max_gap)
 

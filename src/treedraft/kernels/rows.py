@@ -24,6 +24,7 @@ class Segment(NamedTuple):
 
 def segment_rows(sequences: Sequences, runs: Sequence[Segment]) -> Rows:
     """Causal rows for runs whose bounds the host knows. It makes most fields, since launches delay a first token."""
+    assert all(run.stop <= sequences.width for run in runs)
     lengths = [run.stop - run.start for run in runs]
     bounds, device = [0, *accumulate(lengths)], sequences.tokens.device
     index, (slots, prefixes, _, shared) = np.arange(bounds[-1]), np.repeat(np.array(runs), lengths, 0).T

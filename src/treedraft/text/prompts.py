@@ -143,7 +143,7 @@ class Encoder:
             raise TreedraftError(f"The {what} is empty. Give at least one token.")
         if len(tokens) >= self._max_model_len:
             raise self._too_long(what, f"{len(tokens):,} tokens")
-        if all(type(token) is int and 0 <= token < self._vocab_size for token in tokens):
+        if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < self._vocab_size:
             return list(tokens)
         return [self.token_id(f"A {what}'s token id", token) for token in tokens]
 

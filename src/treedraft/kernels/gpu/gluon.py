@@ -5,11 +5,25 @@ import functools
 from triton.experimental.gluon import jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-__all__ = ["TensorDescriptor", "async_load", "barrier", "gl", "hopper", "jit", "new_barriers", "next_stage", "swizzled"]
+__all__ = [
+    "TensorDescriptor",
+    "async_copy",
+    "async_load",
+    "barrier",
+    "copy_to_shared",
+    "gl",
+    "hopper",
+    "jit",
+    "new_barriers",
+    "next_stage",
+    "swizzled",
+]
 
 async_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+copy_to_shared = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # without TMA
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 

@@ -12,7 +12,8 @@ from treedraft.kernels.gpu.overlap import await_inputs, let_next_start, overlapp
 from treedraft.kernels.reference.rope import RotateAndStore, RotateAndStoreLatent
 from treedraft.kernels.tables import LatentNorm, QKNorm, Rope, Rows
 
-_HEADS = tl.constexpr(8)  # for one program
+_HEADS = tl.constexpr(8)  # that a program rotates at once
+_MANY_ROWS = 1024  # which occupy the GPU with a program each, so that a row's sines are computed only once
 
 
 @kernels.prepare_rope.register("gpu")
@@ -23,7 +24,7 @@ def prepare_rope(rows: Rows, rope: Rope) -> RotateAndStore:
         kv_heads, num_addresses, _ = cache.shape
         heads = projected.shape[1] // (2 * half)
         queries = projected.new_empty(len(projected), heads - 2 * kv_heads, 2 * half)
-        _rotate_and_store[len(projected), triton.cdiv(heads, _HEADS.value)](
+        _rotate_and_store[len(projected), 1 if len(projected) >= _MANY_ROWS else triton.cdiv(heads, _HEADS.value)](
             *(projected, queries, cache, num_addresses, rows.positions, rows.addresses, *rope),
             *(norms or (None, None, None, False)),
             *(heads - 2 * kv_heads, kv_heads, half, block_size(half)),
@@ -76,36 +77,43 @@ def _rotate_and_store(
 ) -> None:
     let_next_start()
     row = tl.program_id(0).to(tl.int64)
-    heads, columns = tl.program_id(1) * _HEADS + tl.arange(0, _HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
+    columns = tl.arange(0, BLOCK)[None, :]
     in_head = columns < HALF
-    inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & in_head
     cos, sin = _turn(tl.load(positions + row), tl.load(frequencies + columns, in_head, 0.0), gain)
     address = tl.load(addresses + row)
     await_inputs()
-    source = projected + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + columns
-    raw_low, raw_high = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    for first in range(tl.program_id(1) * _HEADS, QUERY_HEADS + 2 * KV_HEADS, tl.num_programs(1) * _HEADS):
+        heads = first + tl.arange(0, _HEADS)[:, None]
+        is_query, is_value = heads < QUERY_HEADS, heads >= QUERY_HEADS + KV_HEADS
+        inside = (heads < QUERY_HEADS + 2 * KV_HEADS) & in_head
+        source = projected + (row * (QUERY_HEADS + 2 * KV_HEADS) + heads) * 2 * HALF + columns
+        raw_low, raw_high = (
+            tl.load(source, inside, 0.0).to(tl.float32),
+            tl.load(source + HALF, inside, 0.0).to(tl.float32),
+        )
 
-    low, high = raw_low, raw_high
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        if OF_VALUES:
-            raw_low, raw_high = low * scale, high * scale
-        low *= scale * tl.where(is_query, tl.load(query_norm + columns, in_head), tl.load(key_norm + columns, in_head))
-        upper = columns + HALF
-        high *= scale * tl.where(is_query, tl.load(query_norm + upper, in_head), tl.load(key_norm + upper, in_head))
-    low, high = low * cos - high * sin, high * cos + low * sin
-    low, high = tl.where(is_value, _finite(raw_low), low), tl.where(is_value, _finite(raw_high), high)
+        low, high = raw_low, raw_high
+        if query_norm is not None:
+            scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+            if OF_VALUES:
+                raw_low, raw_high = low * scale, high * scale
+            low *= scale * tl.where(
+                is_query, tl.load(query_norm + columns, in_head), tl.load(key_norm + columns, in_head)
+            )
+            upper = columns + HALF
+            high *= scale * tl.where(is_query, tl.load(query_norm + upper, in_head), tl.load(key_norm + upper, in_head))
+        low, high = low * cos - high * sin, high * cos + low * sin
+        low, high = tl.where(is_value, _finite(raw_low), low), tl.where(is_value, _finite(raw_high), high)
 
-    if QUERY_HEADS > 0:
-        target = queries + (row * QUERY_HEADS + heads) * 2 * HALF + columns
-        tl.store(target, low, inside & is_query)
-        tl.store(target + HALF, high, inside & is_query)
-    if KV_HEADS > 0:
-        cell = ((heads - QUERY_HEADS) % KV_HEADS).to(tl.int64) * num_addresses + address
-        target = cache + cell * 4 * HALF + is_value * 2 * HALF + columns
-        tl.store(target, to_cells(low, cache), inside & ~is_query)
-        tl.store(target + HALF, to_cells(high, cache), inside & ~is_query)
+        if QUERY_HEADS > 0:
+            target = queries + (row * QUERY_HEADS + heads) * 2 * HALF + columns
+            tl.store(target, low, inside & is_query)
+            tl.store(target + HALF, high, inside & is_query)
+        if KV_HEADS > 0:
+            cell = ((heads - QUERY_HEADS) % KV_HEADS).to(tl.int64) * num_addresses + address
+            target = cache + cell * 4 * HALF + is_value * 2 * HALF + columns
+            tl.store(target, to_cells(low, cache), inside & ~is_query)
+            tl.store(target + HALF, to_cells(high, cache), inside & ~is_query)
 
 
 @Kernel
@@ -143,7 +151,8 @@ def _rotate_and_store_latent(
         cell, columns = cache + tl.load(addresses + row).to(tl.int64) * (RANK + 2 * HALF), tl.arange(0, RANK_BLOCK)
         latent = tl.load(x + row * x_stride + columns, columns < RANK, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
-        tl.store(cell + columns, to_cells(latent * tl.load(norm + columns, columns < RANK), cache), columns < RANK)
+        latent = _finite(latent * tl.load(norm + columns, columns < RANK))
+        tl.store(cell + columns, to_cells(latent, cache), columns < RANK)
         key = x + row * x_stride + RANK + first
         _copy_rotated(key, gap, cell + RANK + pairs, HALF, pairs < HALF, cos, sin)
     elif HEADS > 0:

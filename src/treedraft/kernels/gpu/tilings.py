@@ -59,7 +59,7 @@ DENSE_STREAMED = {
 # With more rows, what counts is how evenly the tiles fill the processors. Of equal costs, the first is the quickest.
 MANY_STREAMED = parse(
     "128/256/64/8/4 128/128/64/8/6 160/256/64/8/4s 192/128/64/8/4s 160/128/64/8/5s 192/64/64/4/6s 160/64/64/4/7s "
-    "96/64/128/4/5s 128/64/128/4/4s 80/64/128/4/5s 64/256/64/4/5 64/128/128/4/4 64/64/128/4/6 64/32/128/4/8"
+    "96/128/64/8/6s 96/64/128/4/5s 128/64/128/4/4s 80/64/128/4/5s 64/128/128/4/4 64/64/128/4/6 64/32/128/4/8"
 )
 # Rows are rounded up to one of these, which lie far enough apart for the dry run to meet each.
 MANY_ROWS = 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536, 2048, 8192
@@ -72,15 +72,12 @@ DENSE_CODES = {
     128: parse("64/128/256/8/4sw 64/256/256/16/3sw 64/128/256/8/2sw 128/256/256/8/2s"),
     ANY: parse("64/128/256/8/3s 64/128/256/8/3s 128/128/256/8/2s 128/256/256/8/2s"),
 }
-DENSE_FP8 = {
-    8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/512/4/4sew 8/32/512/2/3se"),
-    16: DENSE_CODES[16],
-    32: DENSE_CODES[32],
+DENSE_8_BITS = DENSE_CODES | {
     64: parse("64/64/256/4/3sew 64/128/256/8/4sew 64/64/256/4/2sew 64/128/256/8/3se"),
     128: parse("64/128/256/8/4sw 128/128/256/8/3sw 128/256/256/16/3sw 128/256/256/16/3s"),
     256: parse("64/128/256/8/3s 128/256/256/16/3sw 128/128/256/8/3sw 128/256/256/16/3s"),
-    ANY: DENSE_CODES[ANY],
 }
+DENSE_FP8 = DENSE_8_BITS | {8: parse("8/16/512/1/4sw 8/32/512/2/4sw 8/64/512/4/4sew 8/32/512/2/3se")}
 # For up to so many rows for each expert or head, on average: a tiling without gates, and one with them.
 GROUPED_16_BITS = {
     1: parse("16/64/128/4/4s") * 2,
@@ -104,8 +101,8 @@ FEW_CODES = {
 
 def dense(num_rows: int, num_columns: int, weight: Weight) -> Tiling:
     table = DENSE_CODES if weight.form else DENSE_16_BITS
-    if weight.form and weight.form.table == "e4m3":
-        table = DENSE_FP8
+    if weight.form and weight.form.bits == 8:
+        table = DENSE_FP8 if weight.form.table == "e4m3" else DENSE_8_BITS
     return _look_up(table, num_rows, bisect.bisect_left(WIDTHS, num_columns))
 
 
@@ -144,4 +141,4 @@ def few(num_rows: int, inputs: int, gated: bool, weight: Weight) -> Tiling:
 
 
 def _look_up(table: dict[int, list[T]], num_rows: float, index: int) -> T:
-    return next(each for size, each in table.items() if num_rows <= size)[index]
+    return table[min(size for size in table if num_rows <= size)][index]

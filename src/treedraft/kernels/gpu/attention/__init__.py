@@ -1,7 +1,7 @@
 """Paged attention that gives a token the same bits as a prefill row, a decoding step or a tree node.
 
 `softmax.py` fixes the order of the sums. `tasks.py` divides them among programs, `tiles.py` runs those, or on Hopper
-`hopper.py` and `hopper_runs.py`, and `paths.py` finishes what they leave of trees.
+`hopper.py`, `hopper_runs.py` and `hopper_wide.py`, and `paths.py` finishes what they leave of trees.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treedraft import kernels
 from treedraft.kernels.gpu import common
-from treedraft.kernels.gpu.attention import hopper, hopper_runs, tiles
+from treedraft.kernels.gpu.attention import hopper, hopper_runs, hopper_wide, tiles
 from treedraft.kernels.gpu.attention.hopper_pages import QUERIES, pages_of, suits
 from treedraft.kernels.gpu.attention.paths import attend_paths
 from treedraft.kernels.gpu.attention.queries import Results
@@ -61,13 +61,16 @@ class Attention:
     def _divide(self, rows: Rows, queries: Tensor, cache: Tensor) -> _Work:
         spec, device = self._spec, cache.device
         shared_memory, planes = common.shared_memory(device), 2 if cache.itemsize == 1 else 1
-        shape = shape_of(spec, queries.itemsize == 2 and shared_memory >= _AMPLE, planes, rows.paths is None)
+        has_tma = queries.itemsize == 2 and is_hopper(device)
+        is_wide = has_tma and planes == 1 and hopper_wide.suits(spec)
+        shape = shape_of(spec, queries.itemsize == 2 and shared_memory >= _AMPLE, planes, rows.paths is None or is_wide)
         num_requests, num_rows = len(rows.starts) - 1, len(queries if rows.paths is None else rows.paths)
+        lanes = spec.kv_heads if is_wide else shape.lanes
         sizes = Sizes(
-            *(num_requests, num_rows, num_rows * spec.group, shape.lanes, rows.paths is not None),
+            *(num_requests, num_rows, num_rows * spec.group, lanes, rows.paths is not None),
             *(shape.key_block, shape.value_block, planes, queries.itemsize),
-            has_tma=queries.itemsize == 2 and is_hopper(device) and suits(shape),
-            values_are_keys=spec.value_offset < spec.key_size,
+            has_tma=has_tma and suits(shape),
+            wide=spec.value_size if is_wide else 0,
         )
         tiling = choose(sizes, shared_memory, common.processors(device))
         tasks = list_tasks(rows, self._page_table, shape, tiling.tile, tiling.ways, tiling.uses_tma or tiling.ways > 0)
@@ -87,14 +90,22 @@ class Attention:
         places = cache.shape[1], self._page_table, self._page_table.stride(0), rows
         inputs, prefetches = (queries, cache, *places), sizes.are_trees and sizes.requests <= FEW_REQUESTS
         arguments = *inputs, tasks, int(are_new), int(prefetches), results, shape
-        grid = shape.lanes, min(tiling.programs, common.MAX_GRID)
-        if tiling.uses_tma and tiling.tile > QUERIES.value:
+        grid = sizes.lanes, min(tiling.programs, common.MAX_GRID)
+        if sizes.wide:
+            blocks = pages_of(cache, sizes.wide // 2), pages_of(cache, hopper_wide.TAIL.value)
+            hopper_wide.attend_wide[grid](
+                *(*blocks, queries, *places, tasks, int(are_new), results, shape),
+                *(tiling.tiles.num_stages, tiling.ways > 0),
+                **options | {"maxnreg": hopper_runs.REGISTERS},
+            )
+        elif tiling.uses_tma and tiling.tile > QUERIES.value:
             hopper_runs.attend_runs[grid](
-                *(pages_of(cache), queries, *places, tasks, int(are_new), results, shape, tiling.tiles.num_stages),
+                pages_of(cache, shape.key_size),
+                *(queries, *places, tasks, int(are_new), results, shape, tiling.tiles.num_stages),
                 **options | {"maxnreg": hopper_runs.REGISTERS},
             )
         elif tiling.uses_tma:
-            hopper.attend_tiles[grid](pages_of(cache), *arguments, tiling.tiles.num_stages, **options)
+            hopper.attend_tiles[grid](pages_of(cache, shape.key_size), *arguments, tiling.tiles.num_stages, **options)
         else:
             tiles.attend_tiles[grid](*arguments, tiling.tile, tiling.ways > 0, **options | tiling.tiles._asdict())
         if sizes.are_trees:

@@ -8,17 +8,16 @@ from treedraft.kernels.gpu.attention.hopper_pages import (
     QUERIES,
     Ring,
     as_operand,
-    by_query,
-    clear_edges,
+    clear_first_keys,
     fetch,
-    hide,
     load_queries,
     new_ring,
     nothing,
     start_scores,
+    weigh_page,
 )
-from treedraft.kernels.gpu.attention.queries import Queries, Results, conclude, queries_of
-from treedraft.kernels.gpu.attention.softmax import NO_SCORE, Softmax, merge, sum_in_pairs, weigh
+from treedraft.kernels.gpu.attention.queries import Results, conclude, queries_of
+from treedraft.kernels.gpu.attention.softmax import NO_SCORE, Softmax, merge
 from treedraft.kernels.gpu.attention.tasks import Task, Tasks, count_tasks, read_task
 from treedraft.kernels.gpu.common import PAGE_SIZE, Block, Pointer, Scalar
 from treedraft.kernels.gpu.gluon import barrier, gl, hopper, jit
@@ -66,24 +65,25 @@ def attend_tiles(
             await_inputs()
             q = load_queries(queries, own, columns, S)
             for ahead in gl.static_range(STAGES):
-                fetch(blocks, ring, (turn + ahead) % STAGES, firsts[ahead], ahead < count)
+                fetch(blocks, ring, (turn + ahead) % STAGES, firsts[ahead], task.end - task.begin - ahead * PAGE_SIZE)
             closed, total, span_end = empty, empty.total, (task.begin // task.width + 1) * task.width
 
             scores = hopper.warpgroup_mma_wait(0, [_score(q, ring, turn, task, task.begin, S)])
-            peak, decay, mass, weights = _weigh(empty, scores, task, own, task.begin, S)
+            peak, decay, mass, weights = weigh_page(empty, scores, task, own, task.begin, S)
             rounded = as_operand(weights, total, q.dtype)
             for page in range(1, count):
-                base, is_coming = task.begin + page * PAGE_SIZE, page - 1 + STAGES < count
+                base = task.begin + page * PAGE_SIZE
                 coming = gl.load(pages + gl.minimum(page - 1 + STAGES, count - 1))
                 scoring = _score(q, ring, turn + 1, task, base, S)
                 adding = hopper.warpgroup_mma(rounded, ring.page_values.index(turn % STAGES), total, is_async=True)
                 scores, old_peak, old_mass = hopper.warpgroup_mma_wait(1, [scoring]), peak, mass
                 so_far = Softmax(gl.where(base == span_end, NO_SCORE, peak), mass, empty.total)
-                peak, decay, mass, weights = _weigh(so_far, scores, task, own, base, S)
+                peak, decay, mass, weights = weigh_page(so_far, scores, task, own, base, S)
                 _await_page(ring, turn + 1)  # again: without its branch, ptxas would move the next wait above all this
                 total, rounded, weights = hopper.warpgroup_mma_wait(0, [adding, rounded, weights])
                 barrier()
-                fetch(blocks, ring, turn % STAGES, lane * num_addresses + coming * PAGE_SIZE, is_coming)
+                left = task.end - base - (STAGES - 1) * PAGE_SIZE
+                fetch(blocks, ring, turn % STAGES, lane * num_addresses + coming * PAGE_SIZE, left)
                 if base == span_end:
                     closed = merge(closed, Softmax(old_peak, old_mass, total))
                     span_end += task.width
@@ -106,17 +106,5 @@ def _await_page(ring: Ring, turn: Scalar) -> None:
 @jit
 def _score(q: Block, ring: Ring, turn: Scalar, task: Task, base: Scalar, S: gl.constexpr) -> Block:
     _await_page(ring, turn)
-    clear_edges(ring, turn % ring.filled.shape[0], task, base, S)
+    clear_first_keys(ring.page_values.index(turn % ring.filled.shape[0]), task, base, S)
     return start_scores(q, ring, turn % ring.filled.shape[0])
-
-
-@jit
-def _weigh(
-    span: Softmax, scores: Block, task: Task, own: Queries, base: Scalar, S: gl.constexpr
-) -> tuple[Block, Block, Block, Block]:
-    """The new peak, the old sums' factor, the new mass and the weights."""
-    if S.window > 0 or (base + PAGE_SIZE > task.clear + 1) | (base < S.first_key):
-        scores = hide(scores, own, base)
-    peak, decay, weights = weigh(by_query(span.peak, scores), scores, S.scale)
-    decay, added = by_query(decay, span.total), by_query(sum_in_pairs(weights), span.total)
-    return by_query(peak, span.total), decay, gl.fma(span.mass, decay, added), weights

@@ -9,7 +9,7 @@ from treedraft.kernels.gpu.attention.hopper_pages import (
     Ring,
     as_operand,
     by_query,
-    clear_edges,
+    clear_first_keys,
     fetch,
     hide,
     load_queries,
@@ -89,7 +89,7 @@ def _fetch(
             page = gl.load(page_table + task.slot * table_stride + base // PAGE_SIZE)
             await_inputs()
             hopper.mbarrier.wait(emptied.index(stage), lap ^ 1)
-            fetch(blocks, ring, stage, origin + page * PAGE_SIZE, True)
+            fetch(blocks, ring, stage, origin + page * PAGE_SIZE, task.end - base)
             stage, lap = next_stage(stage, lap, emptied.shape[0])
 
 
@@ -116,8 +116,7 @@ def _attend(
         span_end = (task.begin // task.width + 1) * task.width
 
         hopper.mbarrier.wait(ring.filled.index(stage), lap)
-        if S.first_key > 0:
-            clear_edges(ring, stage, task, task.begin, S)
+        clear_first_keys(ring.page_values.index(stage), task, task.begin, S)
         scores = hopper.warpgroup_mma_wait(0, [start_scores(q, ring, stage)])
         if S.window > 0 or (task.begin + PAGE_SIZE > task.clear + 1) | (task.begin < S.first_key):
             scores = hide(scores, own, task.begin)
@@ -149,7 +148,6 @@ def _attend(
                 peak, decay, weights = weigh(peak, scores, S.scale)
                 rounded, sums = as_operand(weights, total, q.dtype), sum_within_threads(weights)
                 total *= by_query(decay, total)[:, None]
-        clear_edges(ring, stage, task, (task.end - 1) // PAGE_SIZE * PAGE_SIZE, S)
         total = hopper.warpgroup_mma(rounded, ring.page_values.index(stage), total)
         barrier()
         hopper.mbarrier.arrive(emptied.index(stage))

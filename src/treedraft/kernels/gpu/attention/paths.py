@@ -64,8 +64,14 @@ def attend_paths(
     last_key = prefix + tl.load(rows.depths + row)
     lowest = lowest_key(tl.load(rows.positions + row), last_key, S)
     page_table += tl.load(rows.slots + row) * table_stride
-    is_ours = (row >= tl.load(rows.starts)) & (row < tl.maximum(tl.load(rows.starts + num_requests), padded_to))
-    if (kind == RESULT) | ~is_ours:
+    end = tl.load(rows.starts + num_requests)
+    if (row >= end) & (row < padded_to):  # padding need only be finite, and every later kernel would wait for its work
+        await_inputs()
+        blank = _queries(row, first_member + tl.arange(0, S.group_block), S)
+        zeros = nothing(S.group_block, S.value_block)
+        finish(Softmax(zeros.mass, zeros.mass + 1, zeros.total), results, blank, lane, tl.arange(0, S.value_block), S)
+        return
+    if (kind == RESULT) | (row < tl.load(rows.starts)) | (row >= end):
         if row == 0:
             await_inputs()
         return

@@ -1,6 +1,6 @@
 """A layer's geometry as the kernels take it. A *query* is one head of one row.
 
-Latent attention's keys and values are too wide to hold. Scores are then summed over chunks of the key, and each
+Latent attention's keys and values are too wide for registers. Scores are then summed over chunks of the key, and each
 program computes one slice of the values: a *lane* is one slice of one KV head.
 """
 
@@ -42,9 +42,9 @@ class Shape:
 
 
 @functools.cache
-def shape_of(spec: AttentionSpec, has_room: bool, planes: int, are_runs: bool) -> Shape:
-    """Every slice computes the scores again, which in runs costs more than the registers of wider slices do."""
-    widest = WIDEST_HEAD * (2 if has_room and (spec.key_size <= 2 * WIDEST_HEAD or (are_runs and planes == 1)) else 1)
+def shape_of(spec: AttentionSpec, has_room: bool, planes: int, is_broad: bool) -> Shape:
+    """Slices are broad for `hopper_wide.py`, and in runs, where computing scores again costs more than registers do."""
+    widest = WIDEST_HEAD * (2 if has_room and (spec.key_size <= 2 * WIDEST_HEAD or (is_broad and planes == 1)) else 1)
     slices = triton.cdiv(spec.value_size, widest)
     if (spec.key_size | spec.value_size // slices) % planes:
         raise TreedraftError("An FP8 cache needs heads of even sizes. Leave kv_cache_dtype out.")

@@ -7,20 +7,21 @@ from treedraft.common.constants import PAGE_SIZE
 WIDEST_HEAD = 128  # key or value that attention holds whole on any GPU
 FEW_REQUESTS = 4  # whose attention waits on memory's latency rather than its bandwidth
 _MANY_NODES = 128  # whose branches take more programs than a GPU runs at once
+_WIDE_RING = 1024  # columns of a page that shared memory holds beside wide queries
 
 
 class Sizes(NamedTuple):
     requests: int
     rows: int
     queries: int  # for each KV head
-    lanes: int
+    lanes: int  # that have programs of their own
     are_trees: bool
     key_block: int  # 0 if keys are read in chunks
     value_block: int
     planes: int  # 2 for an FP8 cache
     itemsize: int  # of the queries
-    has_tma: bool  # whether the kernels for Hopper could run it
-    values_are_keys: bool
+    has_tma: bool  # whether `hopper.py` and `hopper_runs.py` could run it
+    wide: int  # the size of values if `hopper_wide.py` runs it, or else 0
 
 
 class Threads(NamedTuple):
@@ -42,22 +43,30 @@ class Tiling(NamedTuple):
 
 def choose(sizes: Sizes, shared_memory: int, processors: int) -> Tiling:
     tile, tiles, paths = _portable(sizes, shared_memory)
-    at_once = 2 * processors // sizes.lanes  # programs of a lane
-    if uses_tma := sizes.has_tma and (sizes.are_trees or sizes.value_block == WIDEST_HEAD):
+    at_once = (1 if sizes.wide else 2) * processors // sizes.lanes  # programs of a lane
+    if sizes.wide:
+        uses_tma, tile, tiles, paths = True, 64, Threads(4, _WIDE_RING // sizes.wide), Threads(8, 1)
+    elif uses_tma := sizes.has_tma and (sizes.are_trees or sizes.value_block == WIDEST_HEAD):
         is_large = not sizes.are_trees and 3 * _count_tiles(sizes, 128) >= at_once
         tile, tiles = (128, Threads(4, 6)) if is_large else (64, Threads(4, 3))
-    if in_pieces := uses_tma and sizes.rows >= _MANY_NODES:
+    if in_pieces := uses_tma and not sizes.wide and sizes.rows >= _MANY_NODES:
         paths = Threads(1, 1)
     count = _count_tiles(sizes, tile)
+    # Merging spans takes a second total in registers. One of 512 goes through memory, which only full tiles repay.
+    can_merge = sizes.value_block <= WIDEST_HEAD and sizes.planes == 1
+    if sizes.wide:
+        can_merge = sizes.wide < 512 or 2 * sizes.queries > tile * sizes.requests
+    # Tasks for each processor, from which requests are read whole. The spans of few queries cost little to hand on.
+    crowd = 8 / 3 if not uses_tma else 1 if sizes.queries <= 8 * sizes.requests else 2 / 3
     if not sizes.are_trees:
-        return Tiling(tile, uses_tma, tiles, paths, count + sizes.requests, 1, False)
-    # Merging spans takes a second total in registers. And a chain that is read whole multiplies later nodes' values
-    # by 0, so they must be finite, which keys need not be.
-    can_merge = sizes.value_block <= WIDEST_HEAD and sizes.planes == 1 and not sizes.values_are_keys
-    if can_merge and 3 * count >= at_once * (1 if uses_tma else 4):
-        ways = max(min(at_once, count * 3 // 4), 1)
-        return Tiling(tile, uses_tma, tiles, paths, count + min(15 * count, 4 * at_once), ways, in_pieces)
-    return Tiling(tile, uses_tma, tiles, paths, 16 * count, 0, in_pieces)
+        programs, ways = count + sizes.requests, 1
+    elif can_merge and count * sizes.lanes >= crowd * processors:
+        programs, ways = count + min(15 * count, 4 * at_once), max(min(at_once, count * 3 // 4), 1)
+    else:
+        programs, ways = 16 * count, 0
+    if sizes.wide:  # one that goes on to a further task has fetched its first pages meanwhile
+        programs = min(programs, max(at_once, 1))
+    return Tiling(tile, uses_tma, tiles, paths, programs, ways, in_pieces)
 
 
 def _count_tiles(sizes: Sizes, tile: int) -> int:
