@@ -25,6 +25,7 @@ from treedraft import kernels
 from treedraft.kernels.gpu.launching import Kernel, compile_ahead
 from treedraft.kernels.rows import Segment
 from treedraft.kernels.tables import Rows
+from treedraft.runner.mixed import LONG_CONTEXT
 from treedraft.runner.records import PADDING, PromptChunk
 from treedraft.runner.warm_up import WarmUp
 
@@ -111,10 +112,11 @@ def test_a_dry_run_that_fails_ends_at_once_and_harms_no_later_launch(failing, mo
     assert launched == list(range(40))
 
 
-@pytest.mark.skipif(ON_GPU, reason="there the next test sees the compiler itself")
-@pytest.mark.parametrize("draft", ["llama-small", "eagle3"])
-def test_the_dry_run_meets_every_variant_that_prompts_and_backlogs_launch(draft, monkeypatch):
-    """Any other would be compiled in the middle of a request. Variants are told apart by their constants."""
+@pytest.fixture
+def launched(monkeypatch):
+    """The variants of kernels that an engine on the CPU would launch on a GPU, told apart by their constants."""
+    if ON_GPU:
+        pytest.skip("there the last test sees the compiler itself")
 
     def note(kernel, *arguments, **options):
         function = kernel.jitted.fn
@@ -124,11 +126,18 @@ def test_the_dry_run_meets_every_variant_that_prompts_and_backlogs_launch(draft,
         constants += [each is None for each in arguments]
         launched.add((function.__name__, repr((constants, options.get("num_warps"), options.get("num_stages")))))
 
-    launched, rng = set(), random.Random(0)
+    launched = set()
     monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: functools.partial(note, kernel))
     monkeypatch.setattr("treedraft.kernels.dispatch.uses_triton", lambda tensor: True)
     monkeypatch.setattr("treedraft.kernels.cpu.library.is_available", lambda: False)
     monkeypatch.setattr("treedraft.engine.startup._is_padded", lambda device: True)
+    return launched
+
+
+@pytest.mark.parametrize("draft", ["llama-small", "eagle3"])
+def test_the_dry_run_meets_every_variant_that_prompts_and_backlogs_launch(draft, launched):
+    """Any other would be compiled in the middle of a request."""
+    rng = random.Random(0)
     options = {"max_requests": 128, "max_batch_tokens": 1024, "max_model_len": 1024, "draft": DATA / draft}
     with make_llm(load_format="dummy", dtype="float16", tree="chain:2", cuda_graphs=False, **options) as llm:
         runner, planner = engine_of(llm).runner, engine_of(llm).planner
@@ -151,6 +160,37 @@ def test_the_dry_run_meets_every_variant_that_prompts_and_backlogs_launch(draft,
             launched.clear()
             compile_ahead(random_passes, DEVICE, 1)
     assert len({constants for name, constants in launched if name == "_list_tasks"}) >= 3
+    assert launched - compiled == set()
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "kv_heads", "group", "most"),
+    [(256, 1, 4, 1024), (512, 2, 4, 512), (256, 2, 2, 256), (128, 2, 4, 1024)],
+)
+def test_it_also_meets_those_of_many_prompts_beside_a_long_one(head_dim, kv_heads, group, most, launched, monkeypatch):
+    """On Hopper, where the number of their pages decides whether attention's tasks merge spans."""
+    monkeypatch.setattr("treedraft.kernels.gpu.attention.is_hopper", lambda device: True)
+    monkeypatch.setattr("treedraft.kernels.gpu.common.processors", lambda device: 132)
+    monkeypatch.setattr("treedraft.kernels.gpu.common.shared_memory", lambda device: 227 * 1024)
+    heads = {"head_dim": head_dim, "num_key_value_heads": kv_heads, "num_attention_heads": kv_heads * group}
+    sizes = {"max_requests": 32, "max_batch_tokens": most, "max_model_len": 8192, "kv_cache_tokens": 8192}
+    overrides, rng = heads | {"max_position_embeddings": 8192, "num_hidden_layers": 2}, random.Random(0)
+    options = {"load_format": "dummy", "dtype": "float16", "draft": "none", "cuda_graphs": False}
+    with make_llm(config_overrides=overrides, **options, **sizes) as llm, torch.inference_mode():
+        runner, planner = engine_of(llm).runner, engine_of(llm).planner
+
+        def random_passes():
+            for _ in range(60):
+                count = rng.randint(1, 32)
+                length = rng.randint(1, (most - 1) // count)
+                starts = [LONG_CONTEXT + 60, *(rng.randrange(500) for _ in range(count - 1))]
+                runner.verify(1, 1, [PromptChunk(Segment(0, start, start + length)) for start in starts])
+
+        rounds = [plan.sizes for plan in planner.all_plans]
+        WarmUp(runner, rounds, most, planner.buckets.max_mixed_rows, 8192).compile(1)
+        compiled = set(launched)
+        compile_ahead(random_passes, DEVICE, 1)
+    assert any(name == "attend_wide" for name, _ in launched) == (head_dim > 128)
     assert launched - compiled == set()
 
 

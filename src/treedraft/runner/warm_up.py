@@ -27,6 +27,7 @@ _CAN_PARSE_IN_THREADS = sys.version_info >= (3, 11, 8)  # before it, Triton's ca
 _PROMPT_RATIO = 0.88  # between the sizes compiled for; fine enough to meet every tiling
 _WHOLE_TILE = 128  # rows, whose tilings serve too few other sizes for that
 _CROWD = 64  # trees or prompts in one pass; for more, with its padding, attention lists its tasks with a wider kernel
+_SHORT_PROMPT = 20  # tokens; over two pages, the queries of a usual group then fill most of two tiles
 _TRIAL_TOKENS = 8  # several, since one may be padding, whose embedding is zero
 
 
@@ -131,7 +132,10 @@ class WarmUp:
             self._verify(0, 0, segments)
         self._verify(min(size for size, _, _ in self.rounds), num_rows, segments)
         if (length := min(count, MAX_ROUND_ROWS - 1, self.max_len - LONG_CONTEXT)) > 0:
-            self._verify(1, 1, [Segment(SCRATCH_SLOT, LONG_CONTEXT, LONG_CONTEXT + length)])
+            # Each page of a prompt then counts as a request, and how many there are decides how attention reads them.
+            for parts in {1, min(runner.slots.max_requests, max(length // _SHORT_PROMPT, 1), _CROWD // 2 - 1)}:
+                start = LONG_CONTEXT - length // parts // 2 * (parts > 1)
+                self._verify(1, 1, [Segment(SCRATCH_SLOT, start, start + length // parts)] * parts)
 
     def _run_crowd(self, count: int) -> None:
         """About so many rows of many short prompts: for a draft model, which gets no padding, and beside many trees."""

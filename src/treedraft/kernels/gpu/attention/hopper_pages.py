@@ -65,7 +65,7 @@ def fetch_block(
 ) -> None:
     """Cells past `count` may hold NaN, which no weight would hide. They fall out of bounds, so TMA gives zeros, unread.
 
-    Nothing lies before the first head's scratch page, so that is read whole. It is always finite.
+    Nothing lies before the first head's scratch page, so that is read whole. Its values are always finite.
     """
     lacking = gl.minimum(gl.maximum(PAGE_SIZE - count, 0), address)
     async_load(blocks, [address - lacking, lacking, column], filled, place.reshape(blocks.block_shape), count > 0)

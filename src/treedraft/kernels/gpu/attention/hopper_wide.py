@@ -136,35 +136,35 @@ def _attend(
     columns = PART * HALF % S.value_block + gl.arange(0, HALF, gl.SliceLayout(0, empty.total.type.layout))
     for number in range(gl.program_id(1), count_tasks(tasks, gl.program_id(1)), gl.num_programs(1)):
         task = read_task(tasks, number)
-        own = queries_of(task, tasks, rows, gl.arange(0, QUERIES, empty.peak.type.layout), S)
-        await_inputs()
-        if PART == 0:
-            _store_queries(queries, shared, task, tasks, rows, S)
-        closed, span = empty, empty
-        for start in range(task.begin // task.width * task.width, task.end, task.width):
-            if MERGES and start > task.begin:
-                closed = merge(closed, span)
-                span = Softmax(empty.peak, span.mass, span.total)
-            for base in range(gl.maximum(start, task.begin), gl.minimum(start + task.width, task.end), PAGE_SIZE):
-                if PART == 0:
+        if task.begin < task.end:  # an unused place in the list has no width either
+            own = queries_of(task, tasks, rows, gl.arange(0, QUERIES, empty.peak.type.layout), S)
+            await_inputs()
+            if PART == 0:
+                _store_queries(queries, shared, task, tasks, rows, S)
+            closed, span = empty, empty
+            for start in range(task.begin // task.width * task.width, task.end, task.width):
+                if MERGES and start > task.begin:
+                    closed = merge(closed, span)
+                    span = Softmax(empty.peak, span.mass, span.total)
+                for base in range(gl.maximum(start, task.begin), gl.minimum(start + task.width, task.end), PAGE_SIZE):
+                    if PART == 0:
+                        hopper.mbarrier.wait(shared.filled.index(stage), lap)
+                        peak, decay, mass, weights = weigh_page(span, _score(shared, stage), task, own, base, S)
+                        rounded = as_operand(weights, span.total, shared.weights.dtype)
+                        _hand_over(shared, turn, peak, decay, mass, rounded)
+                    else:
+                        peak, decay, mass, rounded = _take_over(shared, turn, span)
+                    if shared.tails is None:  # that stage had the keys alone
+                        hopper.mbarrier.arrive(shared.emptied.index(stage))
+                        stage, lap = next_stage(stage, lap, shared.filled.shape[0])
                     hopper.mbarrier.wait(shared.filled.index(stage), lap)
-                    peak, decay, mass, weights = weigh_page(span, _score(shared, stage), task, own, base, S)
-                    rounded = as_operand(weights, span.total, shared.weights.dtype)
-                    _hand_over(shared, turn, peak, decay, mass, rounded)
-                else:
-                    peak, decay, mass, rounded = _take_over(shared, turn, span)
-                if shared.tails is None:  # that stage had the keys alone
+                    values = shared.halves.index(2 * stage + PART)
+                    clear_first_keys(values, task, base, S)
+                    span = Softmax(peak, mass, hopper.warpgroup_mma(rounded, values, span.total * decay[:, None]))
+                    barrier()
                     hopper.mbarrier.arrive(shared.emptied.index(stage))
                     stage, lap = next_stage(stage, lap, shared.filled.shape[0])
-                hopper.mbarrier.wait(shared.filled.index(stage), lap)
-                values = shared.halves.index(2 * stage + PART)
-                clear_first_keys(values, task, base, S)
-                span = Softmax(peak, mass, hopper.warpgroup_mma(rounded, values, span.total * decay[:, None]))
-                barrier()
-                hopper.mbarrier.arrive(shared.emptied.index(stage))
-                stage, lap = next_stage(stage, lap, shared.filled.shape[0])
-                turn ^= 1
-        if task.begin < task.end:
+                    turn ^= 1
             conclude(task, closed, span, results, own, lane, columns, S)
 
 

@@ -1,7 +1,7 @@
 """A layer's geometry as the kernels take it. A *query* is one head of one row.
 
-Latent attention's keys and values are too wide for registers. Scores are then summed over chunks of the key, and each
-program computes one slice of the values: a *lane* is one slice of one KV head.
+Latent attention's keys and values are too wide for registers. Scores are then summed over chunks of the key, and the
+values are cut into slices: a *lane* is one slice of one KV head.
 """
 
 import functools
