@@ -105,6 +105,7 @@ def main():
                     plain = without_drafters(engine_of(llm))
                 with mock.patch.object(llm, "_engine", plain):
                     script.set_texts(texts := measure("plain", cached(llm), LOADS))
+                del plain  # or its cache would outlive the LLM, and leave the next one no memory
             cached(llm)
             if tree == "auto":
                 script.set_rates([NEVER], claimed=TYPICAL)
