@@ -68,10 +68,10 @@ def test_a_deep_chain_under_preemption(plain):
 @pytest.mark.parametrize(("draft", "tree"), [("llama-8b-eagle3", "dynamic:6,8,32"), ("ngram", "dynamic:8,4,32")])
 def test_other_drafters(plain, draft, tree):
     with full_size(draft=draft if draft == "ngram" else folder(draft), tree=tree) as llm:
-        completions = llm.generate(PROMPTS, half_predicted(plain))
-    assert_same(completions, plain)
-    assert tokens_per_round(completions[1::2]) > 3
-    assert sum(completion.speculation.drafted for completion in completions[::2]) > 0
+        drafted, predicted = llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, half_predicted(plain))
+    assert_same(drafted + predicted, plain * 2)
+    assert sum(completion.speculation.drafted for completion in drafted) > 0
+    assert tokens_per_round(predicted[1::2]) > 3
 
 
 @pytest.mark.parametrize(
